@@ -1,0 +1,26 @@
+"""See how a JAX model is sharded on any topology, with no accelerator.
+
+dump = shardctl.load("llama3.1-70b", topology="v5e-256")
+assert not shardctl.check(dump)
+"""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shardctl.api import Array, Change, Dump, Finding, ShardctlError, check, diff, load, save
+
+__version__ = "0.1.0"
+__all__ = ["Array", "Change", "Dump", "Finding", "ShardctlError", "check", "diff", "load", "save"]
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that a command pays only for what it needs.
+    if name in __all__:
+        from shardctl import api
+
+        return getattr(api, name)
+    raise AttributeError(f"module 'shardctl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Data in, data out: what differs, what is wrong, why, and what would fit."""

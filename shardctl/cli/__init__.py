@@ -1,0 +1,1 @@
+"""Thin commands: each module is named after one, and has a function `command`."""

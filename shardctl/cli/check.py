@@ -1,0 +1,53 @@
+from collections.abc import Sequence
+
+import typer
+
+from shardctl.analysis.checks import Finding, ignoring, run_checks, unchecked
+from shardctl.cli.options import Config, Ignore, loaded, with_request
+from shardctl.cli.output import FailOnFinding, Format, ReportFormat, Severity, print_report
+from shardctl.core.dump import Dump
+from shardctl.render import findings as render
+from shardctl.render import terminal
+from shardctl.sources.project import find_project
+from shardctl.sources.request import Request
+
+
+def not_ignored(findings: list[Finding], ignore: Sequence[str] | None, config: str | None) -> tuple[list[Finding], int]:
+    """The findings that stand, and how many were ignored."""
+    kept = ignoring(findings, [each for text in ignore or () for each in text.split(",")])
+    if project := find_project(config):
+        kept = ignoring(kept, project.ignore, project.origin("ignore"))
+    return kept, len(findings) - len(kept)
+
+
+def findings_of(dump: Dump, ignore: Sequence[str] | None, config: str | None) -> tuple[list[Finding], int]:
+    return not_ignored(run_checks(dump), ignore, config)
+
+
+def exit_status(findings: Sequence[Finding], fail_on: Severity) -> typer.Exit:
+    return typer.Exit(int(any(fail_on in ("warning", finding.severity) for finding in findings)))
+
+
+@with_request()
+def command(
+    request: Request,
+    ignore: Ignore = None,
+    config: Config = None,
+    fail_on: FailOnFinding = Severity.error,
+    format: Format = ReportFormat.text,
+) -> None:
+    """Find what would fail at launch, or waste memory.
+
+    `shardctl list checks` describes each check.
+
+    \b
+    Examples:
+      shardctl check llama3.1-8b -t v5e-16 ici_tensor_parallelism=16
+      shardctl check qwen3-14b -t v5p-64 --fail-on warning
+      shardctl check qwen3-14b -t v5p-64 --ignore replicated:token_embedder
+    """
+    dump = loaded(request).dump
+    terminal.show_notes(unchecked(dump))
+    findings, ignored = findings_of(dump, ignore, config)
+    print_report(format, lambda: render.report(dump, findings, ignored), lambda: {"findings": render.as_json(findings)})
+    raise exit_status(findings, fail_on)

@@ -1,0 +1,85 @@
+import os
+import shlex
+from contextlib import ExitStack
+from typing import Annotated
+
+import typer
+
+from shardctl.analysis.diff import compare
+from shardctl.analysis.verify import compare_trees
+from shardctl.cli.options import loaded, with_request
+from shardctl.cli.output import DiffThreshold, FailOnDiff, Format, ReportFormat, print_report
+from shardctl.cli.verify import finish
+from shardctl.core.errors import ShardctlError
+from shardctl.render import diff
+from shardctl.sources import trees
+from shardctl.sources.load import preset_name
+from shardctl.sources.request import Request
+
+_SIDE = "Any MODEL, quoted with arguments of its own if it has any; a folder of dumps; or REV:path in git."
+
+
+def _parse(side: str) -> Request:
+    if os.path.exists(side) or (" " not in side.strip()) or ("=" not in side and " -" not in side):
+        return Request(side.strip() if not os.path.exists(side) else side)
+    try:
+        words = shlex.split(side)
+    except ValueError:
+        raise ShardctlError(f"a quote is not closed in {side!r}") from None
+    parser = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+    parser.command(add_help_option=False)(with_request()(lambda request: request))
+    request: Request = parser(args=words, prog_name="one side of shardctl diff:", standalone_mode=False)
+    return request
+
+
+def _side(text: str, both: Request, scratch: ExitStack) -> Request:
+    own = _parse(text)
+    given = {name: value for name, value in own._asdict().items() if value != Request._field_defaults.get(name)}
+    request = both._replace(**given)._replace(overrides=both.overrides + own.overrides)
+    if trees.is_revision(request.model):
+        request = request._replace(model=scratch.enter_context(trees.checked_out(request.model)))
+    return request
+
+
+@with_request(
+    "overrides",
+    "topology",
+    "slices",
+    "mesh",
+    "rules",
+    "optimizer",
+    "accumulate",
+    "maxtext",
+    "live",
+    "python",
+    "timeout",
+    "verbose",
+)
+def command(
+    both: Request,
+    a: Annotated[str, typer.Argument(metavar="A", help=f"What is expected. {_SIDE}")],
+    b: Annotated[str, typer.Argument(metavar="B", help="What is actual.")],
+    fail_on: FailOnDiff = DiffThreshold.any,
+    format: Format = ReportFormat.text,
+) -> None:
+    """Compare two shardings by their effect, not their text.
+
+    Options and settings outside the quotes apply to both sides.
+
+    \b
+    Examples:
+      shardctl diff a.json b.json
+      shardctl diff "llama3.1-70b -t v5e-256" "llama3.1-70b -t v5p-256"
+      shardctl diff HEAD:shardings shardings --format markdown
+    """
+    with ExitStack() as scratch:
+        before, after = _side(a, both, scratch), _side(b, both, scratch)
+        if before.model == after.model == "-":
+            raise ShardctlError("only one side can be standard input", help="put the other in a file")
+        are_trees = [not preset_name(side.model) and trees.is_tree(side.model) for side in (before, after)]
+        if all(are_trees):
+            raise finish("diff", compare_trees(before, after), fail_on, format)
+        result = compare(loaded(before).dump, loaded(after).dump)
+    failed = result.fails(fail_on.value)
+    print_report(format, lambda: diff.report(result, fail_on.value), lambda: diff.as_json(result))
+    raise typer.Exit(int(failed))

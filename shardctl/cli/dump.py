@@ -1,0 +1,47 @@
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from shardctl.analysis.checks import launch_warnings
+from shardctl.cli.options import Output, loaded, with_request
+from shardctl.core.dumpfile import encode
+from shardctl.core.errors import ShardctlError
+from shardctl.core.writing import write_files
+from shardctl.render import terminal
+from shardctl.sources.maxtext import goldens
+from shardctl.sources.request import Request
+
+
+class DumpFormat(StrEnum):
+    json = "json"
+    maxtext = "maxtext"
+
+
+@with_request()
+def command(
+    request: Request,
+    output: Output = None,
+    format: Annotated[
+        DumpFormat, typer.Option(help="maxtext writes that project's two golden files.")
+    ] = DumpFormat.json,
+) -> None:
+    """Write every array's sharding as JSON.
+
+    The same input gives the same bytes, with one line per array, so that a dump reads well in a pull request.
+
+    \b
+    Examples:
+      shardctl dump llama3.1-70b -t v5e-256 -o a.json
+      shardctl dump a.json -t v5p-128 --mesh fsdp=-1,tensor=4
+      shardctl dump qwen3-8b -t v6e-16 --format maxtext -o goldens/
+    """
+    to_stdout = output is None or str(output) == "-"
+    if format == "maxtext" and to_stdout:
+        raise ShardctlError("--format maxtext writes two files", help="name their folder with -o")
+    dump = loaded(request).dump
+    terminal.show_notes(launch_warnings(dump))
+    if output is None or to_stdout:
+        terminal.write(encode(dump))
+    else:
+        write_files(goldens.files(dump, output) if format == "maxtext" else {output: encode(dump)})

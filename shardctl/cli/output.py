@@ -1,0 +1,54 @@
+"""Prints a report in the format that was asked for."""
+
+from collections.abc import Callable
+from enum import StrEnum
+from typing import Annotated, Any
+
+import orjson
+import typer
+
+from shardctl.render import report, terminal
+
+
+class ReportFormat(StrEnum):
+    text = "text"
+    json = "json"
+    markdown = "markdown"
+    github = "github"
+
+
+class DiffThreshold(StrEnum):
+    any = "any"
+    placement = "placement"
+    memory = "memory"
+
+
+class Severity(StrEnum):
+    error = "error"
+    warning = "warning"
+
+
+class DataFormat(StrEnum):
+    text = "text"
+    json = "json"
+
+
+Format = Annotated[
+    ReportFormat, typer.Option("--format", help="markdown is for a pull request, github for annotations.")
+]
+TextOrJson = Annotated[DataFormat, typer.Option("--format", help="json is for scripts.")]
+FailOnDiff = Annotated[DiffThreshold, typer.Option("--fail-on", help="Which differences give exit status 1.")]
+FailOnFinding = Annotated[Severity, typer.Option("--fail-on", help="Which findings give exit status 1.")]
+
+
+def print_json(data: Any) -> None:
+    terminal.write(orjson.dumps(data, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
+
+
+def print_report(format: ReportFormat, build: Callable[[], report.Report], as_json: Callable[[], Any]) -> None:
+    if format == "json":
+        print_json(as_json())
+    elif format == "text":
+        terminal.show(report.text(build(), terminal.columns()))
+    else:
+        terminal.write((report.markdown if format == "markdown" else report.github)(build()).encode(errors="replace"))

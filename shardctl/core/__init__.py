@@ -1,0 +1,1 @@
+"""Arrays, meshes, rules, topologies and the one resolver."""

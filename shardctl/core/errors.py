@@ -1,0 +1,66 @@
+"""What shardctl says when something is wrong: where, what, and what to try."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+
+class Origin(NamedTuple):
+    """Where a value was written."""
+
+    file: str
+    line: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
+
+
+COMMAND_LINE = Origin("command line")
+
+
+class ShardctlError(Exception):
+    """Input that shardctl cannot answer for. The command line prints it and exits 2."""
+
+    def __init__(self, message: str, *, at: Origin | None = None, help: str = "", detail: str = "") -> None:
+        super().__init__(message)
+        self.message, self.at, self.help, self.detail = redact(message), at, redact(help), redact(detail)
+
+    def __str__(self) -> str:
+        labelled = [f"{label}: {text}" for label, text in (("at", self.at), ("help", self.help)) if text]
+        return "\n".join(filter(None, [self.message, *labelled, self.detail]))
+
+
+class Note(NamedTuple):
+    """Something the user should know about an answer that still stands."""
+
+    message: str
+    at: Origin | None = None
+    help: str = ""
+    level: Literal["warning", "note"] = "warning"
+
+
+def nearest(word: str, choices: Iterable[str], count: int = 3, cutoff: float = 0.6) -> list[str]:
+    return difflib.get_close_matches(word[:200], list(choices), count, cutoff)
+
+
+def did_you_mean(word: str, choices: Iterable[str], otherwise: str = "") -> str:
+    close = nearest(word, choices)
+    return f"did you mean {listed(close, 'or')}?" if close else otherwise
+
+
+def listed(items: Iterable[object], conjunction: str = "and", most: int = 8) -> str:
+    """`a, b and c`, cut off after `most` items."""
+    words = [str(item) for item in items]
+    if len(words) > most:
+        return f"{', '.join(words[:most])} {conjunction} {len(words) - most:,} more"
+    return f" {conjunction} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+SECRET_KEY = r"\w*(?:access_token|_token\b|api_key|secret|password)\w*"
+
+
+def redact(text: str) -> str:
+    """Hide credentials in text that quotes the user's arguments or files."""
+    text = re.sub(rf"(?i)\b({SECRET_KEY}=)\S+", r"\1***", text)
+    return re.sub(r"\bhf_[A-Za-z0-9]{16,}", "hf_***", text)

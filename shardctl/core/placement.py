@@ -1,0 +1,49 @@
+"""Whether JAX's `mesh_utils.create_device_mesh` can lay a mesh on a slice without splitting physical axes."""
+
+import math
+from collections.abc import Sequence
+from itertools import combinations
+
+from shardctl.core.topology import Topology
+
+
+def physical_axes(topology: Topology) -> tuple[int, ...]:
+    """The torus as JAX sees it: a chip's two devices are one more axis."""
+    cores = topology.chip.devices_per_chip
+    return (*topology.shape, cores) if cores > 1 else topology.shape
+
+
+def _takes_any_mesh(topology: Topology, sizes: Sequence[int]) -> bool:
+    chip, devices = topology.chip.name, topology.slice_devices
+    if not topology.shape or chip in ("v2", "v3"):
+        return True
+    # JAX orders the devices of these small slices in a ring and reshapes that freely.
+    if chip in ("v5e", "v6e"):
+        return devices in (4, 8) or devices == max(sizes, default=1) == 16
+    if chip in ("tpu7", "tpu7x"):
+        return devices in (8, 16, 32)
+    return chip == "v5p" and devices == 8
+
+
+def unplaceable_axis(topology: Topology, sizes: Sequence[int]) -> int | None:
+    """The index of the mesh axis that JAX fails on, given each axis's size within a slice."""
+    if _takes_any_mesh(topology, sizes):
+        return None
+    free = dict(enumerate(physical_axes(topology)))
+    for index in reversed(range(len(sizes))):
+        if sizes[index] == 1:
+            continue
+        groups = [group for count in range(len(free), 0, -1) for group in combinations(free, count)]
+        if topology.chip.devices_per_chip == 2:
+            groups.sort(key=_cores_first)
+        group = next((group for group in groups if math.prod(map(free.__getitem__, group)) == sizes[index]), None)
+        if group is None:
+            return index
+        for axis in group:
+            del free[axis]
+    return None
+
+
+def _cores_first(group: tuple[int, ...]) -> tuple[int, int, int]:
+    ranks = [(axis + 1) % 4 for axis in group]
+    return -len(group), min(ranks), sum(ranks)

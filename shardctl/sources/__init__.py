@@ -1,0 +1,1 @@
+"""Every kind of MODEL becomes arrays, rules and a mesh. `sources.load` picks the reader."""

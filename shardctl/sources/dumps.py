@@ -1,0 +1,174 @@
+"""Reads shardctl's own dumps, and array lists, which are dumps written by hand."""
+
+from typing import Any
+
+from shardctl.core import limits
+from shardctl.core.arrays import OPT_STATE, PARAMS, Array
+from shardctl.core.dump import Dump, Layout, build, place
+from shardctl.core.dumpfile import FORMAT
+from shardctl.core.errors import Note, Origin, ShardctlError
+from shardctl.core.mesh import Mesh, MeshPlan, axis_size, parse_sizes
+from shardctl.core.topology import Topology, parse_topology
+from shardctl.core.units import parse_dtype, plural
+from shardctl.sources import fields
+from shardctl.sources.documents import Table, read_table
+
+_SWITCHES = ["zero1", "allow_split_physical_axes", "omits_size_one_axes"]
+_KEYS = ["model", "topology", "slices", "mesh", "across_slices", "layout", "rules", "path_rules", "totals", "arrays"]
+_ARRAY_KEYS = ["shape", "dtype", "logical", "spec", "trainable", "host", "shard_shape", "bytes_per_device", "declared"]
+
+
+def is_stored(document: Table) -> bool:
+    return str(document.get("format")).startswith("shardctl")
+
+
+def read_rules(path: str) -> Layout:
+    """The `rules` and `path_rules` of a file. A MaxText config or a dump serves too."""
+    document = read_table(path, "a rules file")
+    key = "rules" if "rules" in document else "logical_axis_rules"
+    if document.get(key) is None and document.get("path_rules") is None:
+        advice = "write `rules: [[embed, fsdp]]` or `path_rules: [['kernel$', [null, tensor]]]`"
+        raise ShardctlError("the file has neither rules nor path_rules", at=document.origin(), help=advice)
+    if key == "rules" and "arrays" not in document:
+        fields.only_keys(document, ["rules", "path_rules"], document.origin())
+    return _rules(document, key)
+
+
+def _rules(document: Table, key: str = "rules") -> Layout:
+    rules = None if document.get(key) is None else fields.rules(document[key], document.origin(key))
+    return Layout(
+        rules=rules, path_rules=fields.path_rules(document.get("path_rules") or [], document.origin("path_rules"))
+    )
+
+
+def _switch(table: dict[str, Any], key: str, default: bool, at: Origin) -> bool:
+    if not isinstance(value := table.get(key, default), bool):
+        raise fields.expected(f"true or false for {key}", value, at, f"{key}: true")
+    return value
+
+
+def _sizes(value: Any, at: Origin) -> dict[str, int]:
+    if isinstance(value, str):
+        return parse_sizes(value, at)
+    if not isinstance(value, dict):
+        raise fields.expected("mesh axes with their sizes", value, at, "{fsdp: -1, tensor: 4}")
+    limits.require_within(len(value), limits.RANK, "mesh axes", at)
+    return {
+        fields.name(axis, at): axis_size(axis, fields.whole_number(size) or fields.shown(size), at)
+        for axis, size in value.items()
+    }
+
+
+def _topology(document: Table) -> Topology | None:
+    value, at = document.get("topology"), document.origin("topology")
+    if value is None:
+        return None
+    name, slices = (
+        (value.get("name"), value.get("slices", 1)) if isinstance(value, dict) else (value, document.get("slices", 1))
+    )
+    if (count := fields.whole_number(slices)) is None:
+        raise fields.expected("a number of slices", slices, at, "slices: 2")
+    return parse_topology(fields.name(name, at), at).times(count)
+
+
+def _layout(document: Table) -> Layout:
+    value, at = document.get("layout") or {}, document.origin("layout" if "layout" in document else "mesh")
+    if not isinstance(value, dict):
+        raise fields.expected("a mapping", value, at, "layout: {allow_split_physical_axes: true}")
+    if not is_stored(document):
+        fields.only_keys(value, ["framework", "ici", "dcn", "sizes", *_SWITCHES], at)
+    plan = None
+    if document.get("mesh") is not None:
+        sizes = _sizes(document["mesh"], document.origin("mesh"))
+        ones = dict.fromkeys(sizes, 1)
+        if "ici" in value:
+            plan = MeshPlan(ones | _sizes(value["ici"], at), ones | _sizes(value.get("dcn", {}), at), at)
+        else:
+            plan = MeshPlan(ones | _sizes(value["sizes"], at) if "sizes" in value else sizes, None, at)
+    zero1, split, omits = (_switch(value, key, False, at) or _switch(document, key, False, at) for key in _SWITCHES)
+    framework = fields.name(value["framework"], at) if value.get("framework") else None
+    rules = _rules(document)
+    return Layout(plan, rules.rules, rules.path_rules, zero1, split, framework, omits)
+
+
+def _arrays(document: Table) -> list[Array]:
+    table, stored = document.get("arrays"), is_stored(document)
+    if not isinstance(table, Table) or not table:
+        example = "arrays: {params/kernel: {shape: [8192, 28672]}}"
+        raise fields.expected("one or more arrays by path", table or None, document.origin("arrays"), example)
+    limits.require_within(len(table), limits.ARRAYS, "arrays", document.origin())
+    parsed: dict[str, Array] = {}  # layers and moments repeat the same few entries
+    arrays = []
+    for path, entry in table.items():
+        at = table.origin(path)
+        key = repr(entry) if stored else path
+        if key not in parsed:
+            parsed[key] = _array({"shape": entry} if isinstance(entry, list) else entry, at, stored)
+        arrays.append(Array(fields.name(path, at), *parsed[key][1:7], at, parsed[key].spec))
+    if not stored and not any(array.is_parameter for array in arrays):
+        return [a if a.path.startswith(OPT_STATE) else a._replace(path=PARAMS + a.path) for a in arrays]
+    return arrays
+
+
+def _array(entry: Any, at: Origin, stored: bool) -> Array:
+    if not isinstance(entry, dict):
+        raise fields.expected("an array's fields", entry, at, "{shape: [8192, 28672], logical: [embed, mlp]}")
+    if not stored:
+        fields.only_keys(entry, _ARRAY_KEYS, at)
+    shape, dtype, logical, spec = (
+        entry.get("shape"),
+        entry.get("dtype", "float32"),
+        entry.get("logical"),
+        entry.get("spec"),
+    )
+    declared = entry.get("declared") if stored else spec
+    return Array(
+        "",
+        None if stored and shape is None else fields.shape(shape, at),
+        None if dtype is None else parse_dtype(fields.name(dtype, at), at),
+        None if logical is None else fields.logical_names(logical, at),
+        None if declared is None else fields.spec(declared, at),
+        _switch(entry, "trainable", True, at),
+        _switch(entry, "host", False, at),
+        spec=None if spec is None else fields.spec(spec, at),
+    )
+
+
+def _model(document: Table) -> str:
+    name = document.get("model")
+    return (
+        "arrays"
+        if name is None
+        else fields.name(str(name) if type(name) in (int, float) else name, document.origin("model"))
+    )
+
+
+def read_list(document: Table) -> Dump:
+    """An array list, not yet on a mesh."""
+    fields.only_keys(document, _KEYS + _SWITCHES, document.origin())
+    return build(_model(document), _arrays(document), _layout(document), _topology(document), Mesh({}))
+
+
+def read_stored(document: Table) -> Dump:
+    if document["format"] != FORMAT:
+        message = f"the dump's format is {fields.shown(document['format'])}, and this shardctl reads {FORMAT}"
+        raise ShardctlError(message, at=document.origin("format"), help="upgrade shardctl")
+    layout, topology, at = _layout(document), _topology(document), document.origin("mesh")
+    plan = MeshPlan(_sizes(document.get("mesh") or {}, at), None, at)
+    mesh = plan.on(topology) if topology and plan.sizes else plan.alone()
+    if document.get("across_slices") is not None:
+        across = _sizes(document["across_slices"], at)
+        if any(size < 1 or mesh.ways([axis]) % size for axis, size in across.items()):
+            raise ShardctlError("across_slices does not divide the mesh", at=at, help="write the dump again")
+        mesh = mesh._replace(across_slices=across)
+    stored = _arrays(document)
+    dump = build(_model(document), stored, layout, topology, mesh)
+    # The stored spec is the record. Where the rules do not lead to it, it was given outright.
+    given = [a._replace(declared=a.spec) for a in stored if a.spec is not None and a.spec != dump.arrays[a.path].spec]
+    kept = place(given, layout, mesh)
+    overruled = [a for a in kept.values() if a.logical and layout.rules and a.spec != dump.arrays[a.path].spec]
+    dump = dump._replace(arrays={**dump.arrays, **kept})
+    if overruled:
+        message = f"the stored spec of {plural(len(overruled), 'array')} is not what the dump's rules give, and is kept"
+        dump = dump.noting(Note(message, overruled[0].origin, "to apply other rules, use --rules", "note"))
+    return dump

@@ -1,0 +1,1 @@
+"""MaxText configs and presets, and the files of its own dump script."""

@@ -1,0 +1,107 @@
+"""MaxText keeps splitting its logical names. Families use the newest; this turns them into those of a given date."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from shardctl.core.arrays import Array
+from shardctl.core.errors import Note, ShardctlError, listed
+from shardctl.core.rules import Name
+from shardctl.families import models
+from shardctl.families.arch import Arch
+from shardctl.sources.maxtext.config import rules_of
+from shardctl.sources.maxtext.settings import Settings
+
+
+class Step(NamedTuple):
+    """A change to MaxText, known by a rule that base.yml has had since."""
+
+    date: str
+    rule: str
+
+
+_STEPS = [
+    Step("2025-09-22", "q_lora_up_proj"),
+    Step("2026-03-24", "embed_moe"),
+    Step("2026-04-09", "mlp_moe"),
+    Step("2026-04-15", "embed_vocab"),
+    Step("2026-06-12", "gdn_head"),
+    Step("2026-07-29", "local_layers"),
+    Step("2026-09-01", "embed_attn"),  # these two came after 2026-08-22, with release 0.2.5 at the latest
+    Step("2026-09-01", "embed_router"),
+]
+# Today's name, then newest first: the step before which it was called something else.
+_FORMER_NAMES = {
+    "q_lora_up_proj": [("q_lora_up_proj", "q_lora")],
+    "kv_lora_up_proj": [("q_lora_up_proj", "kv_lora")],
+    "embed_moe": [("mlp_moe", "embed_no_exp_moe"), ("embed_moe", "embed_no_exp")],
+    "mlp_moe": [("mlp_moe", "mlp")],
+    "embed_vocab": [("embed_vocab", "embed")],
+    "gdn_head": [("gdn_head", "mlp")],
+    "embed_attn": [("embed_attn", "embed")],
+    "embed_router": [("embed_router", "embed_moe"), ("embed_moe", "embed")],
+}
+# The last step that each release on PyPI has.
+_RELEASES = {
+    "0.1.0": "2025-01-01",
+    "0.2.0": "2025-09-22",
+    "0.2.1": "2025-09-22",
+    "0.2.2": "2026-04-15",
+    "0.2.3": "2026-06-12",
+    "0.2.4": "2026-07-29",
+    **dict.fromkeys(["0.2.5", "0.2.6", "0.2.7"], "2026-09-01"),
+}
+
+
+class Vintage(NamedTuple):
+    """The steps that a MaxText has taken."""
+
+    steps: frozenset[str]
+
+    @property
+    def is_current(self) -> bool:
+        return len(self.steps) == len(_STEPS)
+
+    def name(self, today: Name) -> Name:
+        former = [old for step, old in _FORMER_NAMES.get(str(today), []) if step not in self.steps]
+        return former[-1] if former else today
+
+    def rename(self, arrays: Iterable[Array]) -> Iterator[Array]:
+        for array in arrays:
+            yield array._replace(logical=tuple(map(self.name, array.logical))) if array.logical else array
+
+    def __str__(self) -> str:
+        first_missing = next(step.date for step in _STEPS if step.rule not in self.steps)
+        return f"MaxText from before {first_missing.removesuffix('-01')}"
+
+
+def _on(date: str) -> Vintage:
+    return Vintage(frozenset(step.rule for step in _STEPS if step.date <= date))
+
+
+def vintage(settings: Settings, version: str | None) -> Vintage:
+    if version is not None:
+        if re.fullmatch(r"20\d\d-(0[1-9]|1[0-2])(-[0-3]\d)?", version):
+            return _on((version + "-31")[:10])
+        if (release := version.removeprefix("v")) in _RELEASES:
+            return _on(_RELEASES[release])
+        advice = f"give {listed(_RELEASES, 'or', 20)}, or a date such as 2026-01; for a newer one use --live"
+        raise ShardctlError(f"unknown MaxText version {version!r}", help=advice)
+    root = settings.layers[0]
+    # Only a whole base.yml has a date. A short config of the user's own may just have stale rules.
+    if not {"mesh_axes", "model_name", "decoder_block", "logical_axis_rules"} <= root.keys():
+        return _on("9999")
+    names = {rule.name for rule in rules_of(root)}
+    newest = max((step.date for step in _STEPS if step.rule in names), default="")
+    found = Vintage(frozenset(step.rule for step in _STEPS if step.date < newest or step.rule in names))
+    if not found.is_current:
+        advice = "if your MaxText is newer than this file, say so with --maxtext VERSION"
+        settings.notes.append(Note(f"using the logical names of {found}", root.origin(), advice, "note"))
+    return found
+
+
+def variables(vintage: Vintage, arch: Arch, settings: Settings) -> Iterator[Array]:
+    """The model as that MaxText builds it."""
+    if vintage.is_current:
+        return models.variables(arch)
+    return vintage.rename(models.variables(arch))
