@@ -51,6 +51,8 @@ def dimensions(rng, model):
     if model.startswith(LATENT):
         settings |= {"first_num_dense_layers": rng.choice([1, 2]), "attention": "dot_product"}
         settings |= {"kv_lora_rank": rng.choice([32, 96]), "v_head_dim": rng.choice([64, 128])}
+    if model.startswith("qwen3.5"):
+        settings["head_dim"] = 256  # its rotary sections are written for this size
     if model.startswith("glm5.2"):
         settings["index_share_pattern"] = rng.choice(["FS", "FSSF"])
     return settings

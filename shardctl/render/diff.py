@@ -13,10 +13,11 @@ from shardctl.core.units import plural, quantity, signed_size, size
 from shardctl.render import notation
 from shardctl.render.findings import path_details
 from shardctl.render.report import Item, Report
-from shardctl.render.spans import Line, dim, joined, line
+from shardctl.render.spans import TIE, Line, dim, joined, line
 
 Details = list[tuple[str, Line]]
 _MOST_RULES = 6
+_UNMOVED = {"mesh": "the mesh", "rule": "the rules", "latent": "idle axes of {}", "logical": "names of {}"}
 
 
 def _amount(count: int, unit: str | None) -> str:
@@ -81,9 +82,17 @@ def _arrays(each: Group) -> tuple[Line, Details]:
     details: Details = []
     for label, dump in (("expected", each.diff.before), ("actual", each.diff.after)):
         if array := dump.arrays.get(path or ""):
-            shard = f"  shard {notation.shape(array.shard_shape)}" if array.shard_shape else ""
+            shard = f"  shard{TIE}{notation.shape(array.shard_shape)}" if array.shard_shape else ""
             details.append((label, line(notation.sharding(array, dump.mesh), dim(shard), " on host" * array.host)))
     return line(count, " moved" * (kind == "placement"), " changed shape" * (kind == "shape")), details
+
+
+def _origin(change: Change, dump: Dump) -> Origin | None:
+    if change.kind == "rule":
+        return next((rule.origin for rule in dump.layout.rules or () if rule.name in change.after), None)
+    if (array := dump.arrays.get(change.path or "")) is None:
+        return dump.layout.mesh_plan.origin if change.kind == "mesh" and dump.layout.mesh_plan else None
+    return array.origin or next((choice.winner.origin for choice in array.choices if choice.winner), None)
 
 
 def _item(each: Group, fail_on: FailOn, many: bool) -> Item:
@@ -96,10 +105,8 @@ def _item(each: Group, fail_on: FailOn, many: bool) -> Item:
         details = [*path_details(each.paths, 3 if kind in MOVING else 1), *details]
     if many:
         details.append(("cases", line(f"{len(each.cases)}: " * (len(each.cases) > 1), listed(each.cases, most=3))))
-    array = each.diff.after.arrays.get(each.example.path or "")
-    rule = next((choice.winner for choice in array.choices if choice.winner), None) if array else None
     fails = fail_on == "any" or (kind in MOVING and (fail_on == "placement" or growth > 0))
-    at = (array.origin or (rule.origin if rule else None)) if array else None
+    at = _origin(each.example, each.diff.after)
     return Item("error" if kind in MOVING and fails else "warning" if fails else "note", kind, title, details, at)
 
 
@@ -116,10 +123,9 @@ def _closing(diff: Diff) -> Line:
     if not paths and not (diff.before.mesh.sizes and diff.after.mesh.sizes):
         said = line("Placement is not known")
     counts = Counter(change.kind for change in diff.changes if change.kind not in MOVING)
-    others = [
-        {"mesh": "the mesh", "rule": "the rules"}.get(kind) or plural(n, f"{kind} change") for kind, n in counts.items()
-    ]
-    said += line(f"; see {listed(others)} above") if others and not paths else []
+    if counts and not paths:
+        others = (_UNMOVED[kind].format(plural(count, "array")) for kind, count in counts.items())
+        said += line(f"; what differs is {listed(others)}")
     if paths and (held := diff.per_device):
         old, new = (_amount(count, diff.unit) for count in held)
         same = line(f"; still {new} per device")
@@ -170,8 +176,7 @@ def cases_report(command: str, outcomes: Sequence[Outcome], fail_on: FailOn, upd
     for each in group(diffs):
         item = _item(each, fail_on, True)
         file = files[each.cases[0]]
-        before = each.diff.before.arrays.get(each.example.path or "")
-        at = before.origin if command == "verify" and before else item.at
+        at = _origin(each.example, each.diff.before) if command == "verify" else item.at
         items.append(
             item._replace(at=at or (Origin(str(file)) if file else None), level="note" if updated else item.level)
         )

@@ -8,9 +8,9 @@ from shardctl.core.dump import Dump
 from shardctl.core.mesh import Mesh
 from shardctl.core.units import plural, quantity, size
 from shardctl.render.palette import axis_colour
-from shardctl.render.spans import Line, Span, bold, dim, joined, line, wrapped
+from shardctl.render.spans import TIE, Line, Span, bold, dim, joined, line, wrapped
 
-TIMES = dim(" × ")
+TIMES = dim(f"{TIE}× ")
 
 
 def axis(name: str, text: str = "") -> Span:
@@ -32,7 +32,7 @@ def dimensions(array: Array, mesh: Mesh, size_one: bool = False) -> list[Line]:
     for index, (length, names, _) in enumerate(entries):
         shown = [name for name in names or () if size_one or mesh.sizes.get(name) != 1]
         name, number = array.name_of(index), "?" if length is None else str(length)
-        label = line(number, dim(f" {name}")) if name and array.shape is not None else line(name or number)
+        label = line(number, dim(TIE + name)) if name and array.shape is not None else line(name or number)
         parts.append(line(label, dim("/"), axes(shown)) if shown else label)
     return parts or [[dim("scalar" if array.shape == () else "whole")]]
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 Span = tuple[str, str]  # text, and a style from render/palette.py
 Line = list[Span]
+TIE = "\u00a0"  # a space at which no line breaks
 
 
 def line(*parts: str | Span | Line) -> Line:
@@ -23,7 +24,7 @@ def bold(text: str) -> Span:
 
 
 def plain(spans: Line) -> str:
-    return "".join([text for text, _ in spans])
+    return "".join([text for text, _ in spans]).replace(TIE, " ")
 
 
 def width(spans: Line) -> int:

@@ -37,12 +37,17 @@ def _tree(
     """(depth, name, row), with no row for a folder. A folder that holds one thing joins that thing's name."""
     folders: dict[str, list[tuple[list[str], Row]]] = {}
     for parts, row in rows:
-        if len(parts) <= 2 and (len(parts) == 1 or parts[1] in ("kernel", "bias", "scale")):
-            yield depth, prefix + "/".join(parts), row
+        if len(parts) == 1:
+            yield depth, prefix + parts[0], row
         else:
             folders.setdefault(parts[0], []).append((parts[1:], row))
-    for name, inside in folders.items():
-        if len({parts[0] for parts, _ in inside}) == 1 and (len(inside) == 1 or len(inside[0][0]) > 2):
+
+    def joins(inside: list[tuple[list[str], Row]]) -> bool:
+        is_a_layer = len(inside) <= 2 and all(len(parts) == 1 for parts, _ in inside)  # a kernel and its bias
+        return is_a_layer or len({parts[0] for parts, _ in inside}) == 1
+
+    for name, inside in sorted(folders.items(), key=lambda folder: len(folder[1]) > 2):
+        if joins(inside):
             yield from _tree(inside, depth, f"{prefix}{name}/")
         else:
             yield depth, f"{prefix}{name}/", None

@@ -12,7 +12,7 @@ from typing import TextIO
 
 from shardctl.core.errors import Note, ShardctlError
 from shardctl.render.palette import TERMINAL
-from shardctl.render.spans import Line, dim, line, plain, wrapped
+from shardctl.render.spans import TIE, Line, dim, line, plain, wrapped
 
 _ASCII = dict(zip("×·→–…█▓▒░│─┌┬┐├┼┤└┴┘⋮✓✗↳", "x->-~#%=:|-+++++++++:+x>", strict=True))
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
@@ -72,7 +72,9 @@ def _painter() -> Callable[[Line], str]:
 
     system = COLOR_SYSTEMS[Console(force_terminal=True).color_system or "standard"]
     style = cache(lambda name: Style.parse(TERMINAL.get(name, name or "none")))
-    return lambda spans: "".join([style(name).render(_inert(text), color_system=system) for text, name in spans])
+    return lambda spans: "".join(
+        [style(name).render(_inert(text.replace(TIE, " ")), color_system=system) for text, name in spans]
+    )
 
 
 def _inert(text: str) -> str:

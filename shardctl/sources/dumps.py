@@ -137,7 +137,7 @@ def _array(entry: Any, at: Origin, stored: bool) -> Array:
 def _model(document: Table) -> str:
     name = document.get("model")
     return (
-        "arrays"
+        "array list"
         if name is None
         else fields.name(str(name) if type(name) in (int, float) else name, document.origin("model"))
     )

@@ -76,12 +76,13 @@ def preset_name(model: str) -> str | None:
 
 def _load(request: Request, rules: Layout) -> Loaded:
     model = request.model
-    if name := preset_name(model):
+    is_forks = request.live and re.fullmatch(r"[\w.-]+", model) and not re.search(r"\.ya?ml$", model)
+    if name := preset_name(model) or (model if is_forks else None):
         return _preset(name, request, rules)
     if model.startswith("axlearn:"):
         from shardctl.sources.live import axlearn
 
-        return Loaded(_finish(axlearn.load(request), request, rules))
+        return Loaded(_finish(axlearn.load(request), request, rules, placed=False))
     if is_python(model):
         from shardctl.sources.live import python
 

@@ -74,8 +74,8 @@ def trained(dump: Dump) -> list[Array]:
     return [array for array in dump.arrays.values() if array.is_parameter and array.trainable]
 
 
-def with_optimizer(dump: Dump, request: Request) -> Dump:
-    """Also `--accumulate`, which wraps the new optimizer or the source's own."""
+def with_optimizer(dump: Dump, request: Request, traced: list[Array] | None = None) -> Dump:
+    """Also `--accumulate`, which wraps the new optimizer or the source's own. `traced` is the new one's state."""
     if not request.optimizer and not request.accumulate:
         return dump
     params = trained(dump)
@@ -86,6 +86,8 @@ def with_optimizer(dump: Dump, request: Request) -> Dump:
         state = list(optimizers.state(request.optimizer, params, None, is_matrix))
     elif request.optimizer == "none":
         state = []
+    elif traced is not None:
+        state = traced
     elif request.optimizer:
         from shardctl.sources.live.optimizer import optimizer_state
 

@@ -79,7 +79,8 @@ def _mesh_that_divides(dump: Dump, length: int, axes: Axes) -> tuple[str, Fix] |
     if not whole:
         return None
     allowed = dump.layout.allow_split_physical_axes
-    mesh = next((mesh for mesh in whole if allowed or is_placeable(dump.topology, mesh)), whole[0])
+    has_switch = allowed or dump.layout.framework == "maxtext"
+    mesh = next((mesh for mesh in whole if has_switch or is_placeable(dump.topology, mesh)), whole[0])
     arguments, layout = mesh_arguments(dump.layout, mesh), dump.layout
     if not allowed and not is_placeable(dump.topology, mesh):
         arguments += (
@@ -87,7 +88,8 @@ def _mesh_that_divides(dump: Dump, length: int, axes: Axes) -> tuple[str, Fix] |
         )
         layout = layout._replace(allow_split_physical_axes=True)
     sizes = divisors(math.gcd(length, dump.mesh.devices))[::-1]
-    return f"{' × '.join(axes)} can be {listed(sizes, 'or')}: use {arguments}", Fix(mesh=mesh, layout=layout)
+    verb = "can" if len(sizes) > 1 else "must"
+    return f"{' × '.join(axes)} {verb} be {listed(sizes, 'or')}: use {arguments}", Fix(mesh=mesh, layout=layout)
 
 
 def _once(spec: Spec) -> Spec:

@@ -6,32 +6,27 @@ from shardctl.core.rules import Names
 from shardctl.core.units import parse_dtype
 from shardctl.families.arch import Arch, Attention, DeltaNet, Experts, Latent, Pipeline
 from shardctl.families.models import FAMILIES
-from shardctl.sources.documents import Table
-from shardctl.sources.maxtext import keys, mesh
-from shardctl.sources.maxtext.settings import BOOLEANS, Settings
+from shardctl.sources.maxtext import mesh, validation
+from shardctl.sources.maxtext.settings import Settings
+from shardctl.sources.maxtext.validation import HYBRID, LATENT, LIVE
 
-_HYBRID = {"qwen3_next", "qwen3_5"}
-_LATENT = {"deepseek", "glm5"}
-_CYCLIC = {"gpt_oss", "llama4", "olmo3"}
-_SPARSE = {"mixtral", "qwen3_moe", "gpt_oss", "llama4", "gemma4"} | _HYBRID | _LATENT
+_SPARSE = {"mixtral", "qwen3_moe", "gpt_oss", "llama4", "gemma4"} | HYBRID | LATENT
 _ALWAYS_QK_NORM = {"gemma3", "gemma4"}
 # Switches, and the blocks that act on them. The other blocks accept them and do nothing.
 _READ_BY = {
     "attention_bias": {"qwen2", "gpt_oss", "olmo3"},
     "attention_sink": set(FAMILIES) - {"gpt3"},
-    "use_qk_norm": {"qwen2", "qwen3", "qwen3_moe", "olmo3", "llama4"} | _HYBRID | _ALWAYS_QK_NORM,
+    "use_qk_norm": {"qwen2", "qwen3", "qwen3_moe", "olmo3", "llama4"} | HYBRID | _ALWAYS_QK_NORM,
     "share_kv_projections": {"default", "gemma4"},
     "use_post_attn_norm": {"gemma2", "gemma3", "gemma4"},
     "use_post_ffw_norm": {"gemma2", "gemma3", "gemma4"},
     "mlp_bias": _SPARSE,
 }
 _ROUTER_BIAS_IS_A_BUFFER = ("deepseek3", "deepseek4", "kimi-k2", "kimi-k3", "ming", "hy4")
-_QUANTIZED_IN_FLIGHT = ("", "int8", "int4", "intmp")  # these keep no scales in the state
-LIVE = "add --live to run the real MaxText"
 
 
 def architecture(s: Settings) -> Arch:
-    _refuse_unmodelled(s)
+    validation.refuse_unmodelled(s)
     family = s.text("decoder_block").lower()
     if family not in FAMILIES:
         advice = " ".join(filter(None, [did_you_mean(family, FAMILIES), LIVE]))
@@ -70,10 +65,10 @@ def architecture(s: Settings) -> Arch:
         scan=s.flag("scan_layers"),
         scan_axis=s.integer("param_scan_axis", 0),
         cycle=s.integer("inhomogeneous_layer_cycle_interval"),
-        pipeline=_pipeline(s, layers - (s.integer("first_num_dense_layers", 0) if family in _LATENT else 0)),
+        pipeline=_pipeline(s, layers - (s.integer("first_num_dense_layers", 0) if family in LATENT else 0)),
     )
-    _refuse_as_maxtext_does(s, m)
-    _warn_of_surprises(s, m)
+    validation.refuse_as_maxtext_does(s, m)
+    validation.warn_of_surprises(s, m)
     return m
 
 
@@ -88,29 +83,6 @@ def _switch(s: Settings, family: str, key: str) -> bool:
     if s.flag(key) and family not in _READ_BY[key]:
         s.warn(key, f"MaxText's {family} block ignores {key}")
     return s.flag(key) and family in _READ_BY[key]
-
-
-def _refuse_unmodelled(s: Settings) -> None:
-    for key, (harmless, what) in keys.NOT_MODELLED.items():
-        outer, _, inner = key.partition(".")
-        value = s.value(key)
-        if inner and s.holder(key) is None:
-            tables = (layer[outer] for layer in reversed(s.layers) if isinstance(layer.get(outer), Table))
-            value = next((table[inner] for table in tables if inner in table), None)
-        if isinstance(value, str) and harmless is False:
-            value = BOOLEANS.get(value.lower(), value)
-        if key == "mhc_expansion_rate" and not s.is_overridden(key) and value == 4:
-            continue  # base.yml said 4 for some weeks before any model read the key
-        if value not in (None, harmless):
-            raise s.error(key if s.holder(key) else outer, f"{key} brings {what}, which is not modelled", LIVE)
-    if s.text("quantization") not in _QUANTIZED_IN_FLIGHT and not s.flag("use_qwix_quantization"):
-        raise s.error(
-            "quantization", f"quantization={s.text('quantization')} may add scales, which are not modelled", LIVE
-        )
-    if s.flag("te_moe_block") and s.flag("use_random_routing"):
-        raise s.error("te_moe_block", "te_moe_block with use_random_routing adds a key, which is not modelled", LIVE)
-    if s.text("attention").startswith("vllm"):
-        raise s.error("attention", f"attention={s.text('attention')} is for serving, which is not modelled", LIVE)
 
 
 def _scales(s: Settings) -> tuple[int, int, int]:
@@ -230,62 +202,3 @@ def _pipeline(s: Settings, available: int) -> Pipeline | None:
             f"change the stages or num_layers_per_pipeline_stage, or set pipeline_parallel_layers={fitting}",
         )
     return pipeline
-
-
-def _refuse_as_maxtext_does(s: Settings, m: Arch) -> None:
-    a, e = m.attention, m.experts
-    if not 0 < m.mlp_branches < 10:
-        raise s.error("mlp_activations", "mlp_activations must name one or a few activations")
-    if m.family in _LATENT:
-        if a.fused or a.heads != a.kv_heads:
-            message = "latent attention needs base_num_kv_heads equal to base_num_query_heads, and no fused_qkv"
-            raise s.error("fused_qkv" if a.fused else "base_num_kv_heads", message)
-        if e.first_dense > m.layers:
-            raise s.error("first_num_dense_layers", f"{e.first_dense} dense layers are more than all {m.layers} layers")
-    elif m.family != "gpt3" and a.heads % a.kv_heads:
-        message = f"{a.heads} query heads cannot be grouped over {a.kv_heads} KV heads"
-        raise s.error("base_num_kv_heads", message, "make base_num_kv_heads divide base_num_query_heads")
-    if _scans_cycles(m) and m.family not in {"gemma3", "gemma4"} | _HYBRID and m.layers % m.cycle:
-        message = f"{m.layers} layers are not whole cycles of {m.cycle} (inhomogeneous_layer_cycle_interval)"
-        raise s.error("base_num_decoder_layers", message, "change one of the two, or set scan_layers=false")
-    all_sparse = e.number > 1 and m.cycle == 1 and not e.first_dense and s.integer("interleave_moe_layer_step") == 1
-    if all_sparse and m.mlp != e.width and m.family not in ("qwen3_moe", "gemma4"):
-        message = f"every layer has experts, so base_mlp_dim ({m.mlp}) must equal base_moe_mlp_dim ({e.width})"
-        raise s.error("base_mlp_dim", message, "set both")
-
-
-def _scans_cycles(m: Arch) -> bool:
-    return m.scan and not m.pipeline and m.family not in _LATENT
-
-
-def _warn_of_surprises(s: Settings, m: Arch) -> None:
-    for key in keys.DERIVED:
-        if s.holder(key) is not None:
-            s.warn(key, f"MaxText overwrites {key}", f"set base_{key}")
-    if s.integer("num_experts") > m.experts.number:
-        s.warn("num_experts", f"MaxText's {m.family} block has no experts, and ignores num_experts")
-    in_turns = m.family in {"gemma4"} | _CYCLIC | _HYBRID
-    if _scans_cycles(m) and m.cycle > 1 and not in_turns and m.family != "gemma3":
-        message = (
-            f"the {m.family} block has no cycles, so MaxText builds {m.layers // m.cycle} of the {m.layers} layers"
-        )
-        s.warn("inhomogeneous_layer_cycle_interval", message, "set inhomogeneous_layer_cycle_interval=1")
-    if m.pipeline and m.scan and in_turns and (m.cycle > 1 or m.family == "gemma4"):
-        message = f"in a pipeline MaxText builds a whole cycle of {m.family} layers for each layer asked for"
-        s.warn("ici_pipeline_parallelism", message, "the parameter count shows what it builds")
-    if m.pipeline and m.pipeline.layers > m.layers - (m.experts.first_dense if m.family in _LATENT else 0):
-        s.warn(
-            "pipeline_parallel_layers", "the pipeline holds more layers than the model asks for; MaxText builds them"
-        )
-    if (
-        m.family == "qwen3_moe"
-        and m.mlp != m.experts.width
-        and s.holder("base_mlp_dim") is not s.holder("base_moe_mlp_dim")
-    ):
-        s.warn("base_mlp_dim", "MaxText ignores base_mlp_dim in a qwen3_moe model", "its width is base_moe_mlp_dim")
-    if m.predicted_tokens and m.family in ("qwen2", "qwen3", "qwen3_moe"):
-        s.warn("mtp_num_layers", f"MaxText {keys.RELEASE} crashes on mtp_num_layers with the {m.family} block")
-    if s.flag("enable_diloco"):
-        s.warn(
-            "enable_diloco", "DiLoCo's outer parameters and optimizer come on top of this state, and are not counted"
-        )

@@ -23,20 +23,27 @@ def rules_of(table: Table) -> tuple[Rule, ...]:
     return value if isinstance(value, tuple) else fields.rules(value, table.origin(RULES))
 
 
-def read_config(config: Table | None, overrides: Sequence[str], model: Table | None = None) -> Settings:
-    """Without `config`, MaxText's own base.yml. `model` stands in for the model file."""
+def read_chain(config: Table | None, overrides: Sequence[str]) -> Settings:
+    """The config files and the command line, with no model file yet and nothing checked."""
     notes: list[Note] = []
     chain = _chain(config, notes) if config is not None else [presets.rule_set("base")]
-    typed = parse_overrides(overrides)
-    settings = Settings([*chain, typed])
+    settings = Settings([*chain, parse_overrides(overrides)])
+    settings.rules = next((rules_of(link) for link in reversed(chain) if RULES in link), ())
     settings.notes = notes
+    return settings
+
+
+def read_config(config: Table | None, overrides: Sequence[str], model: Table | None = None) -> Settings:
+    """Without `config`, MaxText's own base.yml. `model` stands in for the model file."""
+    settings = read_chain(config, overrides)
+    *chain, typed = settings.layers
     may_override = model is not None or settings.flag("override_model_config")
     if model is None:
         model = _model_file(settings, chain)
     _check_names(settings, [*chain, model], typed)
     _check_model_conflicts(settings, chain, model, typed, may_override)
     settings.layers = [*chain, model, typed]
-    settings.rules = _merged_rules(settings, chain, model, typed, may_override)
+    settings.rules = _merged_rules(settings, model, typed, may_override)
     settings.layers.append(_environment(settings, model, typed, may_override))
     _apply_rule_set(settings, chain)
     return settings
@@ -60,18 +67,18 @@ def parse_overrides(overrides: Sequence[str]) -> Table:
     return table
 
 
+def _config_folders(own: Path) -> list[Path]:
+    """A config's own folder, then those that may be MaxText's `configs`."""
+    levels = [up for up, above in enumerate(own.resolve().parents, 1) if above.name == "configs"]
+    return [own, *(own.joinpath(*[".."] * up) for up in levels), *map(Path, _CHECKOUT_CONFIGS)]
+
+
 def _chain(config: Table, notes: list[Note]) -> list[Table]:
     chain = [config]
     while "base_config" in (child := chain[0]):
         at = child.origin("base_config")
         parent = fields.name(child["base_config"], at)
-        folder = Path(child.file).parent
-        above = [
-            folder.joinpath(*[".."] * up)
-            for up, parent in enumerate(folder.resolve().parents, 1)
-            if parent.name == "configs"
-        ]
-        places = (os.path.normpath(Path(place, parent)) for place in [folder, *above, *map(Path, _CHECKOUT_CONFIGS)])
+        places = (os.path.normpath(folder / parent) for folder in _config_folders(Path(child.file).parent))
         if path := next(filter(os.path.isfile, places), None):
             if any(os.path.realpath(path) == os.path.realpath(link.file) for link in chain):
                 cycle = " → ".join([link.file for link in reversed(chain)] + [path])
@@ -172,9 +179,9 @@ def _check_model_conflicts(settings: Settings, chain: list[Table], model: Table,
     settings.notes.sort(key=lambda note: (note.level, str(note.at)))
 
 
-def _merged_rules(settings: Settings, chain: list[Table], model: Table, typed: Table, may: bool) -> tuple[Rule, ...]:
+def _merged_rules(settings: Settings, model: Table, typed: Table, may: bool) -> tuple[Rule, ...]:
     """A later layer deletes the rules of each name that it mentions, and appends its own."""
-    rules = next((rules_of(link) for link in reversed(chain) if RULES in link), ())
+    rules = settings.rules
     for layer in (model, typed):
         new = rules_of(layer)
         if layer is model and new and may and RULES in typed:

@@ -115,6 +115,7 @@ MODELLED: dict[str, Any] = {
     "parameter_memory_host_offload": False,
     # Read to warn, or to estimate activations
     "enable_diloco": False,
+    "context_parallel_load_balance": True,
     "quantization": "",
     "use_qwix_quantization": False,
     "use_random_routing": False,

@@ -79,6 +79,15 @@ def _train_state(s: Settings, variables: list[Array], request: Request) -> Array
     yield from (array._replace(host=True) for array in state) if s.flag("optimizer_memory_host_offload") else state
 
 
+def _loses_pipeline_names(param: Array) -> bool:
+    return "local_layers" in (param.logical or ()) and "/pipeline_module/" in param.path
+
+
+def _without_pipeline_names(param: Array) -> Array:
+    added = ("circular_repeats", "layers", "layers_per_stage")
+    return param._replace(logical=tuple(name for name in param.logical or () if name not in added))
+
+
 def _optimizer_state(
     s: Settings, params: list[Array], is_trained: Callable[[Array], bool] | None, request: Request
 ) -> Arrays:
@@ -93,6 +102,10 @@ def _optimizer_state(
     trained = list(filter(is_trained, params)) if is_trained else params
     if not trained:
         s.warn("trainable_parameters_mask", "trainable_parameters_mask matches no parameter, so nothing is trained")
+    if any(map(_loses_pipeline_names, trained)):
+        message = "MaxText leaves the pipeline's names off the moments of local_layers, so it splits other dimensions"
+        s.warn("ici_pipeline_parallelism", message, "`shardctl check` shows the effect")
+        trained = [_without_pipeline_names(param) if _loses_pipeline_names(param) else param for param in trained]
     is_matrix = partial(optimizers.maxtext_matrix, routers=s.flag("muon_include_routers"))
     state = optimizers.state(name, trained, mu_dtype, is_matrix)
     if is_trained:

@@ -1,0 +1,2 @@
+path_rules:
+  - ['weight$', [fsdp, null]]

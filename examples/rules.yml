@@ -1,0 +1,4 @@
+rules:
+  - [vocab, tensor]
+  - [mlp, tensor]
+  - [embed, fsdp]

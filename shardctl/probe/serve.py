@@ -1,0 +1,67 @@
+"""Takes the question, runs its job, and writes the answer or the error."""
+
+import contextlib
+import importlib
+import json
+import os
+import shutil
+import signal
+import sys
+import threading
+import traceback
+from typing import Any, NoReturn
+
+from .user import Refusal, is_users
+
+Json = dict[str, Any]
+
+
+def answer(scratch: str, data: Json) -> NoReturn:
+    """Ends the process at once: a compiler may still be running, and frameworks are slow to shut down."""
+    path = os.path.join(scratch, "answer.json")
+    with open(path + ".part", "w") as file:
+        json.dump(data, file)
+    os.replace(path + ".part", path)
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    os._exit(0)
+
+
+def _end_with_parent(lifeline: int, scratch: str) -> None:
+    """The parent holds this pipe open for as long as it lives, however it ends."""
+    os.read(lifeline, 1)
+    shutil.rmtree(scratch, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _crash(error: BaseException, framework: str) -> Json:
+    """The user's frames, or the framework's where none is the user's."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if is_users(frame.filename)]
+    theirs = theirs or [frame for frame in frames if framework and f"{os.sep}{framework}{os.sep}" in frame.filename]
+    at = [theirs[-1].filename, theirs[-1].lineno] if theirs else None
+    if isinstance(error, SyntaxError) and error.filename:
+        at = [error.filename, error.lineno]
+    text = (
+        f"the code called exit({error.code!r})" if isinstance(error, SystemExit) else f"{type(error).__name__}: {error}"
+    )
+    missing = error.name if isinstance(error, ModuleNotFoundError) else None
+    return {"crash": text, "at": at, "frames": "".join(traceback.format_list(theirs[-8:])), "missing": missing}
+
+
+def serve() -> None:
+    question = json.loads(sys.stdin.buffer.readline())
+    scratch, lifeline = question["scratch"], os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    threading.Thread(target=_end_with_parent, args=(lifeline, scratch), daemon=True).start()
+    sys.argv[1:] = []
+    try:
+        importlib.import_module(".compat", __package__).keep_to_the_cpu()
+        result = importlib.import_module("." + question["job"], __package__).run(question)
+    except Refusal as refusal:
+        result = {"refusal": refusal.message, "help": refusal.help}
+    except BaseException as error:
+        traceback.print_exc()  # for --verbose
+        result = _crash(error, question["job"].removesuffix("_state"))
+    answer(scratch, result)
