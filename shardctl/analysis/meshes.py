@@ -33,7 +33,7 @@ class Sample:
 
     def __init__(self, dump: Dump) -> None:
         self.dump = dump
-        keys = {path: (*a[1:5], a.host, a.path_rule, path.partition("/")[0]) for path, a in dump.arrays.items()}
+        keys = {path: (*a[1:7], a.path_rule, path.partition("/")[0]) for path, a in dump.arrays.items()}
         counts, first = Counter(keys.values()), {key: path for path, key in reversed(keys.items())}
         self.counts = {path: counts[key] for key, path in first.items()}
         self.arrays = [dump.arrays[path] for path in self.counts]

@@ -12,7 +12,7 @@ from shardctl import __version__
 from shardctl.core.errors import ShardctlError
 from shardctl.render import terminal
 
-COMMANDS = ["show", "check", "explain", "dump", "diff", "verify", "list"]
+COMMANDS = ["show", "check", "plan", "explain", "dump", "diff", "verify", "trace", "list"]
 
 
 def _print_version(wanted: bool) -> None:

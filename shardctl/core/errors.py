@@ -1,6 +1,7 @@
 """What shardctl says when something is wrong: where, what, and what to try."""
 
 import difflib
+import os
 import re
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
@@ -11,6 +12,12 @@ class Origin(NamedTuple):
 
     file: str
     line: int | None = None
+
+    @staticmethod
+    def of_code(file: str, line: int | None) -> "Origin":
+        """Relative, if the file is under the working folder."""
+        relative = os.path.relpath(file)
+        return Origin(file if relative.startswith("..") else relative, line)
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}" if self.line else self.file

@@ -25,23 +25,27 @@ def _takes_any_mesh(topology: Topology, sizes: Sequence[int]) -> bool:
     return chip == "v5p" and devices == 8
 
 
-def unplaceable_axis(topology: Topology, sizes: Sequence[int]) -> int | None:
-    """The index of the mesh axis that JAX fails on, given each axis's size within a slice."""
-    if _takes_any_mesh(topology, sizes):
-        return None
-    free = dict(enumerate(physical_axes(topology)))
-    for index in reversed(range(len(sizes))):
-        if sizes[index] == 1:
-            continue
+def assignment(topology: Topology, sizes: Sequence[int]) -> dict[int, tuple[int, ...]]:
+    """The physical axes that JAX gives each mesh axis, by index, as far as it gets. Sizes are those within a slice."""
+    free, given = dict(enumerate(physical_axes(topology))), {}
+    for index in reversed([index for index, size in enumerate(sizes) if size > 1]):
         groups = [group for count in range(len(free), 0, -1) for group in combinations(free, count)]
         if topology.chip.devices_per_chip == 2:
             groups.sort(key=_cores_first)
         group = next((group for group in groups if math.prod(map(free.__getitem__, group)) == sizes[index]), None)
         if group is None:
-            return index
-        for axis in group:
-            del free[axis]
-    return None
+            break
+        given[index] = group
+        free = {axis: side for axis, side in free.items() if axis not in group}
+    return given
+
+
+def unplaceable_axis(topology: Topology, sizes: Sequence[int]) -> int | None:
+    """The index of the mesh axis that JAX fails on."""
+    if _takes_any_mesh(topology, sizes):
+        return None
+    given = assignment(topology, sizes)
+    return max((index for index, size in enumerate(sizes) if size > 1 and index not in given), default=None)
 
 
 def _cores_first(group: tuple[int, ...]) -> tuple[int, int, int]:

@@ -36,7 +36,7 @@ def keep_to_the_cpu() -> None:
 def make_mesh(sizes: Mapping[str, int], explicit: bool = False) -> Any:
     """CPU devices are slow to make in their thousands. Tracing never tells them apart, so one can stand for many."""
     shape = tuple(sizes.values())
-    devices = np.resize(np.array(jax.devices()), math.prod(shape)).reshape(shape)
+    devices: Any = np.resize(np.array(jax.devices()), math.prod(shape)).reshape(shape)
     kinds = {"axis_types": (jax.sharding.AxisType.Explicit,) * len(shape)} if explicit else {}
     return jax.sharding.Mesh(devices, tuple(sizes), **kinds)
 
@@ -145,6 +145,18 @@ def replication_check_off() -> Iterator[None]:
         module._shard_map = original
 
 
+def is_backward(eqn: Any) -> bool:
+    """Whether autodiff made this equation for the backward pass."""
+    return any(
+        type(each).__name__ == "Transform" and each.name == "transpose" for each in eqn.source_info.name_stack.stack
+    )
+
+
 def frames(eqn: Any) -> Sequence[Any]:
     """Innermost first; each has `file_name`, `line_num` and `function_name`."""
     return eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
+
+
+def mesh_in_force(mesh: Any) -> Any:
+    """A context in which a bare PartitionSpec, or a shard_map with no mesh, means this mesh."""
+    return jax.sharding.use_abstract_mesh(mesh.abstract_mesh) if hasattr(jax, "set_mesh") else mesh

@@ -13,6 +13,8 @@ import numpy as np
 from . import compat
 from .leaves import describe
 
+Found = tuple[list[str], Any, Any, compat.Spec | None, bool]  # path, array, sharding, logical names, is a parameter
+
 
 def _module(*names: str) -> Any:
     """The first of these that exists: MaxText has moved its modules about."""
@@ -67,23 +69,30 @@ def _nnx_names(variable: Any) -> compat.Spec | None:
     return entries
 
 
-def _leaves(state: Any, annotations: Any) -> Iterator[tuple[list[str], Any, compat.Spec | None, bool]]:
-    """Path, array, logical names and whether it is a parameter, in the order of the flattened state."""
-    flatten, variables = jax.tree_util.tree_flatten_with_path, compat.variable_types()
-    if hasattr(state, "apply_fn"):
-        for (keys, array), names in zip(flatten(state)[0], jax.tree_util.tree_leaves(annotations), strict=True):
-            path = [compat.key_name(key) for key in keys]
-            is_parameter = path[1:2] == ["params"]
-            if "params" in path[1:]:
-                del path[path.index("params", 1)]
-            yield path, array, compat.spec_entries(names), is_parameter
-        return
-    for keys, node in flatten(state, is_leaf=lambda node: isinstance(node, variables))[0]:
-        is_variable = isinstance(node, variables)
-        for inner, array in flatten(node)[0]:
-            top, *path = map(compat.key_name, keys + inner[is_variable:])
-            is_parameter = is_variable and issubclass(compat.variable_kind(node), compat.flax_module("nnx").Param)
-            yield ["params"] * (top == "model") + path, array, _nnx_names(node) if is_variable else None, is_parameter
+def _by_path(tree: Any) -> dict[tuple[str, ...], Any]:
+    """Leaves, and NNX variables whole. The trees of one state do not always flatten to the same leaves."""
+    variables = compat.variable_types()
+    flat = jax.tree_util.tree_flatten_with_path(tree, is_leaf=lambda node: isinstance(node, variables))[0]
+    return {tuple(map(compat.key_name, keys)): node for keys, node in flat}
+
+
+def _linen_leaves(state: Any, shardings: Any, annotations: Any) -> Iterator[Found]:
+    placed, named = _by_path(shardings), _by_path(annotations)
+    for keys, array in _by_path(state).items():
+        path = list(keys)
+        if "params" in path[1:]:
+            del path[path.index("params", 1)]
+        yield path, array, placed[keys], compat.spec_entries(named.get(keys, ())), keys[1:2] == ("params",)
+
+
+def _nnx_leaves(state: Any, shardings: Any) -> Iterator[Found]:
+    placed, flatten = _by_path(shardings), jax.tree_util.tree_flatten_with_path
+    for (top, *path), node in _by_path(state).items():
+        is_variable = isinstance(node, compat.variable_types())
+        is_parameter = is_variable and issubclass(compat.variable_kind(node), compat.flax_module("nnx").Param)
+        for (inner, array), (_, sharding) in zip(flatten(node)[0], flatten(placed[(top, *path)])[0], strict=False):
+            whole = ["params"] * (top == "model") + path + [compat.key_name(key) for key in inner[is_variable:]]
+            yield whole, array, sharding, _nnx_names(node) if is_variable else None, is_parameter
 
 
 def run(question: dict[str, Any]) -> dict[str, Any]:
@@ -101,8 +110,10 @@ def run(question: dict[str, Any]) -> dict[str, Any]:
     )
     mask = [re.compile(pattern) for pattern in getattr(config, "trainable_parameters_mask", None) or ()]
     arrays = []
-    placed = zip(_leaves(state, annotations), jax.tree_util.tree_leaves(shardings), strict=True)
-    for (path, array, names, is_parameter), sharding in placed:
+    found = (
+        _linen_leaves(state, shardings, annotations) if hasattr(state, "apply_fn") else _nnx_leaves(state, shardings)
+    )
+    for path, array, sharding, names, is_parameter in found:
         if any(part.endswith("rngs") for part in path) or jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
             continue
         trained = is_parameter and (not mask or any(pattern.search("/".join(path[1:])) for pattern in mask))

@@ -78,7 +78,7 @@ def entries(dump: Dump, view: View, findings: Sequence[Finding], tags: Mapping[s
         facts.append("not trained" * (first.is_parameter and not first.trainable))
         found.append(
             Entry(
-                row.name.removeprefix(PARAMS),
+                row.name if tags is not None else row.name.removeprefix(PARAMS),
                 notation.dimensions(first, dump.mesh, view.size_one),
                 [dim(fact) for fact in facts if fact] + ([tags[first.path]] if tags and first.path in tags else []),
                 notation.shape(first.shard_shape),

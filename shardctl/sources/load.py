@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from shardctl.core.dump import Dump, Layout
 from shardctl.core.errors import Note, Origin, ShardctlError, did_you_mean
+from shardctl.core.topology import Topology
 from shardctl.core.units import parse_size
 from shardctl.families import optimizers
 from shardctl.families.arch import Arch
@@ -53,8 +54,13 @@ def load_fully(request: Request) -> Loaded:
     if request.device_memory is None:
         return loaded
     topology = request._replace(topology=None, slices=None).target(loaded.dump.topology)
-    chip = topology.chip._replace(memory=parse_size(request.device_memory))
-    return loaded._replace(dump=loaded.dump._replace(topology=topology._replace(chip=chip)))
+    return loaded._replace(dump=loaded.dump._replace(topology=with_memory(topology, request)))
+
+
+def with_memory(topology: Topology, request: Request) -> Topology:
+    if request.device_memory is None:
+        return topology
+    return topology._replace(chip=topology.chip._replace(memory=parse_size(request.device_memory)))
 
 
 def _checked(request: Request) -> Request:

@@ -2,19 +2,30 @@
 
 from collections.abc import Collection, Iterable
 
-from shardctl.analysis.checks import devices, rules, specs
+from shardctl.analysis.checks import devices, rules, specs, steps
 from shardctl.analysis.checks.finding import CHECKS, Finding
 from shardctl.core.arrays import path_matcher
 from shardctl.core.dump import Dump
 from shardctl.core.errors import Note, Origin, ShardctlError, did_you_mean, listed
 
-__all__ = ["CHECKS", "Finding", "devices", "ignoring", "launch_warnings", "rules", "run_checks", "specs", "unchecked"]
+__all__ = [
+    "CHECKS",
+    "Finding",
+    "devices",
+    "ignoring",
+    "launch_warnings",
+    "rules",
+    "run_checks",
+    "specs",
+    "steps",
+    "unchecked",
+]
 
 
 def run_checks(dump: Dump, codes: Collection[str] | None = None) -> list[Finding]:
     """Errors first, then by cost."""
-    checks = (check for code, check in CHECKS.items() if check.run and (codes is None or code in codes))
-    found = [finding for check in checks for finding in check.findings(dump)]
+    checks = (check for code, check in CHECKS.items() if codes is None or code in codes)
+    found = [check.labelled(finding) for check in checks if check.run for finding in check.run(dump)]
     return sorted(found, key=lambda finding: (finding.severity, -finding.bytes_per_device))
 
 

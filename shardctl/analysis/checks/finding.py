@@ -3,7 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
 
 from shardctl.core.arrays import Array, owners
 from shardctl.core.dump import Dump, Layout, place
@@ -65,9 +65,8 @@ class Check(NamedTuple):
     doc: str
     run: Run | None  # None for those of `trace`
 
-    def findings(self, dump: Dump) -> Iterator[Finding]:
-        for found in self.run(dump) if self.run else ():
-            yield found._replace(code=self.code, severity="warning" if self.severity == "warning" else found.severity)
+    def labelled(self, found: Finding) -> Finding:
+        return found._replace(code=self.code, severity="warning" if self.severity == "warning" else found.severity)
 
 
 CHECKS: dict[str, Check] = {}
@@ -77,6 +76,19 @@ def check(code: str, severity: Literal["error", "warning", "error or warning"]) 
     def register(run: Run) -> Run:
         CHECKS[code] = Check(code, severity, inspect.cleandoc(run.__doc__ or ""), run)
         return run
+
+    return register
+
+
+Arguments = ParamSpec("Arguments")
+
+
+def described(code: str, severity: str) -> Callable[[Callable[Arguments, Finding]], Callable[Arguments, Finding]]:
+    """Registers a finding that is made from a traced step, not from a dump."""
+
+    def register(make: Callable[Arguments, Finding]) -> Callable[Arguments, Finding]:
+        check = CHECKS[code] = Check(code, severity, inspect.cleandoc(make.__doc__ or ""), None)
+        return lambda *arguments, **options: check.labelled(make(*arguments, **options))
 
     return register
 

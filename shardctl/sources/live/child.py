@@ -133,19 +133,12 @@ def _died(python: str, status: int, last_words: str) -> ShardctlError:
     return ShardctlError(f"{python} {how} before it answered", help=advice, detail=last_words[-2000:])
 
 
-def origin(place: list[Any] | None) -> Origin | None:
-    if not place:
-        return None
-    file = os.path.relpath(place[0])
-    return Origin(place[0] if file.startswith("..") else file, place[1])
-
-
 def _accepted(answer: Json, python: str, hide: Callable[[str], str]) -> Json:
     if "refusal" in answer:
         raise ShardctlError(answer["refusal"], help=answer["help"])
     if "crash" not in answer:
         return answer
-    at, frames = origin(answer["at"]), hide(answer["frames"])
+    at, frames = answer["at"] and Origin.of_code(*answer["at"]), hide(answer["frames"])
     if answer["missing"]:
         advice = "install it there, or name the environment that has it with --python"
         raise ShardctlError(f"{python} has no module {answer['missing']}", at=at, help=advice)

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from shardctl.core.arrays import Array
 from shardctl.core.errors import Note, ShardctlError, listed
-from shardctl.core.rules import Name
+from shardctl.core.rules import Name, Names
 from shardctl.families import models
 from shardctl.families.arch import Arch
 from shardctl.sources.maxtext.config import rules_of
 from shardctl.sources.maxtext.settings import Settings
+from shardctl.sources.maxtext.validation import HYBRID, LIVE
 
 
 class Step(NamedTuple):
@@ -101,7 +102,25 @@ def vintage(settings: Settings, version: str | None) -> Vintage:
 
 
 def variables(vintage: Vintage, arch: Arch, settings: Settings) -> Iterator[Array]:
-    """The model as that MaxText builds it."""
+    """The model as that MaxText builds it. Where it differs by more than is followed here, it is refused."""
     if vintage.is_current:
         return models.variables(arch)
-    return vintage.rename(models.variables(arch))
+    is_recent = "local_layers" in vintage.steps
+    unlike_today = {
+        "decoder_block": arch.family in HYBRID or (arch.family == "gemma4" and not is_recent),
+        "fused_qkv": arch.attention.fused and arch.family != "gpt3" and not is_recent,
+        "mtp_num_layers": arch.predicted_tokens > 0 and not is_recent,
+        "ici_pipeline_parallelism": arch.pipeline is not None and (arch.pipeline.per_stage > 1 or not is_recent),
+    }
+    for key in (key for key, differs in unlike_today.items() if differs):
+        raise settings.error(key, f"{vintage} builds other arrays for {key}={settings.value(key)}", LIVE)
+    if arch.experts.router_bias:
+        arch = arch._replace(experts=arch.experts._replace(router_bias="trained"))
+    arrays = (array for array in models.variables(arch) if not array.path.endswith("_final_norm/scale"))
+    return vintage.rename(
+        a._replace(logical=_as_embed(a)) if a.path.endswith("/pre_forward_scale_2") else a for a in arrays
+    )
+
+
+def _as_embed(array: Array) -> Names:
+    return tuple("embed" if name == "norm" else name for name in array.logical or ())

@@ -1,0 +1,164 @@
+"""Will it fit, and on which mesh? Tries every data, FSDP, tensor and expert mesh that `check` would pass."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from shardctl.analysis.checks import Finding, run_checks
+from shardctl.analysis.meshes import (
+    Sample,
+    as_given,
+    holds_copies,
+    is_placeable,
+    is_tensor_axis,
+    larger_topologies,
+    with_sizes,
+)
+from shardctl.analysis.plan import memory, roofline
+from shardctl.analysis.plan.workload import Workload, workload
+from shardctl.core.dump import Dump
+from shardctl.core.errors import ShardctlError
+from shardctl.core.mesh import Mesh, divisors
+from shardctl.core.topology import Topology
+from shardctl.sources.load import Loaded
+
+
+class Candidate(NamedTuple):
+    mesh: Mesh
+    weights: memory.Weights
+    parts: dict[str, int]
+    verdict: Literal["fits", "tight", "over"]
+    timing: roofline.Timing | None
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def fits(self) -> bool:
+        return self.verdict != "over"
+
+    def rank(self) -> tuple[float, ...]:
+        """Those that fit with room to spare, fastest first; then the tight ones; then the rest by size."""
+        if self.timing is None or not self.fits:
+            return 2, self.peak_bytes, len(self.mesh.active)
+        return self.verdict == "tight", self.timing.step, sum(self.timing.axes.values()), self.peak_bytes
+
+
+class Plan(NamedTuple):
+    """Without a workload, peaks are the state alone. `larger` and `split` are sought only if nothing fits."""
+
+    dump: Dump
+    topology: Topology
+    workload: Workload | None
+    current: Candidate
+    errors: list[Finding]  # why the configured mesh would not launch, memory aside
+    candidates: list[Candidate]  # best first
+    larger: tuple[Topology, Candidate] | None = None
+    split: Candidate | None = None  # fits here, given allow_split_physical_axes
+
+    def largest_batch(self, candidate: Candidate) -> int | None:
+        return self.workload and memory.largest_batch(candidate.weights, self.workload, self.topology.chip.memory)
+
+
+def _factorings(number: int, count: int) -> Iterator[tuple[int, ...]]:
+    if count > 1:
+        yield from ((first, *rest) for first in divisors(number) for rest in _factorings(number // first, count - 1))
+    elif count == 1 or number == 1:
+        yield (number,) * count
+
+
+class _Search:
+    def __init__(self, dump: Dump, step: Workload | None) -> None:
+        self.dump, self.step, self.sample = dump, step, Sample(dump)
+        names = {name for array in self.sample.arrays for name in array.logical or ()}
+        has_experts = dump.layout.framework != "maxtext" or not names.isdisjoint({"exp", "expert_only", "mlp_moe"})
+        usual = ["data", "fsdp", "tensor", "model", *["expert"] * has_experts]
+        self.axes = [axis for axis in dump.mesh.sizes if axis in usual]
+        if not dump.layout.framework and len(dump.mesh.sizes) <= 4:
+            self.axes = list(dump.mesh.sizes)
+        self._splitting = sorted({axis for array in self.sample.arrays for axis in array.axes} | {"tensor", "expert"})
+        self._splitting += ["data"] * dump.layout.zero1
+        self._known: dict[tuple[int, ...], memory.Weights | None] = {}
+
+    def _weights(self, mesh: Mesh) -> memory.Weights | None:
+        """Many meshes differ only in axes that split no weight."""
+        if (key := tuple(mesh.ways([axis]) for axis in self._splitting)) not in self._known:
+            self._known[key] = memory.weights(self.sample, mesh) if self.sample.accepts(mesh) else None
+        return self._known[key]
+
+    def judged(self, topology: Topology, mesh: Mesh, weights: memory.Weights) -> Candidate:
+        parts, usable = memory.breakdown(weights, self.step), topology.chip.memory
+        band = 0 if self.step is None else memory.UNCALIBRATED_BAND if self.step.uncalibrated else memory.BAND
+        peak = sum(parts.values())
+        timing = self.step and roofline.timing(topology, mesh, weights, self.step)
+        return Candidate(
+            mesh, weights, parts, "over" if peak > usable else "tight" if peak * (1 + band) > usable else "fits", timing
+        )
+
+    def _meshes(self, topology: Topology) -> Iterator[Mesh]:
+        """Other axes keep their configured sizes. A tensor axis stays within a slice."""
+        mesh = self.dump.mesh._replace(across_slices=self.dump.mesh.across_slices or {})
+        kept = [axis for axis in mesh.active if axis not in self.axes]
+        ici, dcn = {axis: mesh.ici(axis) for axis in kept}, {axis: mesh.dcn(axis) for axis in kept}
+        (inner, odd), (outer, also_odd) = (
+            divmod(topology.slice_devices, Mesh(ici).devices),
+            divmod(topology.slices, Mesh(dcn).devices),
+        )
+        crossing = [axis for axis in self.axes if not is_tensor_axis(axis)]
+        there = self.dump._replace(topology=topology)
+        for across in _factorings(outer, len(crossing)) if not (odd or also_odd) else ():
+            for within in _factorings(inner, len(self.axes)):
+                sizes = ici | dict(zip(self.axes, within, strict=True)), dcn | dict(zip(crossing, across, strict=True))
+                if as_given(there, found := with_sizes(mesh, *sizes)) == found:
+                    yield found
+
+    def candidates(self, topology: Topology, may_split: bool) -> Iterator[Candidate]:
+        for mesh in self._meshes(topology):
+            if (
+                self._batch_divides(mesh)
+                and (may_split or is_placeable(topology, mesh))
+                and (weights := self._weights(mesh))
+            ):
+                yield self.judged(topology, mesh, weights)
+
+    def _batch_divides(self, mesh: Mesh) -> bool:
+        """Less than one sequence per device works only where several devices share one."""
+        sharing = mesh.ways(
+            axis for axis in mesh.active if not holds_copies(axis) and "fsdp" not in axis and axis != "expert"
+        )
+        return self.step is None or (self.step.batch * sharing).is_integer()
+
+    def smallest_that_fits(self, topology: Topology, may_split: bool) -> tuple[Topology, Candidate] | None:
+        whole = sum(array.nbytes or 0 for array in self.dump.arrays.values() if not array.host)
+        for larger in larger_topologies(topology):
+            floor = memory.Weights(whole // larger.devices, 0, 0, 0, 0, 0, 1, 1)
+            if sum(memory.breakdown(floor, self.step).values()) <= topology.chip.memory:
+                fitting = (each for each in self.candidates(larger, may_split) if each.fits)
+                if best := min(fitting, key=Candidate.rank, default=None):
+                    return larger, best
+        return None
+
+
+def _best(candidates: Sequence[Candidate]) -> Candidate | None:
+    return next((each for each in candidates if each.fits), None)
+
+
+def plan(loaded: Loaded) -> Plan:
+    dump, topology = loaded.dump, loaded.dump.topology
+    if topology is None or dump.bytes_per_device is None:
+        raise ShardctlError(
+            "plan needs a topology, and every array's shape and dtype", help="add -t, or start from the config"
+        )
+    step = workload(dump, loaded.arch, loaded.settings) if loaded.arch and loaded.settings else None
+    search, may_split = _Search(dump, step), dump.layout.allow_split_physical_axes
+    current = search.judged(topology, dump.mesh, memory.weights(search.sample, dump.mesh))
+    errors = [
+        each for each in run_checks(dump, ["indivisible", "unplaceable", "duplicate-axis"]) if each.severity == "error"
+    ]
+    result = Plan(
+        dump, topology, step, current, errors, sorted(search.candidates(topology, may_split), key=Candidate.rank)
+    )
+    if _best(result.candidates):
+        return result
+    split = None if may_split else _best(sorted(search.candidates(topology, True), key=Candidate.rank))
+    return result._replace(larger=search.smallest_that_fits(topology, may_split), split=split)
