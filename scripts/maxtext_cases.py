@@ -1,8 +1,8 @@
-"""Print seeded random MaxText launch arguments as JSON: maxtext_cases.py SEED COUNT."""
+"""MaxText launch arguments to record: the stock models, and seeded random dimensions, meshes and flags."""
 
-import json
 import random
-import sys
+import re
+from pathlib import Path
 
 DENSE = "llama2-7b llama3.1-8b mistral-7b gemma-7b gemma2-2b gemma3-4b gemma4-31b qwen2.5-7b qwen3-4b"
 DENSE += " qwen3.5-9b gpt3-6b olmo3-7b default"
@@ -84,7 +84,14 @@ def case(rng):
     return [f"{key}={value}" for key, value in settings.items()]
 
 
-if __name__ == "__main__":
-    seed, count = map(int, sys.argv[1:])
+def random_cases(seed, count):
     rng = random.Random(seed)
-    print(json.dumps([{"slug": f"r{seed}-{index}", "args": case(rng)} for index in range(count)], indent=1))
+    return [case(rng) for _ in range(count)]
+
+
+def stock_cases():
+    """Every preset as it is shipped."""
+    text = (Path(__file__).parents[1] / "shardctl/sources/maxtext/data/models.txt").read_text()
+    names = [name for name in re.findall(r"^([^#\s]+):", text, re.MULTILINE) if name != "live"]
+    target = ["compile_topology=v5p-32", "compile_topology_num_slices=1", "attention=dot_product"]
+    return [[f"model_name={name}", *target, f"ici_tensor_parallelism={1 + (name != 'gemma-2b')}"] for name in names]

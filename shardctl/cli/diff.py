@@ -1,4 +1,5 @@
 import os
+import re
 import shlex
 from contextlib import ExitStack
 from typing import Annotated
@@ -20,12 +21,14 @@ _SIDE = "Any MODEL, quoted with arguments of its own if it has any; a folder of 
 
 
 def _parse(side: str) -> Request:
-    if os.path.exists(side) or (" " not in side.strip()) or ("=" not in side and " -" not in side):
-        return Request(side.strip() if not os.path.exists(side) else side)
+    if os.path.exists(side) or " " not in side.strip():
+        return Request(side if os.path.exists(side) else side.strip())
     try:
         words = shlex.split(side)
     except ValueError:
-        raise ShardctlError(f"a quote is not closed in {side!r}") from None
+        raise ShardctlError("a quote is not closed in one side's arguments") from None
+    if len(words) > 1 and side.endswith((".json", ".gz", ".yml", ".yaml")) and not re.search(r"=| -", side):
+        return Request(side)  # a path with a space in it, on disk or in git
     parser = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
     parser.command(add_help_option=False)(with_request()(lambda request: request))
     request: Request = parser(args=words, prog_name="one side of shardctl diff:", standalone_mode=False)

@@ -1,8 +1,10 @@
 """How a framework wants its mesh given, and which meshes it will not take."""
 
+import math
+
 from shardctl.core.dump import Layout
 from shardctl.core.errors import Origin, ShardctlError, did_you_mean, listed, nearest
-from shardctl.core.mesh import Mesh, MeshPlan, Sizes
+from shardctl.core.mesh import Mesh, MeshPlan, Sizes, outermost
 
 # MaxText builds other arrays when one of these changes, so no dump can follow it there.
 _STRUCTURAL_AXES = ("stage", "context_autoregressive")
@@ -15,7 +17,15 @@ def parallelism_key(network: str, axis: str) -> str:
 
 
 def mesh_arguments(layout: Layout, mesh: Mesh) -> str:
-    """The arguments that turn this layout's mesh into `mesh`, as its framework takes them."""
+    """The arguments that turn this layout's mesh into `mesh`, in the form in which that one was given."""
+    given_whole = layout.mesh_plan and layout.mesh_plan.dcn is None
+    if given_whole and (mesh.across_slices or {}) == outermost(mesh.sizes, math.prod(map(mesh.dcn, mesh.sizes))):
+        return f"--mesh {mesh}"
+    return launch_arguments(layout, mesh)
+
+
+def launch_arguments(layout: Layout, mesh: Mesh) -> str:
+    """The same, as the framework itself takes them."""
     plan = layout.mesh_plan
     if layout.framework != "maxtext" or plan is None:
         return f"--mesh {mesh}"

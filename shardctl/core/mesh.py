@@ -57,7 +57,7 @@ class MeshPlan(NamedTuple):
     def on(self, topology: Topology) -> Mesh:
         if self.dcn is None:
             sizes = _fill(self.sizes, topology.devices, "the mesh", "device", str(topology), self.origin)
-            return Mesh(sizes, _outermost(sizes, topology.slices))
+            return Mesh(sizes, outermost(sizes, topology.slices))
         one = f"one {topology.name} {topology.slice_word}"
         ici = _fill(self.sizes, topology.slice_devices, "the ICI parallelism", "device", one, self.origin)
         dcn = _fill(self.dcn, topology.slices, "the DCN parallelism", topology.slice_word, str(topology), self.origin)
@@ -72,7 +72,7 @@ class MeshPlan(NamedTuple):
         return Mesh(self.sizes)
 
 
-def _outermost(sizes: Sizes, slices: int) -> dict[str, int]:
+def outermost(sizes: Sizes, slices: int) -> dict[str, int]:
     across = {}
     for axis, size in sizes.items():
         if (share := math.gcd(size, slices)) > 1:

@@ -80,6 +80,6 @@ def skipping_spikes(inner: Iterable[Array], window: int) -> Arrays:
 
 def multi_steps(inner: Iterable[Array], params: Sequence[Array]) -> Arrays:
     yield from under("inner_opt_state", inner)
-    yield from slot("acc_grads", params)
+    yield from slot("acc_grads", params, "float32")
     yield _counter("mini_step")
     yield _counter("gradient_step")

@@ -22,11 +22,13 @@ _NOT_PURE = {"rng_uniform", "infeed", "empty", "empty2"}
 
 @functools.cache
 def _pure_primitives() -> frozenset[Any]:
-    prefixes = tuple(f"jax._src.{name}" for name in _PURE_MODULES)
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith(prefixes)]
-    collectives = [value for name, value in vars(sys.modules["jax._src.lax.parallel"]).items() if name.endswith("_p")]
-    found = (value for module in modules for name, value in vars(module).items() if name.endswith("_p"))
-    return frozenset(each for each in found if hasattr(each, "bind") and each.name not in _NOT_PURE) - {*collectives}
+    def defined_in(*prefixes: str) -> set[Any]:
+        names = tuple(f"jax._src.{prefix}" for prefix in prefixes)
+        modules = [module for name, module in list(sys.modules.items()) if name.startswith(names)]
+        found = (value for module in modules for name, value in vars(module).items() if name.endswith("_p"))
+        return {each for each in found if hasattr(each, "bind") and each.name not in _NOT_PURE}
+
+    return frozenset(defined_in(*_PURE_MODULES) - defined_in("lax.parallel"))
 
 
 class Place(NamedTuple):

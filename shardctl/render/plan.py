@@ -7,7 +7,7 @@ from shardctl.analysis.meshes import topology_arguments
 from shardctl.analysis.plan import Candidate, Plan
 from shardctl.core.chips import CHIPS, JAX_GPU_SHARE
 from shardctl.core.errors import listed
-from shardctl.core.frameworks import mesh_arguments
+from shardctl.core.frameworks import launch_arguments
 from shardctl.core.units import plural, size
 from shardctl.render import memory, notation
 from shardctl.render.spans import Line, bold, dim, headings, joined, line, table, wrapped
@@ -72,13 +72,13 @@ def caveats(plan: Plan) -> list[str]:
 
 
 def _arguments(plan: Plan, candidate: Candidate) -> str:
-    return mesh_arguments(plan.dump.layout, candidate.mesh)
+    return launch_arguments(plan.dump.layout, candidate.mesh)
 
 
 def _advice(plan: Plan) -> Iterator[tuple[Line, str]]:
     """Sentences, each with the arguments that go with it."""
     usable, current = plan.topology.chip.memory, plan.current
-    for error in plan.errors:
+    for error in plan.errors[:1]:
         yield line(("The configured mesh would not launch", "error"), f": {error.message}."), ""
     if not current.fits:
         yield (

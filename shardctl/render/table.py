@@ -17,6 +17,7 @@ from shardctl.render.spans import (
     plain,
     table_row,
     width,
+    words,
     wrapped,
 )
 
@@ -54,9 +55,12 @@ def _tree(
             yield from _tree(inside, depth + 1)
 
 
-def _pieces(row: Row) -> list[Line]:
+def _pieces(row: Row, longest: int | None = None) -> list[Line]:
     *leading, last = row.dimensions
-    return [*(line(part, TIMES) for part in leading), last, *(line("  ", tag) for tag in row.tags)]
+    pieces = [*(line(part, TIMES) for part in leading), last, *(line("  ", tag) for tag in row.tags)]
+    if longest is None:
+        return pieces
+    return [part for piece in pieces for part in ([piece] if width(piece) <= longest else words(piece, longest))]
 
 
 def _margin(depth: int, row: Row | None) -> Line:
@@ -107,8 +111,14 @@ def table(rows: Sequence[Row], columns: int, as_tree: bool = True, noun: str = "
             continue
         label, numbers = line(margin, bold(name)), [line(text) for text in row.numbers]
         indent = line(" " * (names + 2 if beside else width(margin) + 2))
+        edge = left if beside else columns
         below = list(
-            filled(_pieces(row), left if beside else columns, indent, indent if beside else line(indent, "  "))
+            filled(
+                _pieces(row, max(edge - width(indent) - 2 * (not beside), 16)),
+                edge,
+                indent,
+                indent if beside else line(indent, "  "),
+            )
         )
         if beside and width(label) <= names + 1:
             label = line(padded(label, names + 2), below.pop(0)[1:])

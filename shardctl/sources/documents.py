@@ -150,6 +150,8 @@ def parse_yaml(text: str, file: str) -> Any:
     except yaml.MarkedYAMLError as error:
         # The line itself is never quoted: it may hold a credential.
         mark = error.problem_mark
+        if "nesting" in str(error.problem):
+            raise _too_deep(Origin(file)) from None
         if mark and mark.index >= len(text.rstrip()) and error.context_mark:
             at = Origin(file, error.context_mark.line + 1)
             raise ShardctlError("the YAML is cut off: what opens here never closes", at=at) from None

@@ -168,6 +168,8 @@ def _settings(c: _Config, layers: int) -> dict[str, Any]:
         settings |= {key: c.size(key, 0, least=0) for key in _LATENT}
         settings["shared_experts"] = c.size("n_shared_experts", 0, least=0)
         settings["first_num_dense_layers"] = min(c.size("first_k_dense_replace", least=0), layers)
+        if not settings["first_num_dense_layers"]:  # then no layer uses it, and MaxText wants the two equal
+            settings["base_mlp_dim"] = settings["base_moe_mlp_dim"]
     if block == "llama4":
         settings |= {"base_mlp_dim": c.size("intermediate_size_mlp"), "shared_experts": 1}
     if block == "gpt3":

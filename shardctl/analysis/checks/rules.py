@@ -87,11 +87,12 @@ def no_rule(dump: Dump) -> Iterator[Finding]:
         )
         model = next((rule for rule in rules if [rule.name] == similar), None)
         axes = _dividing(dump, members, _idle(dump, arrays[0], model.axes if model else dump.mesh.sizes))
+        if not (axes := axes or _dividing(dump, members, _idle(dump, arrays[0], dump.mesh.sizes))):
+            continue
         fix = _adding(dump, rule := Rule(name, axes))
         cost = saving(dump, arrays, fix)
-        message = f"no rule mentions {name}, so that dimension stays whole"
-        message += f", at a cost of {size(cost)} per device" if cost else ""
-        advice = f"add the rule {rule}" + (f", like that of {model.name}" if model and axes else "")
+        message = f"no rule mentions {name}, so that dimension stays whole; that costs {size(cost)} per device"
+        advice = f"add the rule {rule}" + (f", like that of {model.name}" if model and axes[0] in model.axes else "")
         at = (model or rules[-1]).origin if rules else None
         yield finding(message, advice, arrays, at, arrays[0].origin, cost=cost, fix=fix)
 

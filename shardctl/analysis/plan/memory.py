@@ -11,12 +11,12 @@ from shardctl.core.mesh import Mesh
 class Factors(NamedTuple):
     """How many copies of each kind of buffer the TPU compiler keeps at the peak. `make calibrate` fits them."""
 
-    logits: float = 1.57
+    logits: float = 1.56
     head: float = 2.05
-    layer: float = 3.45
-    tensor: float = 5.0
-    routed: float = 2.05
-    cycle: float = 0.74
+    layer: float = 3.36
+    tensor: float = 5.05
+    routed: float = 2.03
+    cycle: float = 0.77
 
 
 CALIBRATED = Factors()

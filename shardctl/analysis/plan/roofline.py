@@ -9,7 +9,6 @@ from shardctl.core.placement import assignment
 from shardctl.core.topology import Topology
 
 _ASSUMED_LINK, _ASSUMED_NETWORK = 45.0, 6.25  # GB/s, where a chip has no published figure
-_BLOCKING = ("tensor", "expert")  # the next operation waits for these; weights and gradients move meanwhile
 
 
 class Timing(NamedTuple):
@@ -17,19 +16,19 @@ class Timing(NamedTuple):
 
     compute: float
     axes: dict[str, float]
+    waiting: dict[str, float]  # the part of each axis's time that no computation hides
 
     @property
     def step(self) -> float:
-        waiting = sum(self.axes.get(axis, 0) for axis in _BLOCKING)
-        return max([self.compute + waiting, *self.axes.values()])
+        return max([self.compute + sum(self.waiting.values()), *self.axes.values()])
 
     @property
     def limit(self) -> str:
         """The axis that costs the most time, or compute if they cost less than a tenth together."""
         if self.step < 1.1 * self.compute:
             return "compute"
-        slowest = max(self.axes, key=self.axes.__getitem__)
-        return slowest if self.axes[slowest] == self.step else max(_BLOCKING, key=lambda axis: self.axes.get(axis, 0))
+        costs = self.axes if self.step in self.axes.values() else self.waiting
+        return max(costs, key=costs.__getitem__)
 
 
 def _bandwidths(topology: Topology, mesh: Mesh) -> dict[str, float]:
@@ -56,10 +55,12 @@ def timing(topology: Topology, mesh: Mesh, w: Weights, step: Workload) -> Timing
         "expert": dense / mesh.ways(["fsdp"]) + dispatch * max(w.expert / 4 * bool(topology.shape), 1),
     }
     fast, slow = _bandwidths(topology, mesh), (topology.chip.network or _ASSUMED_NETWORK) * 1e9
-    seconds = {}
-    for axis in traffic.keys() & mesh.active.keys():
+    seconds, waiting = {}, {}
+    for axis in sorted(traffic.keys() & mesh.active.keys()):
         inner, outer = mesh.ici(axis), mesh.dcn(axis)
         # A gather or a sum crosses slices in pieces. Tokens on their way to an expert cannot be shared out so.
-        crossing = dispatch if axis == "expert" else traffic[axis] / inner
-        seconds[axis] = traffic[axis] * (1 - 1 / inner) / fast[axis] + crossing * (1 - 1 / outer) / slow
-    return Timing(tokens * step.flops / (topology.chip.teraflops * 1e12), dict(sorted(seconds.items())))
+        crossing = (dispatch if axis == "expert" else traffic[axis] / inner) * (1 - 1 / outer) / slow
+        seconds[axis] = traffic[axis] * (1 - 1 / inner) / fast[axis] + crossing
+        # Gradients move while layers run, and so do weights within a slice. For all else, a layer waits.
+        waiting[axis] = {"data": 0, "fsdp": crossing}.get(axis, seconds[axis])
+    return Timing(tokens * step.flops / (topology.chip.teraflops * 1e12), seconds, waiting)

@@ -113,7 +113,10 @@ def workload(dump: Dump, m: Arch, s: Settings) -> Workload:
         "rest": hidden + 3 * m.embed,
     }
     widths["wo"] = m.embed * m.post_mlp_norm  # only a norm after it needs the MLP's output
-    routed = {"wi": 2 * e.width, "wo": m.embed, "rest": e.width + m.embed}
+    routed = {"wi": e.width, "wo": m.embed, "rest": 2 * e.width + m.embed}  # the policies keep one of the two branches
+    # The layers that are left over after gemma's cycles are outside the scan, where nothing is recomputed.
+    left_over = m.layers % GEMMA_CYCLE if m.family in ("gemma3", "gemma4") and m.scan else 0
+    everything = sum(widths.values())
     weights = [array for array in dump.arrays.values() if array.is_parameter and "embedding" not in array.path]
     active = sum(math.prod(w.shape or ()) * (e.per_token / e.number if is_routed(w) else 1) for w in weights)
     passes = 2 + ("wi" not in keeps)
@@ -135,7 +138,7 @@ def workload(dump: Dump, m: Arch, s: Settings) -> Workload:
         mlp=hidden // m.mlp_branches,
         routed=each * 2 * (m.embed + e.width),
         dispatched=each * m.embed,
-        kept=layers * (m.embed + sum(widths[name] for name in keeps)),
+        kept=layers * m.embed + (layers - left_over) * sum(widths[name] for name in keeps) + left_over * everything,
         kept_routed=sparse * each * sum(routed.get(name, 0) for name in keeps),
         # Two operations per weight and token, going forward; twice that going back. Attention is causal.
         flops=(passes + 1) * 2 * (active + m.tied * m.vocab * m.embed + layers * length * queries),

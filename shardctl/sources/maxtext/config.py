@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardctl.core import limits
-from shardctl.core.errors import COMMAND_LINE, Note, Origin, ShardctlError, did_you_mean, listed
+from shardctl.core.errors import COMMAND_LINE, SECRET_KEY, Note, Origin, ShardctlError, did_you_mean, listed
 from shardctl.core.rules import Rule
 from shardctl.sources import fields
 from shardctl.sources.documents import Table, parse_yaml, read_table
@@ -55,7 +55,8 @@ def parse_overrides(overrides: Sequence[str]) -> Table:
         key, equals, text = word.partition("=")
         if not equals or not re.fullmatch(r"[\w.-]+", key):
             # The word is not quoted after a stray key: it may be that key's secret value.
-            which = f"argument {position} after the model" if re.search("token|secret", word) else repr(word[:60])
+            is_secret = position > 1 and re.fullmatch(f"{SECRET_KEY}=?", overrides[position - 2])
+            which = f"argument {position} after the model" if is_secret else repr(word[:60])
             raise ShardctlError(f"{which} is not KEY=VALUE", help="write key=value, with no spaces around the =")
         try:
             value = parse_yaml(text, COMMAND_LINE.file)

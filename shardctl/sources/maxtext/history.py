@@ -106,11 +106,12 @@ def variables(vintage: Vintage, arch: Arch, settings: Settings) -> Iterator[Arra
     if vintage.is_current:
         return models.variables(arch)
     is_recent = "local_layers" in vintage.steps
+    pipelinable = arch.layers - arch.experts.first_dense
     unlike_today = {
         "decoder_block": arch.family in HYBRID or (arch.family == "gemma4" and not is_recent),
         "fused_qkv": arch.attention.fused and arch.family != "gpt3" and not is_recent,
         "mtp_num_layers": arch.predicted_tokens > 0 and not is_recent,
-        "ici_pipeline_parallelism": arch.pipeline is not None and (arch.pipeline.per_stage > 1 or not is_recent),
+        "ici_pipeline_parallelism": arch.pipeline is not None and (arch.pipeline.layers < pipelinable or not is_recent),
     }
     for key in (key for key, differs in unlike_today.items() if differs):
         raise settings.error(key, f"{vintage} builds other arrays for {key}={settings.value(key)}", LIVE)

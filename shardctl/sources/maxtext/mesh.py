@@ -1,7 +1,9 @@
 """The topology and mesh that a MaxText config asks for."""
 
+import re
+
 from shardctl.core.dump import Layout
-from shardctl.core.errors import COMMAND_LINE, Origin
+from shardctl.core.errors import COMMAND_LINE, Note, Origin, listed
 from shardctl.core.frameworks import parallelism_key, plan_with
 from shardctl.core.mesh import FILL, MeshPlan, axis_size, parse_sizes
 from shardctl.core.topology import Topology, parse_topology
@@ -42,6 +44,8 @@ def plan(settings: Settings, request: Request, layout: Layout, topology: Topolog
         return MeshPlan(ici, dcn, _origin(settings, axes))
 
     sizes = parse_sizes(request.mesh)
+    if typed := [word for word in request.overrides if re.match(r"(ici|dcn)_\w*parallelism=", word)]:
+        settings.notes.append(Note(f"--mesh takes the place of {listed(typed)}"))
     own = layout._replace(mesh_plan=MeshPlan(dict.fromkeys(axes, 1)))
     stages = plan_with(own, sizes, None).on(topology).ways(["stage"])
     result = plan_with(own._replace(mesh_plan=MeshPlan(dict.fromkeys(_in_order(axes, stages > 1), 1))), sizes, None)

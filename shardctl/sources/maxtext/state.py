@@ -52,7 +52,9 @@ def build_state(
     variables = list(islice(history.variables(vintage, arch, s), limits.ARRAYS + 1))
     for array in variables:
         fields.require_possible(array.shape or (), None)
-    dump = build(s.text("model_name"), _train_state(s, variables, request), layout, topology, sizes)
+    is_linen = not vintage.is_current and str(s.value("pure_nnx")).lower() != "true"
+    step = Array("step", (), "int32" if is_linen else "uint32")
+    dump = build(s.text("model_name"), _train_state(s, variables, step, request), layout, topology, sizes)
     return dump.noting(*s.notes), arch
 
 
@@ -66,7 +68,7 @@ def _trained(s: Settings) -> Callable[[Array], bool] | None:
     return lambda param: any(pattern.search(param.path.removeprefix(PARAMS)) for pattern in compiled)
 
 
-def _train_state(s: Settings, variables: list[Array], request: Request) -> Arrays:
+def _train_state(s: Settings, variables: list[Array], step: Array, request: Request) -> Arrays:
     offload = s.flag("parameter_memory_host_offload")
     if offload and s.integer("param_scan_axis", 0):
         message = "MaxText offloads parameters only when layers are stacked in front"
@@ -75,7 +77,7 @@ def _train_state(s: Settings, variables: list[Array], request: Request) -> Array
     for array in variables:
         trained = array.trainable and (not is_trained or is_trained(array))
         yield array._replace(trainable=trained, host=offload and array.trainable)
-    state = [Array("step", (), "uint32"), *under("opt_state", _optimizer_state(s, params, is_trained, request))]
+    state = [step, *under("opt_state", _optimizer_state(s, params, is_trained, request))]
     yield from (array._replace(host=True) for array in state) if s.flag("optimizer_memory_host_offload") else state
 
 

@@ -1,0 +1,83 @@
+PYTHON ?= python3
+VENV ?= .venv
+# A prefix for whatever loads MaxText, AXLearn or libtpu, such as a command that cuts off the network.
+OFFLINE ?=
+
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+QUIET := JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 DECOUPLE_GCLOUD=TRUE TPU_WORKER_HOSTNAMES=localhost $(OFFLINE)
+JAX_VERSIONS ?= 0.4.33 0.4.38 0.5.3 0.6.0 0.6.1 0.6.2 0.8.3 newest
+
+.PHONY: demo test lint docs test-browser test-jax test-frameworks test-install bench calibrate record-maxtext \
+	record-huggingface record-memory
+
+demo: $(READY)
+	$(BIN)/shardctl show llama3.1-70b -t v5p-128 --mesh fsdp=-1,tensor=4
+	$(BIN)/shardctl dump llama3.1-70b -t v5e-256 -o build/a.json
+	$(BIN)/shardctl dump llama3.1-70b -t v5e-256 'logical_axis_rules=[[embed_vocab,[]]]' -o build/b.json
+	$(BIN)/shardctl diff build/a.json build/b.json || test $$? = 1
+
+test: $(READY)
+	$(BIN)/pytest -q -n 2
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+docs: $(READY)
+	$(BIN)/python scripts/generate_docs.py
+
+test-browser: $(READY)
+	$(BIN)/pytest -q -m browser
+
+test-jax: $(JAX_VERSIONS:%=.envs/jax-%/.ready)
+	JAX_VERSIONS="$(JAX_VERSIONS)" $(QUIET) $(BIN)/pytest -q -n 2 -m jax_matrix
+
+test-frameworks: .envs/maxtext/.ready .envs/axlearn/.ready .envs/jax-newest/.ready .envs/gpu/.ready
+	$(QUIET) $(BIN)/pytest -q -n 2 -m frameworks
+
+test-install: $(READY)
+	UV=$(abspath $(BIN))/uv sh scripts/check-install
+
+bench: .envs/maxtext/.ready
+	$(QUIET) $(BIN)/python benchmarks/run.py .envs/maxtext/bin/python
+
+calibrate: $(READY)
+	$(BIN)/python scripts/calibrate.py
+
+record-maxtext: .envs/maxtext/.ready
+	$(QUIET) .envs/maxtext/bin/python scripts/record_maxtext.py fixtures/maxtext-states.jsonl.xz 2 300
+
+record-huggingface: .envs/transformers/.ready
+	.envs/transformers/bin/python scripts/record_huggingface.py > fixtures/huggingface-counts.jsonl
+
+record-memory: .envs/maxtext/.ready
+	$(BIN)/python scripts/memory_cases.py 3 50 | \
+		$(QUIET) .envs/maxtext/bin/python scripts/record_memory.py > fixtures/peak-memory/held-out.jsonl
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python $(VENV) --editable '.[dev]'
+	touch $@
+
+# One environment per framework and per JAX: its Python, then its packages.
+ENV_maxtext := 3.12 --resolution=lowest-direct 'maxtext[tpu]==0.2.7' typeguard==2.13.3
+ENV_axlearn := 3.11 axlearn==0.0.1.post20240213000026 'setuptools<81' sentencepiece==0.1.99 'scipy<1.13'
+ENV_transformers := 3.11 transformers==5.27.1 torch
+ENV_gpu := 3.12 'jax[cuda13-local]' nvidia-cuda-nvcc
+ENV_jax-newest := 3.12 'jax[tpu]' flax optax equinox
+ENV_jax-0.4.33 := 3.10 jax==0.4.33 jaxlib==0.4.33 flax==0.10.4 optax==0.2.5 equinox
+ENV_jax-0.4.38 := 3.10 jax==0.4.38 jaxlib==0.4.38 flax==0.10.4 optax==0.2.5 equinox
+ENV_jax-0.5.3 := 3.11 jax==0.5.3 jaxlib==0.5.3 flax==0.10.6 optax==0.2.9 equinox
+ENV_jax-0.6.0 := 3.11 jax==0.6.0 jaxlib==0.6.0 flax==0.11.2 optax==0.2.9 equinox
+ENV_jax-0.6.1 := 3.11 jax==0.6.1 jaxlib==0.6.1 flax==0.11.2 optax==0.2.9 equinox
+ENV_jax-0.6.2 := 3.11 jax==0.6.2 jaxlib==0.6.2 flax==0.11.2 optax==0.2.9 equinox
+ENV_jax-0.8.3 := 3.11 jax==0.8.3 jaxlib==0.8.3 flax==0.12.6 optax==0.2.9 equinox
+
+.envs/%/.ready: | $(READY)
+	$(BIN)/uv venv --quiet --clear --python "$$(scripts/find-python $(firstword $(ENV_$*)))" .envs/$*
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .envs/$* $(wordlist 2,99,$(ENV_$*))
+	touch $@

@@ -1,0 +1,82 @@
+import contextlib
+import io
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=8"
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from shardctl.cli.main import run
+
+ROOT = Path(__file__).parents[1]
+FIXTURES, EXAMPLES = ROOT / "fixtures", ROOT / "examples"
+SHARDCTL = [sys.executable, "-m", "shardctl"]
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("thorough", settings.get_profile("seeded"), derandomize=False, max_examples=3000)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    @property
+    def words(self):
+        """Both streams, however they were wrapped."""
+        return " ".join((self.out + self.err).split())
+
+
+def cli(*arguments):
+    """Runs the command line in this process. A bug raises, and does not become exit status 2."""
+    out, err = (io.TextIOWrapper(io.BytesIO(), encoding="utf-8", errors="backslashreplace") for _ in range(2))
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        status = run([str(argument) for argument in arguments])
+    out.flush()
+    err.flush()
+    return Result(status, out.buffer.getvalue().decode(), err.buffer.getvalue().decode())
+
+
+def shell(script, **options):
+    return subprocess.run(["bash", "-o", "pipefail", "-c", script], capture_output=True, text=True, **options)
+
+
+def write(path, text):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(text)
+    return path
+
+
+def environment(name):
+    """The interpreter of an environment that the Makefile builds."""
+    return ROOT / ".envs" / name / "bin" / "python"
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in list(os.environ):
+        if name.startswith(("M_", "GIT_")) or name in ("NO_COLOR", "FORCE_COLOR", "VIRTUAL_ENV", "CONDA_PREFIX"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setenv("SHARDCTL_DEBUG", "1")
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+
+
+@pytest.fixture
+def repository():
+    shell("git init -q -b main . && git config user.name test && git config user.email test@example.com", check=True)

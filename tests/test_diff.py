@@ -1,0 +1,104 @@
+import json
+from pathlib import Path
+
+import pytest
+from conftest import cli, shell, write
+
+ARRAYS = """
+topology: v5e-16
+mesh: {data: 1, fsdp: 4, tensor: 4}
+rules: [[embed, fsdp], [mlp, tensor], [batch, [data, fsdp]]]
+arrays:
+  params/up: {shape: [64, 256], logical: [embed, mlp]}
+  params/scale: {shape: [64]}
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "kinds", "statuses"),
+    [
+        ("[embed, fsdp]", "[embed, [fsdp]]", [], (0, 0, 0)),
+        ("[embed, fsdp], [mlp, tensor]", "[mlp, tensor], [embed, fsdp]", [], (0, 0, 0)),
+        (
+            "[[embed, fsdp], [mlp, tensor], [batch, [data, fsdp]]]",
+            "[[batch, [data, fsdp]], [embed, fsdp], [mlp, tensor]]",
+            ["rule"],
+            (1, 0, 0),
+        ),
+        ("[embed, fsdp]", "[embed, [data, fsdp]]", ["latent", "rule"], (1, 0, 0)),
+        ("[embed, fsdp]", "[embed, []]", ["placement", "rule"], (1, 1, 1)),
+        ("{shape: [64]}", "{shape: [64], spec: [fsdp]}", ["placement"], (1, 1, 0)),
+        ("{shape: [64]}", "{shape: [64], host: true}", ["placement"], (1, 1, 0)),
+        ("{shape: [64]}", "{shape: [128], dtype: bf16}", ["shape", "dtype"], (1, 1, 0)),
+        ("params/scale", "params/gain", ["added", "removed"], (1, 1, 0)),
+        ("[embed, mlp]}", "[embed, hidden], spec: [fsdp, tensor]}", ["logical"], (1, 0, 0)),
+        ("v5e-16", "v6e-16", ["mesh"], (1, 0, 0)),
+        ("fsdp: 4, tensor: 4", "tensor: 4, fsdp: 4", ["mesh", "placement"], (1, 1, 0)),
+    ],
+)
+def test_kinds_and_exit_statuses(old, new, kinds, statuses):
+    sides = write("a.yml", ARRAYS), write("b.yml", ARRAYS.replace(old, new))
+    assert [change["kind"] for change in cli("diff", *sides, "--format", "json").json["changes"]] == kinds
+    assert tuple(cli("diff", *sides, "--fail-on", level).status for level in ("any", "placement", "memory")) == statuses
+
+
+def test_the_report(snapshot):
+    before = "llama3.1-70b -t v5e-256 scan_layers=false"
+    assert (
+        cli("diff", before, f"{before} 'logical_axis_rules=[[embed_vocab,[]],[embed,[]],[kv,[data]]]'").out == snapshot
+    )
+    assert cli("diff", before, before).out == "No differences in 2,172 arrays.\n"
+
+
+def golden(key, spec, shape=(8, 8)):
+    entry = {"mesh": {"axis_names": ["data", "fsdp"], "shape": {"data": 1, "fsdp": 4}}, "partition_spec": spec}
+    return {key: entry | ({"shape": shape} if shape else {})}
+
+
+def test_linen_and_nnx_spell_the_same_thing():
+    linen = golden(".opt_state/[0]/.mu/['params']/['w']", [["data", "fsdp"]], shape=None)
+    nnx = golden("['optimizer']/['opt_state']/[0]/['mu']/['w']/.value", ["fsdp", None]) | golden(
+        "['model']/['rngs']/['key']/.value", []
+    )
+    sides = write("a.json", json.dumps(linen)), write("b.json", json.dumps(nnx))
+    assert cli("diff", *sides).status == 0
+    assert cli("diff", *sides, "--fail-on", "memory").status == 2
+
+
+def test_memory_is_counted_in_values_where_there_is_no_dtype():
+    a, b = (
+        write(f"{name}.json", json.dumps(golden(".params/['params']/['w']", spec)))
+        for name, spec in (("a", ["fsdp"]), ("b", []))
+    )
+    result = cli("diff", a, b, "--fail-on", "memory", "--format", "json")
+    assert (result.status, result.json["per_device"]) == (1, {"unit": "values", "before": 16, "after": 64})
+
+
+@pytest.mark.parametrize("text", ["", "{}", "[]", '{"format": "shardctl/1", "arrays": {}}', "# nothing"])
+def test_an_empty_side_is_never_no_differences(text):
+    assert cli("diff", write("a.json", text), "a.json").status == 2
+
+
+def test_empty_folders_are_never_no_differences():
+    Path("a").mkdir()
+    assert cli("diff", "a", "a").status == 2
+
+
+def test_standard_input_and_process_substitution():
+    dump = "shardctl dump default -t v5e-16"
+    assert shell(f"{dump} | shardctl diff - <({dump})").stdout.startswith("No differences")
+    assert shell(f"{dump} | shardctl diff - <({dump} head_dim=64)").returncode == 1
+
+
+def test_a_side_in_git(repository):
+    write("configs/base.yml", "mesh_axes: [fsdp]\nlogical_axis_rules: [[embed, fsdp]]")
+    write("configs/run.yml", "base_config: base.yml\ncompile_topology: v5e-16")
+    cli("dump", "configs/run.yml", "-o", "trees/one/a.json")
+    shell("git add . && git commit -qm first", check=True)
+    write("configs/base.yml", "mesh_axes: [fsdp]\nlogical_axis_rules: [[embed, []]]")
+    assert cli("diff", "main:trees", "trees").out == "1 case: 1 same.\n"
+    assert "9 of 39 arrays changed" in cli("diff", "HEAD:configs/run.yml", "configs/run.yml").out
+    cli("dump", "configs/run.yml", "-o", "trees/one/a.json")
+    cli("dump", "configs/run.yml", "-o", "trees/b.json")
+    assert "2 cases: 1 added, 1 changed" in cli("diff", "HEAD:trees", "trees").out
+    assert [cli("diff", side, "trees").status for side in ("HEAD:none", "origin/none:trees")] == [2, 2]

@@ -1,0 +1,154 @@
+import json
+import os
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import pytest
+from conftest import FIXTURES, ROOT, SHARDCTL, cli, shell, write
+from hypothesis import given
+from hypothesis import strategies as st
+
+import shardctl
+from shardctl.core.dumpfile import encode
+
+SCHEMA = json.loads((ROOT / "docs/dump.schema.json").read_text())
+ZERO1 = "shard_optimizer_over_data=true ici_fsdp_parallelism=1 ici_data_parallelism=-1"
+SOURCES = [
+    "llama2-13b",
+    "deepseek3-671b-2dfsdp",
+    "gpt-oss-20b optimizer_memory_host_offload=true",
+    "gemma4-26b opt_type=muon",
+]
+SOURCES += [
+    f"qwen3-next-80b-a3b {ZERO1}",
+    "mixtral-8x7b ici_expert_parallelism=2 dcn_fsdp_parallelism=-1 dcn_data_parallelism=1",
+]
+SOURCES += [
+    str(FIXTURES / "mistakes" / f"{name}.yml")
+    for name in ("renamed-axis", "patterns-from-another-model", "stacked-without-a-name")
+]
+
+
+def answer(*words, **options):
+    try:
+        return encode(shardctl.load(*words, **options))
+    except shardctl.ShardctlError:
+        return "refused"
+
+
+@given(
+    st.sampled_from(SOURCES),
+    st.sampled_from(["v5e-16", "v5p-64", "8xH100", "32xH100", "tpu7x-8"]),
+    st.sampled_from([None, 2]),
+    st.sampled_from([None, None, "fsdp=-1", "data=-1", "data=2,fsdp=-1,expert=2", "data=-1,expert=4"]),
+)
+def test_sharding_a_dump_afresh_equals_dumping_its_source(source, topology, slices, mesh):
+    words = [source] if source.endswith(".yml") else source.split()
+    first = shardctl.load(*words, topology=None if source.endswith(".yml") else "v6e-32")
+    shardctl.save(first, "first.json")
+    assert answer("first.json") == encode(first)
+    target = {"topology": topology, "slices": slices, "mesh": mesh}
+    assert answer("first.json", **target) == answer(*words, **target)
+    jsonschema.validate(json.loads(encode(first)), SCHEMA)
+
+
+def test_a_dump_is_not_taken_where_maxtext_would_build_other_arrays():
+    cli("dump", "llama3.1-8b", "-t", "v5p-32", "-o", "a.json")
+    assert "other arrays" in cli("dump", "a.json", "--mesh", "stage=2,fsdp=-1").err
+    assert "pipeline_module" in cli("dump", "llama3.1-8b", "-t", "v5p-32", "--mesh", "stage=2,fsdp=-1").out
+
+
+def test_the_format():
+    arrays = "arrays: {params/mlp/kernel: {shape: [8192, 28673], logical: [embed, mlp]}}"
+    write(
+        "m.yml",
+        f"model: tiny\ntopology: v5e-16\nmesh: {{data: 1, fsdp: -1}}\nrules: [[mlp, fsdp], [embed, data]]\n{arrays}",
+    )
+    result = cli("dump", "m.yml")
+    assert (result.status, "[indivisible]" in result.err) == (0, True)
+    assert result.out.splitlines() == [
+        "{",
+        '  "format": "shardctl/1",',
+        '  "model": "tiny",',
+        '  "topology": {"name": "v5e-16", "slices": 1, "devices": 16},',
+        '  "mesh": {"data": 1, "fsdp": 16},',
+        '  "across_slices": {},',
+        '  "layout": {"sizes": {"fsdp": -1}},',
+        '  "rules": [',
+        '    ["mlp", ["fsdp"]],',
+        '    ["embed", ["data"]]',
+        "  ],",
+        '  "totals": {"parameters": 234889216, "bytes_per_device": 58753024},',
+        '  "arrays": {',
+        '    "params/mlp/kernel": {"shape": [8192, 28673], "dtype": "float32", "logical": ["embed", "mlp"], '
+        '"spec": [["data"], ["fsdp"]], "shard_shape": [8192, 1793], "bytes_per_device": 58753024}',
+        "  }",
+        "}",
+    ]
+
+
+def test_unknown_fields_are_ignored_and_a_newer_format_is_refused():
+    dump = cli("dump", "default", "-t", "v5e-16").json
+    dump["later"] = dump["layout"]["later"] = dump["arrays"]["step"]["later"] = 1
+    assert cli("diff", write("a.json", json.dumps(dump)), "default -t v5e-16").status == 0
+    result = cli("show", write("b.json", json.dumps(dump | {"format": "shardctl/2"})))
+    assert (result.status, "shardctl/2" in result.err) == (2, True)
+
+
+def test_path_rules_reach_the_slots_and_spare_the_counters():
+    write("r.yml", "path_rules:\n  - ['^params/.*wo/', [null, null, fsdp]]\n  - ['.*', [null]]")
+    dump = shardctl.load("default", topology="v5e-16", rules="r.yml")
+    assert [path for path, array in dump.arrays.items() if array.axes] == [
+        f"{slot}/decoder/layers/mlp/wo/kernel" for slot in ("params", "opt_state/0/mu", "opt_state/0/nu")
+    ]
+    assert dump.arrays["step"].spec == ()
+
+
+@pytest.mark.parametrize("release", sorted((FIXTURES / "releases").iterdir()), ids=lambda folder: folder.name)
+def test_what_a_release_stored_still_opens_whole(release):
+    assert cli("verify", "--config", release / "shardctl.toml").status == 0
+    for file in release.glob("*.json"):
+        stored, again = json.loads(file.read_text()), cli("dump", file).json
+        arrays = stored.pop("arrays")
+        assert stored.items() <= again.items()
+        assert all(fields.items() <= again["arrays"][path].items() for path, fields in arrays.items())
+
+
+def test_a_full_disk_leaves_the_old_dump():
+    write("a.json", "old")
+    limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))  # noqa: E731
+    command = [*SHARDCTL, "dump", "default", "-t", "v5e-16", "-o", "a.json"]
+    done = subprocess.run(
+        command, preexec_fn=limit, capture_output=True, text=True, env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
+    )
+    assert (done.returncode, "cannot write" in done.stderr) == (2, True)
+    assert (os.listdir(), Path("a.json").read_text()) == (["a.json"], "old")
+
+
+def test_ctrl_c_and_a_failed_run_leave_the_old_dump(monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    write("a.json", "old")
+    assert cli("dump", "default", "-t", "v5e-17", "-o", "a.json").status == 2
+    monkeypatch.setattr(os, "fsync", interrupt)
+    assert cli("dump", "default", "-t", "v5e-16", "-o", "a.json").status == 130
+    assert (os.listdir(), Path("a.json").read_text()) == (["a.json"], "old")
+
+
+@pytest.mark.parametrize("command", ["dump", "show --all"])
+def test_head_is_quiet(command):
+    done = shell(f"shardctl {command} llama3.1-70b -t v5p-128 scan_layers=false | head -n 1")
+    assert (done.returncode, done.stderr, done.stdout.count("\n")) == (0, "", 1)
+
+
+@pytest.mark.parametrize(
+    "words", ["--help", "dump default -t v5e-16", "show a.json", "diff a.json a.json", "check a.json", "plan a.json"]
+)
+def test_jax_is_not_imported(words):
+    cli("dump", "default", "-t", "v5e-16", "-o", "a.json")
+    script = "import sys; from shardctl.cli.main import run; sys.exit(run(sys.argv[1:]) or 'jax' in sys.modules or 'numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script, *words.split()], capture_output=True).returncode == 0

@@ -1,0 +1,234 @@
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from conftest import EXAMPLES, SHARDCTL, cli, environment, write
+
+import shardctl
+from shardctl.core.dumpfile import encode
+from shardctl.core.topology import parse_topology
+from shardctl.sources.live.axlearn import selectors
+
+TARGET = {"topology": "v5e-16", "mesh": "fsdp=4,tensor=4"}
+LINEN = {"model": f"{EXAMPLES}/linen_model.py:model", "rules": EXAMPLES / "rules.yml", **TARGET}
+NNX = {"model": f"{EXAMPLES}/nnx_model.py:train_state", "topology": "8xH100", "mesh": "data=2,model=4"}
+EQUINOX = {"model": f"{EXAMPLES}/equinox_model.py:model", "rules": EXAMPLES / "path_rules.yml", **TARGET}
+ARRAYS = {"model": f"{EXAMPLES}/sharded_arrays.py:params", "topology": "v5p-16384", "mesh": "x=-1,y=16"}
+MODELS = [LINEN | {"optimizer": "optax:adafactor"}, NNX, EQUINOX | {"optimizer": "optax:lion"}]
+MODELS += [ARRAYS | {"optimizer": f"{EXAMPLES}/sharded_arrays.py:optimizer"}]
+HEAD = "import jax, jax.numpy as jnp, optax\nfrom jax.sharding import NamedSharding, PartitionSpec as P\n"
+
+
+def splits(dump):
+    return {path: [dump.mesh.splitting(axes) for axes in array.spec] for path, array in dump.arrays.items()}
+
+
+def test_linen_with_factored_moments_and_sharded_afresh():
+    dump = shardctl.load(**MODELS[0])
+    found = splits(dump)
+    assert found["params/layers_0/up/kernel"] == [("fsdp",), ("tensor",)]
+    assert (found["opt_state/0/v_row/layers_0/up/kernel"], found["opt_state/0/v_col/layers_0/up/kernel"]) == (
+        [("fsdp",)],
+        [("tensor",)],
+    )
+    shardctl.save(dump, "a.json")
+    elsewhere = {"topology": "64xH100", "mesh": "fsdp=-1,tensor=2"}
+    assert encode(shardctl.load("a.json", **elsewhere)) == encode(shardctl.load(**MODELS[0] | elsewhere))
+
+
+def test_nnx_with_its_optimizer():
+    dump = shardctl.load(**NNX)
+    assert splits(dump)["opt_state/0/nu/down/kernel"] == [("model",), ()]
+    assert [path for path, array in dump.arrays.items() if not array.trainable] == [
+        "params/norm/mean",
+        "params/norm/var",
+    ]
+    assert ("step" in dump.arrays, any("rng" in path for path in dump.arrays)) == (True, False)
+
+
+def test_equinox_with_path_rules():
+    found = splits(shardctl.load(**MODELS[2]))
+    assert found["params/layers/0/weight"] == found["opt_state/0/mu/layers/0/weight"] == [("fsdp",), ()]
+
+
+def test_named_shardings_with_a_masked_optimizer_on_8192_devices():
+    dump = shardctl.load(**MODELS[3])
+    assert dump.arrays["opt_state/inner_opt_state/inner_state/0/mu/up"].shard_shape == (16, 2048)
+    assert (
+        "opt_state/acc_grads/scale" in dump.arrays,
+        "opt_state/inner_opt_state/inner_state/0/mu/scale" in dump.arrays,
+    ) == (True, False)
+
+
+def test_a_train_state_in_a_package_with_its_own_mesh_allocates_nothing():
+    write("pkg/__init__.py", "")
+    write("pkg/sizes.py", "HUGE = 2**22")
+    body = """
+from flax.training.train_state import TrainState
+from .sizes import HUGE
+def state():
+    mesh = jax.sharding.Mesh(jax.devices(), ("x",))
+    w = jax.jit(lambda: jnp.ones((HUGE, HUGE)), out_shardings=NamedSharding(mesh, P("x")))() * 0.5
+    return TrainState.create(apply_fn=None, params={"params": {"w": w}}, tx=optax.adam(1.0))
+"""
+    write("pkg/model.py", HEAD + body)
+    for target in ("pkg.model:state", "pkg/model.py:state"):
+        found = splits(shardctl.load(target, topology="v5e-16"))
+        assert found == {"opt_state/0/count": [], "step": []} | {
+            f"{at}/w": [("x",), ()] for at in ("params", "opt_state/0/mu", "opt_state/0/nu")
+        }
+
+
+def test_any_optimizer_on_a_preset():
+    dump = shardctl.load("qwen3-0.6b", topology="v5e-16", optimizer="optax:adafactor")
+    assert dump.arrays["opt_state/0/v_row/token_embedder/embedding"].logical == ("embed_vocab",)
+
+
+def test_prints_stay_off_standard_output_and_the_child_stays_off_the_cloud():
+    body = """
+import os
+print("noise"); os.write(1, b"more noise")
+jax.config.update("jax_platforms", "tpu")
+def model():
+    names = "JAX_PLATFORMS", "TPU_SKIP_MDS_QUERY", "DECOUPLE_GCLOUD", "CUDA_VISIBLE_DEVICES"
+    return {",".join([jax.default_backend(), *map(os.environ.get, names)]): jnp.zeros(1)}
+"""
+    result = cli("dump", write("m.py", HEAD + body) + ":model", "--mesh", "x=1", "--verbose")
+    assert list(result.json["arrays"]) == ["params/cpu,cpu,1,TRUE,"]
+    assert "more noise" in result.err
+
+
+@pytest.mark.parametrize(
+    ("body", "said"),
+    [
+        ("def helper(): return 1 / 0\ndef model(): return helper()", "ZeroDivisionError: division by zero at m.py:3"),
+        ("import no_such_package", "has no module no_such_package at m.py:3"),
+        ("def model(:", "SyntaxError"),
+        ("def modle(): pass", "did you mean modle"),
+        ("def model(size): pass", "takes size"),
+        ("def model(): return 'text'", "returned no arrays"),
+        ("raise SystemExit(0)", "called exit(0)"),
+        ("import os; os.kill(os.getpid(), 9)", "killed by signal 9"),
+        (
+            "def model(mesh): return jax.device_put(jnp.ones((8, 8)), NamedSharding(mesh, P('x'))).T",
+            "only the compiler knows",
+        ),
+    ],
+)
+def test_failures_are_exit_2_with_the_users_frames(body, said):
+    result = cli("show", write("m.py", HEAD + body) + ":model", "--mesh", "x=8")
+    assert (result.status, result.out, said in result.words) == (2, "", True), result.err
+    assert "probe" not in result.err
+
+
+def test_a_time_out_and_a_wrong_interpreter():
+    write("m.py", "import time; time.sleep(100)")
+    assert "did not finish in 0.5 s" in cli("show", "m.py:model", "--timeout", "0.5").err
+    assert "not an interpreter" in cli("show", "m.py:model", "--python", "nowhere/python").err
+
+
+def is_running(pid):
+    return subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True, text=True).stdout.strip()[:1] not in (
+        "",
+        "Z",
+    )
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_no_process_is_left_behind(ending):
+    body = "import os, subprocess\nhelper = subprocess.Popen(['sleep', '100'])\n"
+    write("m.py", body + "open('p', 'w').write(f'{os.getpid()} {helper.pid}'); os.rename('p', 'pids'); helper.wait()")
+    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    parent = subprocess.Popen([*SHARDCTL, "show", "m.py:model"], stderr=subprocess.PIPE, preexec_fn=restore)
+    wait_until(Path("pids").exists)
+    parent.send_signal(ending)
+    assert b"Traceback" not in parent.communicate()[1]
+    assert parent.returncode == (130 if ending == signal.SIGINT else -ending)
+    wait_until(lambda: not any(map(is_running, Path("pids").read_text().split())))
+
+
+def test_no_file_can_run_code():
+    write("evil.py", "open('ran', 'w')")
+    write("a.yml", "mesh: {x: 1}\nmodel: !!python/object/apply:os.system ['touch ran']\narrays: {w: [1]}")
+    write("b.yml", "base_config: evil.py:x\nopt_type: evil.py:x")
+    write("c.yml", "base_config: base.yml\nopt_type: evil.py:x\ncompile_topology: v5e-4")
+    assert [cli("dump", name).status for name in ("a.yml", "b.yml", "c.yml")] == [2, 2, 2]
+    assert not Path("ran").exists()
+
+
+def test_axlearn_selectors():
+    names = ["v5e-256", "4xv5e-256", "v5p-1024", "tpu7x-128", "gpu-a3-highgpu-8g-256", "512xH100"]
+    wanted = [
+        "tpu-v5litepod-256",
+        "tpu-v5litepod-256-4",
+        "tpu-v5p-1024",
+        "tpu-7x-128",
+        "gpu-a3-highgpu-8g-256",
+        "gpu-p5.48xlarge-512",
+    ]
+    assert [selectors(parse_topology(name))[0] for name in names] == wanted
+
+
+@pytest.mark.jax_matrix
+@pytest.mark.parametrize("model", MODELS, ids=["linen", "nnx", "equinox", "arrays"])
+def test_the_same_bytes_on_every_jax(model):
+    here = encode(shardctl.load(**model))
+    for version in os.environ["JAX_VERSIONS"].split():
+        assert encode(shardctl.load(**model, python=environment(f"jax-{version}"))) == here, version
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize(
+    "words",
+    [
+        "llama3.1-70b -t 64xH200 --mesh data=2,fsdp=-1,tensor=4",
+        "deepseek3-671b -t v5p-4096 --slices 2 ici_expert_parallelism=8 mtp_num_layers=1",
+        "qwen3-next-80b-a3b -t v5p-32 shard_optimizer_over_data=true ici_fsdp_parallelism=1 ici_data_parallelism=-1",
+        "llama3.1-8b -t v5p-32 --mesh stage=2,fsdp=-1 optimizer_memory_host_offload=true trainable_parameters_mask=[mlp]",
+    ],
+)
+def test_the_real_maxtext_gives_the_built_in_dump(words):
+    live = cli("dump", *words.split(), "--live", "--python", environment("maxtext"))
+    assert (live.status, live.out) == (0, cli("dump", *words.split()).out), live.err
+
+
+@pytest.mark.frameworks
+def test_the_real_maxtext_builds_what_is_not_built_in_and_keeps_a_secret():
+    words = [
+        "gemma3-4b",
+        "-t",
+        "v5p-16",
+        "use_multimodal=true",
+        "hf_access_token=s3cr3t-value",
+        "--live",
+        "--python",
+        environment("maxtext"),
+    ]
+    result = cli("dump", *words, "--verbose")
+    assert any("vision_encoder" in path for path in result.json["arrays"])
+    assert "s3cr3t-value" not in result.words
+
+
+@pytest.mark.frameworks
+def test_the_real_axlearn():
+    def dump(config, topology):
+        return cli("dump", f"axlearn:text.gpt.c4_trainer:{config}", "-t", topology, "--python", environment("axlearn"))
+
+    matched, unmatched = dump("fuji-7B", "v4-1024"), dump("fuji-7B", "v6e-256")
+    assert (
+        "matches the mesh rule" in matched.err,
+        matched.json["mesh"]["fsdp"],
+        matched.json["topology"]["devices"],
+    ) == (True, 16, 512)
+    assert unmatched.err.startswith("warning: no mesh rule matches tpu-v6e-256")
+    assert "did you mean fuji-7B" in dump("fuji-7b", "v4-1024").err

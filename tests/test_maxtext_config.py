@@ -1,0 +1,196 @@
+import json
+from pathlib import Path
+
+import pytest
+from conftest import cli, write
+
+import shardctl
+
+BASE = """\
+model_name: default
+decoder_block: llama2
+base_emb_dim: 64
+learning_rate: 1e-5
+mesh_axes: [data, fsdp, tensor]
+logical_axis_rules: [
+  [embed_attn, fsdp],
+  [embed_router, fsdp],
+  [embed, [fsdp]],
+  [mlp, tensor],
+]
+"""
+WO = "params/decoder/layers/mlp/wo/kernel"
+
+
+@pytest.fixture(autouse=True)
+def configs():
+    write("configs/base.yml", BASE)
+    write("configs/models/llama3-8b.yml", "base_emb_dim: 128\nlogical_axis_rules: [[embed, tensor]]")
+    write("configs/team/run.yml", "base_config: base.yml\nbase_emb_dim: 256\nbase_mlp_dim: 512")
+    write("configs/custom_mesh_and_rule/flat.yml", "mesh_axes: [fsdp]\nlogical_axis_rules: [[mlp, fsdp]]")
+
+
+def load(*words, config="configs/base.yml", **options):
+    return shardctl.load(config, *words, topology="v5e-16", **options)
+
+
+def rules(dump):
+    return [(rule.name, *rule.axes) for rule in dump.layout.rules]
+
+
+def test_precedence():
+    child = "configs/team/run.yml"
+    assert load(config=child).arrays[WO].shape == (512, 16, 256)
+    assert load("model_name=llama3-8b", config=child).arrays[WO].shape == (512, 16, 128)
+    assert (
+        load("model_name=llama3-8b", "override_model_config=true", "base_emb_dim=1", "base_emb_dim=32")
+        .arrays[WO]
+        .shape[2]
+        == 32
+    )
+
+
+def test_a_later_layers_rules_go_last_and_keep_their_line():
+    dump = load("model_name=llama3-8b")
+    assert rules(dump)[-2:] == [("mlp", "tensor"), ("embed", "tensor")]
+    assert [str(rule.origin) for rule in dump.layout.rules[-2:]] == [
+        "configs/base.yml:10",
+        "configs/models/llama3-8b.yml:2",
+    ]
+    assert rules(load("logical_axis_rules=[[mlp,[data]]]", "override_logical_axis_rules=true")) == [("mlp", "data")]
+    assert rules(load("custom_mesh_and_rule=flat")) == [("mlp", "fsdp")]
+
+
+def test_a_child_of_base_yml_needs_no_checkout():
+    write(
+        "mine.yml", "base_config: base.yml\nmodel_name: qwen3-4b\ncompile_topology: v5e-16\nbase_mlp_dim: ${head_dim}"
+    )
+    assert shardctl.diff(shardctl.load("mine.yml"), shardctl.load("qwen3-4b", topology="v5e-16")) == []
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("model_name=llama3-8b base_emb_dim=1", "override_model_config=true"),
+        ("ici_tensor_paralelism=2", "did you mean ici_tensor_parallelism"),
+        ("lora.enable_lor=true", "lora.enable_lora"),
+        ("model_name=llama3.1-7b", "llama3.1-70b"),
+        ("base_emb_dim=wide", "must be a whole number"),
+        ("scan_layers=maybe", "true or false"),
+        ("global_parameter_scale=3", "power of two"),
+        ("dcn_tensor_parallelism=2", "DCN parallelism"),
+        ("shard_optimizer_over_data=true", "ZeRO-1"),
+        ("ici_pipeline_parallelism=3", "pipeline stages"),
+        ("base_num_decoder_layers=99999999", "limit is 10,000"),
+        ("steps", "not KEY=VALUE"),
+    ],
+)
+def test_mistakes_are_refused(words, said):
+    result = cli("dump", "configs/base.yml", "-t", "v5e-16", *words.split())
+    assert (result.status, result.out) == (2, "")
+    assert said in result.err
+
+
+@pytest.mark.parametrize(
+    "word",
+    [
+        "use_multimodal=true",
+        "quantization=fp8",
+        "lora.enable_lora=true",
+        "weight_dtype=float8_e4m3fn",
+        "decoder_block=envy",
+        "model_name=kimi-k3",
+    ],
+)
+def test_what_is_not_modelled_names_the_key_and_live(word):
+    result = cli("dump", "default", "-t", "v5e-16", word)
+    assert result.status == 2
+    assert word.partition("=")[0] in result.err
+    assert "--live" in result.err
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("custom_mesh_and_rule=flat logical_axis_rules=[[embed,[]]]", "throws away"),
+        ("override_logical_axis_rules=true", "everything is replicated"),
+        ("model_name=llama3-8b override_model_config=true logical_axis_rules=[[mlp,[]]]", "drops the model's rules"),
+        ("ici_expert_parallelism=2", "ignores ici_expert_parallelism"),
+        ("ici_parallelism=[1,4,4]", "ignores ici_parallelism"),
+        ("emb_dim=8", "set base_emb_dim"),
+        ("attention_bias=true", "ignores attention_bias"),
+        ("inhomogeneous_layer_cycle_interval=2", "builds 8 of 16 layers"),
+        ("logical_axis_rules=[[mlp,[tensr]]]", "drops it in silence"),
+        ("model_name=qwen3.5-35b-fp8", "default model"),
+        ("opt_type=adam_pax mu_dtype=bfloat16", "ignores mu_dtype"),
+    ],
+)
+def test_maxtexts_surprises_get_its_answer_and_a_warning(words, said):
+    result = cli("dump", "configs/base.yml", "-t", "v5e-16", *words.split())
+    assert result.status == 0
+    assert said in result.err
+
+
+def test_a_config_value_that_the_model_beats_is_pointed_out():
+    (note,) = load("model_name=llama3-8b", config="configs/team/run.yml").notes
+    assert (str(note.at), "has no effect" in note.message) == ("configs/team/run.yml:2", True)
+
+
+def test_a_forks_own_key_is_a_warning_and_can_be_set():
+    write("configs/fork.yml", "base_config: base.yml\nour_knob: 1")
+    (note,) = load("our_knob=2", config="configs/fork.yml").notes
+    assert ("our_knob" in note.message, note.at.line) == (True, 2)
+
+
+def test_environment_variables(monkeypatch):
+    monkeypatch.setenv("M_BASE_EMB_DIM", "32")
+    dump = load()
+    assert (dump.arrays[WO].shape[2], "M_BASE_EMB_DIM=32" in dump.notes[0].message) == (32, True)
+    assert shardctl.load("default", topology="v5e-16").arrays[WO].shape[2] == 32
+    for words in (["base_emb_dim=32"], ["model_name=llama3-8b"]):
+        with pytest.raises(shardctl.ShardctlError, match="M_BASE_EMB_DIM"):
+            load(*words)
+
+
+@pytest.mark.parametrize(
+    ("version", "experts", "router", "table"),
+    [
+        ("2026-01", ("embed_no_exp", "mlp"), "embed", "embed"),
+        ("2026-03", ("embed_no_exp_moe", "mlp"), "embed_moe", "embed"),
+        ("0.2.4", ("embed_moe", "mlp_moe"), "embed_moe", "embed_vocab"),
+        ("0.2.7", ("embed_moe", "mlp_moe"), "embed_router", "embed_vocab"),
+    ],
+)
+def test_each_date_has_its_own_names(version, experts, router, table):
+    arrays = shardctl.load("deepseek2-16b", topology="v5e-16", maxtext=version).arrays
+    block = "params/decoder/moe_layers/DeepSeekMoeBlock_0/MoeBlock_0"
+    assert (arrays[f"{block}/wi_0"].logical[2:], arrays[f"{block}/gate/kernel"].logical[0]) == (experts, router)
+    assert arrays["params/token_embedder/embedding"].logical[1] == table
+
+
+def test_the_date_is_the_root_configs_and_never_a_childs():
+    query = "params/decoder/layers/self_attention/query/kernel"
+    write("configs/stale.yml", "base_config: base.yml\nlogical_axis_rules: [[embed, fsdp]]")
+    assert load(config="configs/stale.yml").arrays[query].logical[0] == "embed_attn"
+    write("old/base.yml", BASE.replace("embed_attn", "q_lora_up_proj").replace("embed_router", "norm"))
+    old = load(config="old/base.yml")
+    assert (old.arrays[query].logical[0], "before 2026-03-24" in old.notes[0].message) == ("embed", True)
+
+
+def test_maxtexts_own_files_are_written_and_read_back():
+    assert cli("dump", "configs/base.yml", "-t", "v5e-16", "--format", "maxtext", "-o", "golden").status == 0
+    named = json.loads(Path("golden/named_shardings.json").read_text())
+    assert [*list(named)[:2], list(named)[-1]] == [
+        ".step",
+        ".params/['params']/['decoder']/['decoder_norm']/['scale']",
+        ".opt_state/[2]/.count",
+    ]
+    assert named[".opt_state/[0]/.mu/['params']/['decoder']/['layers']/['mlp']/['wo']/['kernel']"] == {
+        "mesh": {"axis_names": ["data", "fsdp", "tensor"], "shape": {"data": 1, "fsdp": 16, "tensor": 1}},
+        "partition_spec": ["tensor", None, "fsdp"],
+        "shape": [7168, 16, 64],
+    }
+    assert shardctl.diff(shardctl.load("golden"), load()) == []
+    assert "--rules" in cli("show", "golden", "-t", "v5e-16").err
+    again = shardctl.load("golden", topology="v5e-16", mesh="fsdp=4,tensor=4", rules="configs/base.yml")
+    assert again.arrays[WO].shard_shape == (1792, 16, 16)
