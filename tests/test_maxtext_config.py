@@ -14,7 +14,7 @@ learning_rate: 1e-5
 mesh_axes: [data, fsdp, tensor]
 logical_axis_rules: [
   [embed_attn, fsdp],
-  [embed_router, fsdp],
+  [vocab_fsdp, fsdp],
   [embed, [fsdp]],
   [mlp, tensor],
 ]
@@ -172,7 +172,7 @@ def test_the_date_is_the_root_configs_and_never_a_childs():
     query = "params/decoder/layers/self_attention/query/kernel"
     write("configs/stale.yml", "base_config: base.yml\nlogical_axis_rules: [[embed, fsdp]]")
     assert load(config="configs/stale.yml").arrays[query].logical[0] == "embed_attn"
-    write("old/base.yml", BASE.replace("embed_attn", "q_lora_up_proj").replace("embed_router", "norm"))
+    write("old/base.yml", BASE.replace("embed_attn", "q_lora_up_proj").replace("vocab_fsdp", "norm"))
     old = load(config="old/base.yml")
     assert (old.arrays[query].logical[0], "before 2026-03-24" in old.notes[0].message) == ("embed", True)
 

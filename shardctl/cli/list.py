@@ -15,7 +15,7 @@ class Subject(StrEnum):
     checks = "checks"
 
 
-def command(what: Annotated[Subject, typer.Argument(metavar="models|topologies|checks")]) -> None:
+def command(what: Annotated[Subject, typer.Argument(metavar="models|topologies|checks", help="What to list.")]) -> None:
     """List the presets, the topologies or the checks.
 
     \b

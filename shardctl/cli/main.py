@@ -1,5 +1,6 @@
 """The entry point, and the one place where errors become messages."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -75,7 +76,10 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> None:
     terminal.prepare_streams()
+    gc.disable()  # a run is short and makes next to no cycles; looking for them costs a third of a large dump's time
     try:
-        sys.exit(run(sys.argv[1:]))
+        status = run(sys.argv[1:])
     except KeyboardInterrupt:
-        sys.exit(130)
+        status = 130
+    gc.freeze()  # nor at exit
+    sys.exit(status)

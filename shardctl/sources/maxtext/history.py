@@ -11,11 +11,11 @@ from shardctl.families import models
 from shardctl.families.arch import Arch
 from shardctl.sources.maxtext.config import rules_of
 from shardctl.sources.maxtext.settings import Settings
-from shardctl.sources.maxtext.validation import HYBRID, LIVE
+from shardctl.sources.maxtext.validation import LIVE
 
 
 class Step(NamedTuple):
-    """A change to MaxText, known by a rule that base.yml has had since."""
+    """A change to MaxText, known by a rule that base.yml has had since. `date` sorts, and may name a release."""
 
     date: str
     rule: str
@@ -28,8 +28,9 @@ _STEPS = [
     Step("2026-04-15", "embed_vocab"),
     Step("2026-06-12", "gdn_head"),
     Step("2026-07-29", "local_layers"),
-    Step("2026-09-01", "embed_attn"),  # these two came after 2026-08-22, with release 0.2.5 at the latest
-    Step("2026-09-01", "embed_router"),
+    Step("release 0.2.5", "embed_attn"),
+    Step("release 0.2.5", "embed_router"),
+    Step("release 0.2.7", "vocab_fsdp"),
 ]
 # Today's name, then newest first: the step before which it was called something else.
 _FORMER_NAMES = {
@@ -50,8 +51,10 @@ _RELEASES = {
     "0.2.2": "2026-04-15",
     "0.2.3": "2026-06-12",
     "0.2.4": "2026-07-29",
-    **dict.fromkeys(["0.2.5", "0.2.6", "0.2.7"], "2026-09-01"),
+    "0.2.5": "release 0.2.5",
+    "0.2.7": "release 0.2.7",
 }
+_LAST_DATE = "2026-08-31"  # later steps are known only by their release
 
 
 class Vintage(NamedTuple):
@@ -73,7 +76,7 @@ class Vintage(NamedTuple):
 
     def __str__(self) -> str:
         first_missing = next(step.date for step in _STEPS if step.rule not in self.steps)
-        return f"MaxText from before {first_missing.removesuffix('-01')}"
+        return f"MaxText from before {first_missing}"
 
 
 def _on(date: str) -> Vintage:
@@ -82,16 +85,16 @@ def _on(date: str) -> Vintage:
 
 def vintage(settings: Settings, version: str | None) -> Vintage:
     if version is not None:
-        if re.fullmatch(r"20\d\d-(0[1-9]|1[0-2])(-[0-3]\d)?", version):
+        if re.fullmatch(r"20\d\d-(0[1-9]|1[0-2])(-[0-3]\d)?", version) and version <= _LAST_DATE:
             return _on((version + "-31")[:10])
         if (release := version.removeprefix("v")) in _RELEASES:
             return _on(_RELEASES[release])
-        advice = f"give {listed(_RELEASES, 'or', 20)}, or a date such as 2026-01; for a newer one use --live"
+        advice = f"give {listed(_RELEASES, 'or', 20)}, or a date up to {_LAST_DATE[:7]}; for any other use --live"
         raise ShardctlError(f"unknown MaxText version {version!r}", help=advice)
     root = settings.layers[0]
     # Only a whole base.yml has a date. A short config of the user's own may just have stale rules.
     if not {"mesh_axes", "model_name", "decoder_block", "logical_axis_rules"} <= root.keys():
-        return _on("9999")
+        return _on(_STEPS[-1].date)
     names = {rule.name for rule in rules_of(root)}
     newest = max((step.date for step in _STEPS if step.rule in names), default="")
     found = Vintage(frozenset(step.rule for step in _STEPS if step.date < newest or step.rule in names))
@@ -105,19 +108,19 @@ def variables(vintage: Vintage, arch: Arch, settings: Settings) -> Iterator[Arra
     """The model as that MaxText builds it. Where it differs by more than is followed here, it is refused."""
     if vintage.is_current:
         return models.variables(arch)
-    is_recent = "local_layers" in vintage.steps
+    is_recent, is_0_2_5 = "local_layers" in vintage.steps, "embed_router" in vintage.steps
     pipelinable = arch.layers - arch.experts.first_dense
     unlike_today = {
-        "decoder_block": arch.family in HYBRID or (arch.family == "gemma4" and not is_recent),
+        "decoder_block": {"qwen3_5": True, "qwen3_next": not is_0_2_5, "gemma4": not is_recent}.get(arch.family, False),
         "fused_qkv": arch.attention.fused and arch.family != "gpt3" and not is_recent,
         "mtp_num_layers": arch.predicted_tokens > 0 and not is_recent,
         "ici_pipeline_parallelism": arch.pipeline is not None and (arch.pipeline.layers < pipelinable or not is_recent),
     }
     for key in (key for key, differs in unlike_today.items() if differs):
         raise settings.error(key, f"{vintage} builds other arrays for {key}={settings.value(key)}", LIVE)
-    if arch.experts.router_bias:
+    if arch.experts.router_bias and not is_0_2_5:
         arch = arch._replace(experts=arch.experts._replace(router_bias="trained"))
-    arrays = (array for array in models.variables(arch) if not array.path.endswith("_final_norm/scale"))
+    arrays = (array for array in models.variables(arch) if is_0_2_5 or not array.path.endswith("_final_norm/scale"))
     return vintage.rename(
         a._replace(logical=_as_embed(a)) if a.path.endswith("/pre_forward_scale_2") else a for a in arrays
     )

@@ -52,7 +52,7 @@ def build_state(
     variables = list(islice(history.variables(vintage, arch, s), limits.ARRAYS + 1))
     for array in variables:
         fields.require_possible(array.shape or (), None)
-    is_linen = not vintage.is_current and str(s.value("pure_nnx")).lower() != "true"
+    is_linen = "embed_router" not in vintage.steps and str(s.value("pure_nnx")).lower() != "true"
     step = Array("step", (), "int32" if is_linen else "uint32")
     dump = build(s.text("model_name"), _train_state(s, variables, step, request), layout, topology, sizes)
     return dump.noting(*s.notes), arch
