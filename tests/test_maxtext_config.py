@@ -194,3 +194,9 @@ def test_maxtexts_own_files_are_written_and_read_back():
     assert "--rules" in cli("show", "golden", "-t", "v5e-16").err
     again = shardctl.load("golden", topology="v5e-16", mesh="fsdp=4,tensor=4", rules="configs/base.yml")
     assert again.arrays[WO].shard_shape == (1792, 16, 16)
+
+
+@pytest.mark.parametrize(("streams", "status"), [(0, 0), (1, 0), (4, 2)])
+def test_hyper_connections_are_off_at_zero_and_one(streams, status):
+    write("configs/base.yml", f"{BASE}mhc_expansion_rate: {streams}\n")
+    assert cli("dump", "configs/base.yml", "-t", "v5e-16").status == status

@@ -30,8 +30,8 @@ def refuse_unmodelled(s: Settings) -> None:
             value = next((table[inner] for table in tables if inner in table), None)
         if isinstance(value, str) and harmless is False:
             value = BOOLEANS.get(value.lower(), value)
-        if key == "mhc_expansion_rate" and not s.is_overridden(key) and value == 4:
-            continue  # base.yml said 4 for some weeks before any model read the key
+        if key == "mhc_expansion_rate" and value == 0:
+            continue  # how base.yml said "off" until February 2026
         if value not in (None, harmless):
             raise s.error(key if s.holder(key) else outer, f"{key} brings {what}, which is not modelled", LIVE)
     if (kind := s.text("quantization")) not in _QUANTIZED_IN_FLIGHT and not s.flag("use_qwix_quantization"):
