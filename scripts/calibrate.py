@@ -30,18 +30,19 @@ def errors(found, factors):
 def summary(label, found):
     sizes = sorted(map(abs, errors(found, memory.CALIBRATED)))
     within = sum(size <= memory.BAND for size in sizes)
-    print(
-        f"{label:20} {len(sizes):4} cases  median {statistics.median(sizes):.1%}  worst {sizes[-1]:.1%}  {within} in band"
-    )
+    median, worst = statistics.median(sizes), sizes[-1]
+    print(f"{label:20} {len(sizes):4} cases  median {median:.1%}  worst {worst:.1%}  {within} in band")
 
 
 if __name__ == "__main__":
-    calibration = cases("calibration")
+    calibration = [case for case in cases("calibration") if not case[1].uncalibrated]
     fit = least_squares(lambda x: errors(calibration, memory.Factors(*x)), memory.CALIBRATED, diff_step=1e-3)
     print("best fit:", memory.Factors(*(round(float(factor), 2) for factor in fit.x)))
     print("in use:  ", memory.CALIBRATED)
     summary("calibration", calibration)
     held_out = cases("held-out")
     summary("held out", held_out)
-    summary("  dense", [case for case in held_out if not case[1].sparse_layers])
-    summary("  with experts", [case for case in held_out if case[1].sparse_layers])
+    covered = [case for case in held_out if not case[1].uncalibrated]
+    summary("  dense", [case for case in covered if not case[1].sparse_layers])
+    summary("  with experts", [case for case in covered if case[1].sparse_layers])
+    summary("  not calibrated", [case for case in held_out if case[1].uncalibrated])

@@ -76,11 +76,16 @@ def checks():
     lines += [
         "Each finding gives the numbers, the cost per device, the file and line, and a fix. Arrays with one cause are"
     ]
-    lines += ["one finding. `check` exits 1 on an error, or on a warning with `--fail-on warning`.", ""]
     lines += [
-        "To ignore findings, give `--ignore CODE` or `--ignore CODE:PATTERN`, or list them in `shardctl.toml`. A pattern"
+        "one finding, and a finding that follows from another gives that one's fix.",
+        "`check` exits 1 on an error, or on a warning with `--fail-on warning`.",
+        "",
     ]
-    lines += ["is found anywhere in a path, `*` matches anything, and a parameter's optimizer slots go with it.", ""]
+    lines += ["To ignore findings, give `--ignore CODE` or `--ignore CODE:PATTERN`, or list them in `shardctl.toml`."]
+    lines += [
+        "A pattern is found anywhere in a path, `*` matches anything, and a parameter's optimizer slots go with it.",
+        "",
+    ]
     lines += ["```toml", 'ignore = ["slow-axis", "replicated:token_embedder", "*:vision_encoder/"]', "```"]
     for title, of_trace in (("`check`", False), ("`trace`", True)):
         lines += ["", f"## Findings of {title}"]

@@ -58,7 +58,7 @@ def test_the_fix_for_a_launch_works_as_data_and_as_pasted(launch, code):
     cli("dump", *launch.split(), "-o", "a.json")
     assert_fixes_work(shardctl.load("a.json"))
     finding = found(*launch.split())[0]
-    if pasted := re.search(r"use ([^:;]*)|(logical_axis_rules=.*)", finding["help"]):
+    if pasted := re.search(r"use ([^:;]*)|(logical_axis_rules=[^`]*)", finding["help"]):
         left = found(*launch.split(), *shlex.split(pasted[1] or pasted[2]))
         assert [each for each in left if not each["paths"] or each["paths"] == finding["paths"]] == []
 
@@ -113,3 +113,29 @@ def test_device_memory_and_the_share_of_a_gpu_that_jax_takes():
     words = ["check", "mixtral-8x7b", "-t", "8xH100"]
     assert (cli(*words).status, "75%" in cli(*words).err) == (0, True)
     assert cli(*words, "--device-memory", "60GiB").status == 1
+
+
+def test_the_effects_of_one_typo_give_its_fix():
+    dump = shardctl.load("llama3.1-70b", "logical_axis_rules=[[embed,[fdsp]]]", topology="v5p-128")
+    assert [(each.code, each.help) for each in shardctl.check(dump)] == [
+        ("exceeds-memory", "this follows from unknown-axis: write fsdp"),
+        ("unknown-axis", "write fsdp"),
+        ("replicated", "this follows from unknown-axis: write fsdp"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("llama3.1-8b v5p-128", "write -t v5p-128"),
+        ("llama3.1-8b -t v5e256", "did you mean v5e-256?"),
+        ("llama3.1-8b -t v5p-128 --mesh fsdp=16 tensor=4", "write ici_tensor_parallelism"),
+        ("llama3.1-8b -t v5p-128 --mesh fsdp=128", "whose name counts cores"),
+        ("llama3.1-8b -t v5p-128 per_device_batch_size=abc", "must be a positive number"),
+        ("meta-llama/Llama-3.1-70B -t v5p-128", "download its config.json"),
+    ],
+)
+def test_slips_of_the_command_line(words, said):
+    result = cli("check", *words.split())
+    assert (result.status, result.out) == (2, "")
+    assert said in result.words

@@ -102,3 +102,8 @@ def test_a_side_in_git(repository):
     cli("dump", "configs/run.yml", "-o", "trees/b.json")
     assert "2 cases: 1 added, 1 changed" in cli("diff", "HEAD:trees", "trees").out
     assert [cli("diff", side, "trees").status for side in ("HEAD:none", "origin/none:trees")] == [2, 2]
+
+
+def test_forgotten_quotes_are_no_silent_pass():
+    assert cli("diff", "default", "-t", "v5p-128", "default", "-t", "v5p-256").status == 2
+    assert "both sides are the same" in cli("diff", "default", "-t", "v5p-128", "default").err

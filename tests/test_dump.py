@@ -150,5 +150,6 @@ def test_head_is_quiet(command):
 )
 def test_jax_is_not_imported(words):
     cli("dump", "default", "-t", "v5e-16", "-o", "a.json")
-    script = "import sys; from shardctl.cli.main import run; sys.exit(run(sys.argv[1:]) or 'jax' in sys.modules or 'numpy' in sys.modules)"
+    script = "import sys; from shardctl.cli.main import run; "
+    script += "sys.exit(run(sys.argv[1:]) or 'jax' in sys.modules or 'numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script, *words.split()], capture_output=True).returncode == 0

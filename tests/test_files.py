@@ -14,7 +14,14 @@ from hypothesis import strategies as st
 from shardctl.sources.documents import parse_yaml
 from shardctl.sources.maxtext import keys
 
-LIST = "# größe\ntopology: v5e-16\nmesh: {fsdp: -1}\nrules: [[embed, fsdp]]\narrays:\n  params/größe: {shape: [64, 32], dtype: bfloat16, logical: [embed, null]}\n"
+LIST = """\
+# größe
+topology: v5e-16
+mesh: {fsdp: -1}
+rules: [[embed, fsdp]]
+arrays:
+  params/größe: {shape: [64, 32], dtype: bfloat16, logical: [embed, null]}
+"""
 STORED = {
     "format": "shardctl/1",
     "model": "m",

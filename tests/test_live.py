@@ -194,7 +194,8 @@ def test_the_same_bytes_on_every_jax(model):
         "llama3.1-70b -t 64xH200 --mesh data=2,fsdp=-1,tensor=4",
         "deepseek3-671b -t v5p-4096 --slices 2 ici_expert_parallelism=8 mtp_num_layers=1",
         "qwen3-next-80b-a3b -t v5p-32 shard_optimizer_over_data=true ici_fsdp_parallelism=1 ici_data_parallelism=-1",
-        "llama3.1-8b -t v5p-32 --mesh stage=2,fsdp=-1 optimizer_memory_host_offload=true trainable_parameters_mask=[mlp]",
+        "llama3.1-8b -t v5p-32 --mesh stage=2,fsdp=-1 optimizer_memory_host_offload=true "
+        "trainable_parameters_mask=[mlp]",
     ],
 )
 def test_the_real_maxtext_gives_the_built_in_dump(words):

@@ -138,7 +138,7 @@ def test_a_config_value_that_the_model_beats_is_pointed_out():
 
 def test_a_forks_own_key_is_a_warning_and_can_be_set():
     write("configs/fork.yml", "base_config: base.yml\nour_knob: 1")
-    (note,) = load("our_knob=2", config="configs/fork.yml").notes
+    (note,) = load("our_knob=2", "model_name=llama3-8b", config="configs/fork.yml").notes
     assert ("our_knob" in note.message, note.at.line) == (True, 2)
 
 

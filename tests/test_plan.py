@@ -99,3 +99,23 @@ def test_it_says_what_it_does_not_know():
 def test_a_slow_network_is_kept_for_the_axis_that_talks_least():
     best = plan("llama3.1-8b", "-t", "v5e-256", "--slices", "4", "per_device_batch_size=1")["candidates"][0]
     assert best["across_slices"] == {"data": 4}
+
+
+def test_less_than_a_sequence_per_device_needs_devices_that_share_one():
+    words = ["llama3.1-70b", "-t", "v5e-256", "per_device_batch_size=0.25", "max_target_length=8192"]
+    result = cli("plan", *words)
+    assert (result.status, "a batch of 64 sequences does not divide 256 ways" in result.words) == (1, True)
+    shared = plan(*words, "ici_tensor_parallelism=4", "allow_split_physical_axes=true")["current"]
+    assert (shared["errors"], shared["fits"]) == ([], True)
+    assert shared["largest_batch"] in (0.25, 0.5, 0.75)
+
+
+def test_broken_rules_are_named_before_more_chips_are():
+    said = cli("plan", *LLAMA, "logical_axis_rules=[[embed,[fsdpp]]]").words
+    assert "Mend the rules first: the mesh has no axis fsdpp" in said
+    assert "lower the batch" not in said
+
+
+def test_remat_policies_that_are_not_modelled():
+    assert cli("plan", *LLAMA, "remat_policy=ful").status == 2
+    assert "remat_policy=custom is counted as full" in cli("plan", *LLAMA, "remat_policy=custom").words

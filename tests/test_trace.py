@@ -95,7 +95,8 @@ def test_involuntary_rematerialization():
 
 
 def test_a_loop_of_unknown_length_is_marked():
-    body = "return manual(lambda x: jax.lax.while_loop(lambda c: c[0] < 9, lambda c: jax.lax.psum(c + x, 'data'), jnp.zeros(1)), mesh)"
+    loop = "jax.lax.while_loop(lambda c: c[0] < 9, lambda c: jax.lax.psum(c + x, 'data'), jnp.zeros(1))"
+    body = f"return manual(lambda x: {loop}, mesh)"
     (collective,) = trace(step(body), "-t", "v5e-8")["collectives"]
     assert (collective["exact"], collective["calls"]) == (False, 1)
 
@@ -141,7 +142,8 @@ def test_on_every_jax(version):
     assert (codes(broken), codes(fixed)) == (["jax-limitation" if version < "0.6.1" else "double-sum"], [])
     assert version >= "0.6" or "Leave it off when you upgrade" in broken["findings"][0]["help"]
     assert totals(trace(*FSDP, "-t", "8xH100", *python))["all-gather", "fsdp"] == 2 * LAYERS * WEIGHT
-    body = "return manual(lambda x: jax.lax.scan(lambda c, _: (jax.checkpoint(jax.nn.relu)(c + x), None), jnp.ones(1), length=2)[0], mesh)"
+    scan = "jax.lax.scan(lambda c, _: (jax.checkpoint(jax.nn.relu)(c + x), None), jnp.ones(1), length=2)[0]"
+    body = f"return manual(lambda x: {scan}, mesh)"
     assert codes(trace(step(body), "-t", "8xH100", *python)) == ["not-replicated"]
 
 

@@ -97,3 +97,25 @@ def test_mistakes_in_the_file(text, said):
     write("shardctl.toml", text)
     result = cli("verify")
     assert (result.status, said in result.words) == (2, True), result.err
+
+
+def test_a_misspelt_topology_deletes_nothing():
+    cli("verify", "--update")
+    write("shardctl.toml", MATRIX.replace("v5e-256", "v5e-255"))
+    assert "--update" not in cli("verify").out
+    result = cli("verify", "--update")
+    assert (result.status, len(snapshots())) == (2, 8)
+    assert "nothing is deleted while a case is broken" in result.words
+
+
+def test_a_change_is_placed_at_the_rule_that_made_it_and_says_what_no_longer_fits(monkeypatch):
+    rules = "base_config: base.yml\nlogical_axis_rules:\n- [norm, []]\n- [embed, [{}]]"
+    write("shardctl.toml", '[[matrix]]\nmodels = ["configs/run.yml model_name=llama3.1-8b"]\ntopologies = ["8xH100"]')
+    write("configs/run.yml", rules.format("fsdp"))
+    cli("verify", "--update")
+    assert snapshots() == ["configs_run.yml_llama3.1-8b/8xH100.json"]
+    write("configs/run.yml", rules.format(""))
+    monkeypatch.chdir("configs")
+    assert cli("verify", "--format", "github").out.startswith("::error file=run.yml,line=4,")
+    assert "more than a device holds in 1 case" in cli("verify").words
+    assert "run `shardctl verify --update`." in cli("verify", "--format", "markdown").out

@@ -48,6 +48,15 @@ class Diff(NamedTuple):
         before, after = (sum(held(array, unit) for array in dump.arrays.values()) for dump in self[:2])
         return before, after
 
+    @property
+    def overflows(self) -> bool:
+        """Whether the state fitted in a device's memory before, and does not after."""
+        before, after = (
+            dump.topology is not None and (dump.bytes_per_device or 0) > dump.topology.chip.memory
+            for dump in (self.before, self.after)
+        )
+        return after and not before and self.before.bytes_per_device is not None
+
     def fails(self, on: FailOn = "any") -> bool:
         if on == "any":
             return bool(self.changes)

@@ -29,6 +29,7 @@ class Outcome(NamedTuple):
     error: ShardctlError | None = None
     file: Path | None = None
     notes: tuple[Note, ...] = ()
+    folder: Path = Path()  # which the origins of the new side are relative to
 
     def fails(self, on: FailOn = "any") -> bool:
         if self.status == "changed" and self.diff:
@@ -62,21 +63,24 @@ def compare_trees(before: Request, after: Request) -> list[Outcome]:
 def verify(
     project: Project, cases: Sequence[Case], selected: Callable[[str], object], update: bool
 ) -> Iterator[Outcome]:
+    may_delete = update
     for case in cases:
         if selected(case.name):
             file = project.snapshots / f"{case.name}.json"
             try:
                 with contextlib.chdir(project.file.parent):
                     dump = load(case.request)
-                yield _against_snapshot(case.name, dump, file, update)._replace(file=file, notes=dump.notes)
+                outcome = _against_snapshot(case.name, dump, file, update)
+                yield outcome._replace(file=file, notes=dump.notes, folder=project.file.parent)
             except ShardctlError as error:
+                may_delete = False  # a misspelt model or topology would orphan its own good snapshots
                 yield Outcome(case.name, "broken", error=error, file=file)
     known = {case.name for case in cases}
     for name, file in trees.cases(project.snapshots).items() if project.snapshots.is_dir() else ():
         if name not in known and selected(name) and (stamp := _stamp(file)) is not None:
             yield (
                 _delete(name, file, project.snapshots)
-                if update and stamp == name
+                if may_delete and stamp == name
                 else Outcome(name, "orphaned", file=file)
             )
 

@@ -11,8 +11,8 @@ from shardctl.analysis.verify import compare_trees
 from shardctl.cli.options import loaded, with_request
 from shardctl.cli.output import DiffThreshold, FailOnDiff, Format, ReportFormat, print_report
 from shardctl.cli.verify import finish
-from shardctl.core.errors import ShardctlError
-from shardctl.render import diff
+from shardctl.core.errors import Note, ShardctlError
+from shardctl.render import diff, terminal
 from shardctl.sources import trees
 from shardctl.sources.load import preset_name
 from shardctl.sources.request import Request
@@ -57,6 +57,7 @@ def _side(text: str, both: Request, scratch: ExitStack) -> Request:
     "python",
     "timeout",
     "verbose",
+    once=True,
 )
 def command(
     both: Request,
@@ -79,6 +80,9 @@ def command(
         before, after = _side(a, both, scratch), _side(b, both, scratch)
         if before.model == after.model == "-":
             raise ShardctlError("only one side can be standard input", help="put the other in a file")
+        if before == after and both != Request(""):
+            advice = 'to give one side its own, quote it: "MODEL -t v5e-16"'
+            terminal.show_notes([Note("both sides are the same: options outside quotes apply to both", None, advice)])
         are_trees = [not preset_name(side.model) and trees.is_tree(side.model) for side in (before, after)]
         if all(are_trees):
             raise finish("diff", compare_trees(before, after), fail_on, format)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from shardctl.core.chips import CHIPS
+from shardctl.core.errors import ShardctlError, listed
 from shardctl.core.topology import slices_of
 from shardctl.render import terminal
 from shardctl.sources.load import Loaded, load_fully, runs_code
@@ -32,7 +33,7 @@ _MODEL = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP, autocom
 _OVERRIDES = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="MaxText settings, as in a launch.")
 ]
-_TEXT, _COUNT = str | None, int | None
+_TEXT, _COUNT = list[str] | None, list[int] | None  # lists, so that a second value can be refused
 # One for each option in Request, which has the defaults.
 OPTIONS = {
     "topology": _option(_TEXT, "NAME", "Such as v5e-16 or 8xH100.", "-t", "--topology", autocompletion=_topologies),
@@ -62,8 +63,21 @@ Config = Annotated[str | None, typer.Option("--config", metavar="FILE", help="In
 Command = Callable[..., Any]
 
 
-def with_request(*names: str) -> Callable[[Command], Command]:
-    """Turns a function's first parameter, a Request, into these arguments and options (all of them by default)."""
+def _single(name: str, value: Any, once: bool) -> Any:
+    if name not in OPTIONS or not isinstance(value, list):
+        return value
+    if once and len(set(value)) > 1:
+        flag = f"--{name.replace('_', '-')}"
+        advice = f'keep one; to compare two, quote each side: shardctl diff "MODEL {flag} A" "MODEL {flag} B"'
+        raise ShardctlError(f"{flag} is given more than once: {listed(value)}", help=advice)
+    return value[-1] if value else None
+
+
+def with_request(*names: str, once: bool = False) -> Callable[[Command], Command]:
+    """Turns a function's first parameter, a Request, into these arguments and options (all of them by default).
+
+    The last of an option's values counts, so that a fix can be pasted after a command. `once` refuses a second.
+    """
 
     def decorate(function: Command) -> Command:
         def parameter(name: str, annotation: Any, default: Any) -> inspect.Parameter:
@@ -80,7 +94,7 @@ def with_request(*names: str) -> Callable[[Command], Command]:
         required = [each for each in own if each.default is each.empty]
 
         def command(**given: Any) -> Any:
-            request = Request("")._replace(**{name: given.pop(name) for name in chosen})
+            request = Request("")._replace(**{name: _single(name, given.pop(name), once) for name in chosen})
             return function(request._replace(overrides=tuple(request.overrides or ())), **given)
 
         everything = [*model, *required, *overrides, *shared, *(each for each in own if each not in required)]

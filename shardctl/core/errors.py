@@ -57,9 +57,9 @@ def did_you_mean(word: str, choices: Iterable[str], otherwise: str = "") -> str:
 
 
 def listed(items: Iterable[object], conjunction: str = "and", most: int = 8) -> str:
-    """`a, b and c`, cut off after `most` items."""
+    """`a, b and c`, cut off after `most` items if that hides two or more."""
     words = [str(item) for item in items]
-    if len(words) > most:
+    if len(words) > most + 1:
         return f"{', '.join(words[:most])} {conjunction} {len(words) - most:,} more"
     return f" {conjunction} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 

@@ -55,10 +55,11 @@ class MeshPlan(NamedTuple):
     origin: Origin | None = None
 
     def on(self, topology: Topology) -> Mesh:
+        cores = " (whose name counts cores)" * (topology.chip.counted_per_chip > topology.chip.devices_per_chip)
         if self.dcn is None:
-            sizes = _fill(self.sizes, topology.devices, "the mesh", "device", str(topology), self.origin)
+            sizes = _fill(self.sizes, topology.devices, "the mesh", "device", f"{topology}{cores}", self.origin)
             return Mesh(sizes, outermost(sizes, topology.slices))
-        one = f"one {topology.name} {topology.slice_word}"
+        one = f"one {topology.name} {topology.slice_word}{cores}"
         ici = _fill(self.sizes, topology.slice_devices, "the ICI parallelism", "device", one, self.origin)
         dcn = _fill(self.dcn, topology.slices, "the DCN parallelism", topology.slice_word, str(topology), self.origin)
         across = {axis: size for axis, size in dcn.items() if size > 1}
@@ -89,7 +90,7 @@ def _fill(sizes: Sizes, total: int, what: str, unit: str, whole: str, at: Origin
         message = f"{what} ({written}) has -1 on {listed(filling)}, but only one axis can take the rest"
         raise ShardctlError(message, at=at, help=f"give {listed(filling[1:])} a size, such as 1")
     if filling and total % fixed:
-        advice = f"make the other sizes multiply to {listed(divisors(total)[::-1], 'or')}"
+        advice = f"the sizes beside the -1 must multiply to a divisor of {total:,}: {listed(divisors(total), 'or', 12)}"
         raise ShardctlError(f"{what} ({written}) needs a multiple of {fixed:,}, but {have}", at=at, help=advice)
     if not filling and fixed != total:
         advice = "set one axis to -1 to take the rest" if total % fixed == 0 else "change the sizes, -t or --slices"

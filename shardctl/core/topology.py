@@ -166,13 +166,14 @@ def _near_sizes(chip: Chip, chips: int) -> str:
 
 
 def _unknown(text: str, name: str) -> ShardctlError:
-    known, count, _ = next(_readings(name), (name, "8", ""))
+    unhyphenated = re.sub(r"^(v\d[ep]|v4|tpu7x)(?=\d)", r"\1-", name)
+    known, count, _ = next(_readings(unhyphenated), (name, "8", ""))
     chips = math.prod(map(int, count.split("x")))
     if known == "a100":
         options = f"{chips}xA100-40GB or {chips}xA100-80GB"
         return ShardctlError(f"{text!r} is ambiguous: the A100 comes with 40 or 80 GB", help=f"try {options}")
     guesses = nearest(name, MACHINES, 2, 0.8)
-    for close in nearest(known, _CHIP_NAMES, 3, 0.3 if re.match(r"v\d", known) else 0.5):
+    for close in nearest(known, _CHIP_NAMES, 1 if known in _CHIP_NAMES else 3, 0.3 if re.match(r"v\d", known) else 0.5):
         chip = CHIPS[_CHIP_NAMES[close]]
         guess = f"{chips}x{chip.name}"
         if chip.platform == "tpu":

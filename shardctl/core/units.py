@@ -44,7 +44,7 @@ def parse_size(text: str) -> int:
 
 def _scaled(value: float, base: int, units: list[str]) -> str:
     power = 0
-    while abs(value) >= 999.5 and power < len(units) - 1:
+    while abs(value) >= base - 0.5 and power < len(units) - 1:
         value, power = value / base, power + 1
     digits = 0 if power == 0 or abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2
     return f"{value:.{digits}f}{units[power]}"

@@ -55,13 +55,17 @@ def _alternatives(name: str, value: Any) -> str:
     return "no rule" if value is None else " or ".join(f"[{', '.join(axes)}]" for axes in value)
 
 
+def _rule_change(name: str, old: Any, new: Any) -> Line:
+    if old and new and not name.startswith("("):
+        for verb, style, more, fewer in (("lost ", "before", old, new), ("gained ", "after", new, old)):
+            extra = [axes for axes in more if axes not in fewer]
+            if extra and [axes for axes in more if axes in fewer] == list(fewer):
+                return line(f"{name} {verb}", (_alternatives(name, extra), style))
+    return line(name, ": ", (_alternatives(name, old), "before"), " → ", (_alternatives(name, new), "after"))
+
+
 def _rules(change: Change) -> tuple[Line, Details]:
-    rows = [
-        line(
-            name, ": ", (_alternatives(name, old), "before"), " → ", (_alternatives(name, change.after[name]), "after")
-        )
-        for name, old in change.before.items()
-    ]
+    rows = [_rule_change(name, old, change.after[name]) for name, old in change.before.items()]
     rows[_MOST_RULES:] = [[dim(f"and {len(rows) - _MOST_RULES} more")]] * (len(rows) > _MOST_RULES)
     return line(plural(len(change.before), "rule"), " changed"), [
         ("" if index else "rules", row) for index, row in enumerate(rows)
@@ -82,7 +86,7 @@ def _arrays(each: Group) -> tuple[Line, Details]:
     details: Details = []
     for label, dump in (("expected", each.diff.before), ("actual", each.diff.after)):
         if array := dump.arrays.get(path or ""):
-            shard = f"  shard{TIE}{notation.shape(array.shard_shape)}" if array.shard_shape else ""
+            shard = f" · shard{TIE}{notation.shape(array.shard_shape)}" if array.shard_shape else ""
             details.append((label, line(notation.sharding(array, dump.mesh), dim(shard), " on host" * array.host)))
     return line(count, " moved" * (kind == "placement"), " changed shape" * (kind == "shape")), details
 
@@ -92,7 +96,18 @@ def _origin(change: Change, dump: Dump) -> Origin | None:
         return next((rule.origin for rule in dump.layout.rules or () if rule.name in change.after), None)
     if (array := dump.arrays.get(change.path or "")) is None:
         return dump.layout.mesh_plan.origin if change.kind == "mesh" and dump.layout.mesh_plan else None
-    return array.origin or next((choice.winner.origin for choice in array.choices if choice.winner), None)
+    old, new = (change.before, change.after) if change.kind in ("placement", "latent") else ((), ())
+    moved = [index for index, (a, b) in enumerate(zip(old or (), new or (), strict=False)) if a != b]
+    choices = sorted(array.choices, key=lambda choice: choice.dimension not in moved)
+    rules = (choice.winner or (choice.blocked[-1].rule if choice.blocked else None) for choice in choices)
+    return array.origin or next((rule.origin for rule in rules if rule), None)
+
+
+def _cases(names: Sequence[str], most: int = 2) -> Details:
+    rows = [line(name) for name in names[: most + 1]]
+    if len(names) > most + 1:
+        rows[most:] = [[dim(f"and {len(names) - most:,} more")]]
+    return [("" if index else "cases", row) for index, row in enumerate(rows)]
 
 
 def _item(each: Group, fail_on: FailOn, many: bool) -> Item:
@@ -104,7 +119,7 @@ def _item(each: Group, fail_on: FailOn, many: bool) -> Item:
     if kind in MOVING or kind == "logical":
         details = [*path_details(each.paths, 3 if kind in MOVING else 1), *details]
     if many:
-        details.append(("cases", line(f"{len(each.cases)}: " * (len(each.cases) > 1), listed(each.cases, most=3))))
+        details += _cases(each.cases)
     fails = fail_on == "any" or (kind in MOVING and (fail_on == "placement" or growth > 0))
     at = _origin(each.example, each.diff.after)
     return Item("error" if kind in MOVING and fails else "warning" if fails else "note", kind, title, details, at)
@@ -134,7 +149,7 @@ def _closing(diff: Diff) -> Line:
             if held[0] == held[1]
             else line(f"; {old} → {new} per device (", _growth(held[1] - held[0], diff.unit), ")")
         )
-    return line(said, ".")
+    return line(said, (", more than a device holds" * diff.overflows, "error"), ".")
 
 
 def report(diff: Diff, fail_on: FailOn) -> Report:
@@ -147,8 +162,8 @@ def _errors(outcomes: Sequence[Outcome]) -> Iterator[Item]:
         if outcome.error:
             causes.setdefault(str(outcome.error), (outcome.error, []))[1].append(outcome.case)
     for error, cases in causes.values():
-        facts = {"cases": listed(cases, most=3), "at": error.at, "help": error.help}
-        details = [(label, line(str(fact))) for label, fact in facts.items() if fact]
+        facts = {"at": error.at, "help": error.help}
+        details = _cases(cases) + [(label, line(str(fact))) for label, fact in facts.items() if fact]
         yield Item(
             "error",
             "broken",
@@ -162,31 +177,37 @@ _WORDS = {
     "verify": {
         "missing": "with no snapshot",
         "orphaned": "in no [[matrix]]",
-        "written": "written",
-        "deleted": "deleted",
+        "deleted": "whose case is gone",
     },
     "diff": {"missing": "only on the second side", "orphaned": "only on the first side"},
 }
 
 
+def _placed(each: Group, item: Item, outcome: Outcome, command: str) -> Item:
+    """A change belongs at the config's line that made it, or else in the snapshot."""
+    at = item.at
+    if command == "verify":
+        if at and (file := outcome.folder / at.file).is_file():
+            at = Origin.of_code(str(file), at.line)
+            return item._replace(at=at, details=[*item.details, ("at", line(str(at)))])
+        at = _origin(each.example, each.diff.before)
+    return item._replace(at=at or (Origin(str(outcome.file)) if outcome.file else None))
+
+
 def cases_report(command: str, outcomes: Sequence[Outcome], fail_on: FailOn, updated: bool = False) -> Report:
     diffs: Mapping[str, Diff] = {each.case: each.diff for each in outcomes if each.diff and each.diff.changes}
-    files = {each.case: each.file for each in outcomes}
-    items = []
-    for each in group(diffs):
-        item = _item(each, fail_on, True)
-        file = files[each.cases[0]]
-        at = _origin(each.example, each.diff.before) if command == "verify" else item.at
-        items.append(
-            item._replace(at=at or (Origin(str(file)) if file else None), level="note" if updated else item.level)
-        )
+    by_case, is_broken = {each.case: each for each in outcomes}, any(each.error for each in outcomes)
+    items = [_placed(each, _item(each, fail_on, True), by_case[each.cases[0]], command) for each in group(diffs)]
+    items = [item._replace(level="note") for item in items] if updated else items
+    if full := [case for case, diff in diffs.items() if diff.overflows]:
+        title = line(f"the state is now more than a device holds in {plural(len(full), 'case')}")
+        items.append(Item("warning", "memory", title, [*_cases(full), ("help", line("`shardctl check` says why"))]))
     for status in ("missing", "orphaned", "deleted"):
         if cases := [each.case for each in outcomes if each.status == status]:
-            details = [("cases", line(listed(cases, most=6)))]
+            details = _cases(cases, 5)
             if status == "orphaned" and updated:
-                details.append(
-                    ("help", line("verify did not write these, so it leaves them; move or delete them yourself"))
-                )
+                foreign = "verify did not write these, so it leaves them; move or delete them yourself"
+                details.append(("help", line("nothing is deleted while a case is broken" if is_broken else foreign)))
             label = status if command == "verify" else {"missing": "added", "orphaned": "removed"}[status]
             title = line(
                 plural(len(cases), "case" if status == "missing" or command == "diff" else "snapshot"),
@@ -201,7 +222,7 @@ def cases_report(command: str, outcomes: Sequence[Outcome], fail_on: FailOn, upd
         [(f"{count:,} {names.get(status, status)}", styles.get(status, "error"))] for status, count in counts.items()
     )
     closing = line(f"{plural(len(outcomes), 'case')}: ", joined(", ", said), ".")
-    if command == "verify" and not updated and any(each.fails() for each in outcomes):
+    if command == "verify" and not updated and not is_broken and any(each.fails() for each in outcomes):
         closing += line(" If that is meant, run `shardctl verify --update`.")
     return Report(command, [*items, *_errors(outcomes)], closing)
 

@@ -35,7 +35,7 @@ def _row(plan: Plan, candidate: Candidate) -> list[Line]:
         limit = line(
             "memory" if not candidate.fits else "compute" if timing.limit == "compute" else notation.axis(timing.limit)
         )
-        cells += [line(str(plan.largest_batch(candidate))), line(f"{timing.step:.3g} s"), limit]
+        cells += [line(f"{plan.largest_batch(candidate):g}"), line(f"{timing.step:.3g} s"), limit]
     return cells
 
 
@@ -48,9 +48,9 @@ def _table(plan: Plan, top: int, columns: int) -> Iterator[Line]:
         [[line("  ", titles[0]), *titles[1:]], *(_row(plan, each) for each in shown)], "<><>><"[: len(titles)], columns
     )
     fitting = sum(each.fits for each in plan.candidates)
-    notes = [
-        f"{fitting:,} of {plural(len(plan.candidates), 'valid mesh', 'valid meshes')} fit; → is the configured one."
-    ]
+    more = " (--top shows more)" * (len(plan.candidates) > top)
+    valid = plural(len(plan.candidates), "valid mesh", "valid meshes")
+    notes = [f"{fitting:,} of {valid} {'fits' if fitting == 1 else 'fit'}{more}; → is the configured one."]
     notes += [f"* crosses {plan.topology.slice_word}s."] * (plan.topology.slices > 1)
     notes += ["Step times come from a roofline model at peak rates; they are not measurements."] * bool(plan.workload)
     yield from wrapped([dim(" ".join(notes))], columns)
@@ -63,7 +63,11 @@ def caveats(plan: Plan) -> list[str]:
             "The architecture is not known, so activations and gradients are missing, and meshes are ranked by state."
         ]
     said = ["The state is exact, and the rest an estimate."]
-    said += [f"It is not calibrated for {listed(step.uncalibrated, 'or')}."] * bool(step.uncalibrated)
+    if not plan.current.parts["gradients"]:
+        said.append("The peak comes at the loss, before there are gradients.")
+    if not step.is_policy_modelled:
+        said.append(f"remat_policy={step.policy} is counted as full, whatever it keeps or offloads.")
+    said += [f"The estimate is not calibrated for {listed(step.uncalibrated, 'or')}."] * bool(step.uncalibrated)
     if chip.platform == "gpu" and chip.memory == CHIPS[chip.name].memory:
         said.append(
             f"JAX takes only {size(chip.memory * JAX_GPU_SHARE)} of the card unless you raise XLA_CLIENT_MEM_FRACTION."
@@ -90,20 +94,23 @@ def _advice(plan: Plan) -> Iterator[tuple[Line, str]]:
             "fits": "fits" if plan.workload else "holds the state",
             "tight": "is tight: it is within the estimate's error of the limit",
         }
-        batch = f" Its largest per_device_batch_size is {plan.largest_batch(current)}." if plan.workload else ""
+        batch = f" Its largest per_device_batch_size is {plan.largest_batch(current):g}." if plan.workload else ""
         yield line((f"The configured mesh {words[current.verdict]}", _STYLES[current.verdict]), f".{batch}"), ""
+    if waste := plan.waste:
+        yield line(("Mend the rules first", "warning"), f": {waste.message}. `shardctl check` has the fix."), ""
     if plan.candidates and (best := plan.candidates[0]).fits:
         yield line("It is also the best:" if best.mesh == current.mesh else "The best mesh:"), _arguments(plan, best)
         return
     if plan.candidates:
         closest, largest = plan.candidates[0], max(plan.largest_batch(each) or 0 for each in plan.candidates)
-        lower = f" A per_device_batch_size of {largest} would fit." * bool(largest)
+        lower = f" A per_device_batch_size of {largest:g} would fit." * bool(largest)
         yield (
             line(f"No mesh fits; the closest, {closest.mesh}, is {size(closest.peak_bytes - usable)} over.{lower}"),
             "",
         )
     else:
-        yield line(f"No mesh on {plan.topology} divides every array and can be placed."), ""
+        what = "the batch and every array" if plan.workload else "every array"
+        yield line(f"No mesh on {plan.topology} divides {what}, and can be placed."), ""
     if plan.split:
         yield (
             line("One fits if physical axes may be split:"),
@@ -115,7 +122,7 @@ def _advice(plan: Plan) -> Iterator[tuple[Line, str]]:
             line(f"The smallest topology that fits is {topology}:"),
             f"{topology_arguments(topology)} {_arguments(plan, candidate)}",
         )
-    elif not plan.split:
+    elif not plan.split and not plan.waste:
         yield (
             line(f"No larger {plan.topology.chip.name} topology fits either; lower the batch or the sequence length."),
             "",

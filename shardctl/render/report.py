@@ -49,18 +49,34 @@ def code(words: str) -> str:
     return f"{fence}{gap}{words}{gap}{fence}" if words else ""
 
 
+def _prose(words: str) -> str:
+    """What stands in backticks is set as code."""
+    parts = re.split(r"(?<!\S)`([^`]+)`(?![^\s.,;:])", words)
+    shown = (code(part) if index % 2 else escaped(part) for index, part in enumerate(parts))
+    return re.sub(r"(?<=`) (?=[.,;:])", "", " ".join(filter(None, shown)))
+
+
+def _markdown_details(details: Sequence[tuple[str, Line]]) -> Iterator[str]:
+    """A label with several rows heads a list of them."""
+    for (label, detail), following in zip(details, [*details[1:], None], strict=False):
+        is_prose = label == "help" or all(style == "dim" for _, style in detail)
+        shown = (_prose if is_prose else code)(plain(detail)[:400])
+        if label and following and not following[0]:
+            yield f"  - {label}:"
+            label = ""
+        yield f"  - {label}: {shown}" if label else f"    - {shown}"
+
+
 def markdown_items(items: Sequence[Item]) -> Iterator[str]:
     for item in items[:MOST_IN_A_COMMENT]:
         yield f"- **{escaped(item.label)}**: {escaped(plain(item.title)[:400])}"
-        for label, detail in item.details:
-            shown = (escaped if label == "help" else code)(plain(detail)[:400])
-            yield f"  - {label}: {shown}" if label else f"    - {shown}"
+        yield from _markdown_details(item.details)
     if len(items) > MOST_IN_A_COMMENT:
         yield f"- and {len(items) - MOST_IN_A_COMMENT:,} more"
 
 
 def markdown(report: Report) -> str:
-    lines = [f"### shardctl {report.command}", "", escaped(plain(report.closing)), "", *markdown_items(report.items)]
+    lines = [f"### shardctl {report.command}", "", _prose(plain(report.closing)), "", *markdown_items(report.items)]
     return "\n".join(lines).rstrip() + "\n"
 
 

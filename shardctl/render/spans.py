@@ -73,7 +73,8 @@ def words(spans: Line, longest: int) -> Iterator[Line]:
 
 
 def _cut(word: Line, longest: int) -> Iterator[Line]:
-    if width(word) <= longest + plain(word).endswith(" "):
+    is_to_paste = "='" in plain(word)
+    if is_to_paste or width(word) <= longest + plain(word).endswith(" "):
         yield word
         return
     for text, style in word:

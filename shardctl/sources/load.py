@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from shardctl.core.dump import Dump, Layout
-from shardctl.core.errors import Note, Origin, ShardctlError, did_you_mean
+from shardctl.core.errors import Note, Origin, ShardctlError, did_you_mean, nearest
 from shardctl.core.topology import Topology
 from shardctl.core.units import parse_size
 from shardctl.families import optimizers
@@ -20,6 +20,7 @@ from shardctl.sources.reading import STDIN, no_such_file
 from shardctl.sources.request import Request
 
 _PYTHON = re.compile(r"(.+\.py|[^\W\d]\w*(\.\w+)*):[^\W\d][\w.]*")
+_FILE = re.compile(r"\.(ya?ml|json|gz|py)$")
 _MAXTEXT_ONLY = ("overrides", "maxtext", "live", "mesh_selector")
 
 
@@ -99,7 +100,13 @@ def _load(request: Request, rules: Layout) -> Loaded:
         if model.endswith(".py"):
             raise ShardctlError("a Python file needs the name of a function", help=f"write {model}:NAME")
         return _document(read_table(model, "a config or a dump"), request, rules)
-    if "/" in model or re.search(r"\.(ya?ml|json|gz|py)$", model):
+    if re.fullmatch(r"[\w-]+/[\w.-]+", model) and not _FILE.search(model) and not os.path.isdir(os.path.dirname(model)):
+        close = nearest(os.path.basename(model).lower(), presets.built_in(), 1)
+        advice = "for a model on the Hugging Face Hub, download its config.json and give that"
+        raise ShardctlError("no such file", at=Origin(model), help=advice + "".join(f", or try {c}" for c in close))
+    if re.match(r"[^:]{2,}:.", model) and os.path.exists(model.partition(":")[2]):
+        raise ShardctlError("no such file", at=Origin(model), help="only `shardctl diff` reads REV:path from git")
+    if "/" in model or _FILE.search(model):
         raise no_such_file(model)
     advice = did_you_mean(model.lower(), [*presets.built_in(), *presets.live_only()])
     raise ShardctlError(f"{model!r} is neither a model nor a file", help=advice or "`shardctl list models` shows them")
@@ -128,6 +135,9 @@ def _maxtext(config: Table | None, request: Request, rules: Layout) -> Loaded:
         return Loaded(options.with_optimizer(options.with_rules(maxtext.load(config, request), rules), request))
     settings = read_config(config, request.overrides)
     dump, arch = build_state(settings, request, rules)
+    sized = any(settings.is_overridden(key) for key in ("model_name", "base_emb_dim", "global_parameter_scale"))
+    if config is not None and dump.model == "default" and not sized:
+        dump = dump.noting(Note("no model is named, so this is MaxText's default", None, "add model_name=NAME", "note"))
     return Loaded(_finish_built_in(dump, request, rules), arch, settings)
 
 

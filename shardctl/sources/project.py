@@ -147,7 +147,7 @@ def _matrix(project: Project, table: dict[str, Any], line: int) -> list[Case]:
             **options,
         )
         target = _topology_slug(topology) + (f"_{times}-slices" if times > 1 else "")
-        found.append(Case(f"{variant}{_slug(model)}/{target}", request))
+        found.append(Case(f"{variant}{_slug(model.replace(' model_name=', ' '))}/{target}", request))
     return found
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from shardctl.analysis.checks import devices, rules, specs, steps
+from shardctl.analysis.checks.causes import traced_to_causes
 from shardctl.analysis.checks.finding import CHECKS, Finding
 from shardctl.core.arrays import path_matcher
 from shardctl.core.dump import Dump
@@ -23,10 +24,11 @@ __all__ = [
 
 
 def run_checks(dump: Dump, codes: Collection[str] | None = None) -> list[Finding]:
-    """Errors first, then by cost."""
+    """Errors first, causes before their effects, then by cost."""
     checks = (check for code, check in CHECKS.items() if codes is None or code in codes)
     found = [check.labelled(finding) for check in checks if check.run for finding in check.run(dump)]
-    return sorted(found, key=lambda finding: (finding.severity, -finding.bytes_per_device))
+    found = traced_to_causes(dump, found)
+    return sorted(found, key=lambda finding: (finding.severity, bool(finding.cause), -finding.bytes_per_device))
 
 
 def launch_warnings(dump: Dump, findings: Iterable[Finding] | None = None) -> list[Note]:

@@ -40,6 +40,7 @@ class Finding(NamedTuple):
     fix: Fix | None = None
     code: str = ""
     severity: Severity = "error"
+    cause: str = ""  # the code of the finding that this one follows from
 
     @property
     def owners(self) -> dict[str, str]:

@@ -125,7 +125,7 @@ def blocked_rule(dump: Dump) -> Iterator[Finding]:
         advice = f"add the fallback rule {fallback} after the others"
         if dump.layout.framework == "maxtext":  # there, new rules for a name replace its old ones
             own = [rule for rule in dump.layout.rules or () if rule.name == name]
-            advice += f": logical_axis_rules='[{', '.join(map(str, [*own, fallback]))}]'".replace(", ", ",")
+            advice += f": `logical_axis_rules='[{', '.join(map(str, [*own, fallback]))}]'`".replace(", ", ",")
         yield finding(
             f"{message}; that costs {size(cost)} per device", advice, arrays, blocked.rule.origin, cost=cost, fix=fix
         )

@@ -138,7 +138,8 @@ def unknown_axis(dump: Dump) -> Iterator[Finding]:
         cost, dropped = saving(dump, arrays, fix), dump.layout.framework == "maxtext"
         message = f"the mesh has no axis {axis}" + (", so MaxText drops it in silence" if dropped else "")
         message += f"; that leaves {size(cost)} too much on each device" if cost else ""
-        advice = f"write {meant[0]}" if meant else f"remove it; the mesh has {listed(dump.mesh.sizes, most=16)}"
+        others = f"remove it, add it to the mesh, or write {listed(dump.mesh.sizes, 'or', 16)}"
+        advice = f"write {meant[0]}" if meant else others
         found = finding(message, advice, arrays, at or arrays[0].origin, cost=cost, fix=fix)
         yield found._replace(severity="warning" if dropped else "error")
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from shardctl.analysis.checks import Finding, run_checks
+from shardctl.analysis.checks.causes import WASTEFUL
 from shardctl.analysis.meshes import (
     Sample,
     as_given,
@@ -56,8 +57,32 @@ class Plan(NamedTuple):
     larger: tuple[Topology, Candidate] | None = None
     split: Candidate | None = None  # fits here, given allow_split_physical_axes
 
-    def largest_batch(self, candidate: Candidate) -> int | None:
-        return self.workload and memory.largest_batch(candidate.weights, self.workload, self.topology.chip.memory)
+    waste: Finding | None = None  # a fault of the rules that costs the configured mesh memory
+
+    def largest_batch(self, candidate: Candidate) -> float | None:
+        if self.workload is None:
+            return None
+        return memory.largest_batch(
+            candidate.weights, self.workload, self.topology.chip.memory, _sharing(candidate.mesh)
+        )
+
+
+def _sharing(mesh: Mesh) -> int:
+    """How many devices work on one sequence. Only they can take less than a whole one each."""
+    return mesh.ways(axis for axis in mesh.active if not holds_copies(axis) and "fsdp" not in axis and axis != "expert")
+
+
+def _batch_divides(step: Workload | None, mesh: Mesh) -> bool:
+    return step is None or (step.batch * _sharing(mesh)).is_integer()
+
+
+def _launch_errors(dump: Dump, step: Workload | None) -> list[Finding]:
+    found = run_checks(dump, ["indivisible", "unplaceable", "duplicate-axis"])
+    if step and not _batch_divides(step, dump.mesh):
+        whole, ways = step.batch * dump.mesh.devices, dump.mesh.devices // _sharing(dump.mesh)
+        message = f"a batch of {whole:,g} sequences does not divide {ways:,} ways"
+        found.append(Finding(message, "change per_device_batch_size, or add a tensor axis", code="indivisible"))
+    return [each for each in found if each.severity == "error"]
 
 
 def _factorings(number: int, count: int) -> Iterator[tuple[int, ...]]:
@@ -115,18 +140,11 @@ class _Search:
     def candidates(self, topology: Topology, may_split: bool) -> Iterator[Candidate]:
         for mesh in self._meshes(topology):
             if (
-                self._batch_divides(mesh)
+                _batch_divides(self.step, mesh)
                 and (may_split or is_placeable(topology, mesh))
                 and (weights := self._weights(mesh))
             ):
                 yield self.judged(topology, mesh, weights)
-
-    def _batch_divides(self, mesh: Mesh) -> bool:
-        """Less than one sequence per device works only where several devices share one."""
-        sharing = mesh.ways(
-            axis for axis in mesh.active if not holds_copies(axis) and "fsdp" not in axis and axis != "expert"
-        )
-        return self.step is None or (self.step.batch * sharing).is_integer()
 
     def smallest_that_fits(self, topology: Topology, may_split: bool) -> tuple[Topology, Candidate] | None:
         whole = sum(array.nbytes or 0 for array in self.dump.arrays.values() if not array.host)
@@ -152,12 +170,11 @@ def plan(loaded: Loaded) -> Plan:
     step = workload(dump, loaded.arch, loaded.settings) if loaded.arch and loaded.settings else None
     search, may_split = _Search(dump, step), dump.layout.allow_split_physical_axes
     current = search.judged(topology, dump.mesh, memory.weights(search.sample, dump.mesh))
-    errors = [
-        each for each in run_checks(dump, ["indivisible", "unplaceable", "duplicate-axis"]) if each.severity == "error"
-    ]
-    result = Plan(
-        dump, topology, step, current, errors, sorted(search.candidates(topology, may_split), key=Candidate.rank)
-    )
+    candidates = sorted(search.candidates(topology, may_split), key=Candidate.rank)
+    result = Plan(dump, topology, step, current, _launch_errors(dump, step), candidates)
+    if not current.fits:
+        causes = (each for each in run_checks(dump, WASTEFUL) if each.bytes_per_device and not each.cause)
+        result = result._replace(waste=next(causes, None))
     if _best(result.candidates):
         return result
     split = None if may_split else _best(sorted(search.candidates(topology, True), key=Candidate.rank))

@@ -1,6 +1,7 @@
 """A step's peak memory per device: the exact state, and an estimate of the rest. docs/plan.md has the formulas."""
 
 import math
+from bisect import bisect_right
 from typing import NamedTuple
 
 from shardctl.analysis.meshes import Sample
@@ -11,12 +12,12 @@ from shardctl.core.mesh import Mesh
 class Factors(NamedTuple):
     """How many copies of each kind of buffer the TPU compiler keeps at the peak. `make calibrate` fits them."""
 
-    logits: float = 1.56
-    head: float = 2.05
-    layer: float = 3.36
-    tensor: float = 5.05
-    routed: float = 2.03
-    cycle: float = 0.77
+    logits: float = 1.72
+    head: float = 1.71
+    layer: float = 2.68
+    tensor: float = 5.66
+    routed: float = 2.11
+    cycle: float = 1.61
 
 
 CALIBRATED = Factors()
@@ -80,11 +81,12 @@ def breakdown(w: Weights, step: Workload | None, f: Factors = CALIBRATED) -> dic
     }
 
 
-def largest_batch(w: Weights, step: Workload, memory: int) -> int:
-    """In whole sequences per device; 0 if not even one fits."""
-    low, high = 0, 2**20
-    while high - low > 1:
-        middle = (low + high) // 2
-        fits = sum(breakdown(w, step._replace(batch=middle)).values()) <= memory
-        low, high = (middle, high) if fits else (low, middle)
-    return low
+def largest_batch(w: Weights, step: Workload, memory: int, sharing: int) -> float:
+    """In whole sequences per device, or below one, in whole sequences per `sharing` devices; 0 if none fits."""
+
+    def most(devices: int) -> int:
+        return bisect_right(
+            range(1, 2**20), memory, key=lambda n: sum(breakdown(w, step._replace(batch=n / devices)).values())
+        )
+
+    return most(1) or most(sharing) / sharing

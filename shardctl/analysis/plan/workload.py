@@ -7,6 +7,7 @@ from shardctl.core.arrays import Array
 from shardctl.core.dump import Dump
 from shardctl.families.arch import Arch
 from shardctl.families.layers import GEMMA_CYCLE
+from shardctl.sources.maxtext.keys import REMAT_POLICIES
 from shardctl.sources.maxtext.settings import Settings
 
 _MINIMAL = {"qkv", "out", "wi", "wo"}
@@ -21,11 +22,13 @@ _KEPT = {
     "save_dot_with_context_except_mlp": {"qkv", "out", "context"},
     "minimal_with_context": _MINIMAL | {"context"},
     "minimal_flash": _MINIMAL | {"context"},
+    "minimal_with_quantization": _MINIMAL,
+    "minimal_with_context_and_quantization": _MINIMAL | {"context"},
     "": _MINIMAL | {"context", "rest"},  # no rematerialization
 }
 _CALIBRATED_POLICIES = list(_KEPT)[:6]
 _CALIBRATED_CHIPS = {"v4", "v5e", "v5p", "v6e", "tpu7x"}
-_CALIBRATED_FAMILIES = {"llama2", "mistral", "gemma", "gemma2", "gemma3", "qwen2", "qwen3"}
+_CALIBRATED_FAMILIES = {"llama2", "mistral", "gemma", "gemma2", "qwen2", "qwen3"}
 _CALIBRATED_FAMILIES |= {"mixtral", "qwen3_moe", "deepseek", "gpt_oss"}
 _CALIBRATED_SETTINGS: dict[str, list[object]] = {
     "dtype": ["bfloat16"],
@@ -69,6 +72,10 @@ class Workload(NamedTuple):
     uncalibrated: tuple[str, ...]
 
     @property
+    def is_policy_modelled(self) -> bool:
+        return self.policy in (*_KEPT, "none")
+
+    @property
     def tokens(self) -> float:
         return self.batch * self.length
 
@@ -104,7 +111,8 @@ def workload(dump: Dump, m: Arch, s: Settings) -> Workload:
     sparse = sum(index >= e.first_dense for index in e.layers) if e.number > 1 else 0
     hidden = (e.shared * e.width if sparse > layers / 2 else m.mlp) * m.mlp_branches
     each = e.per_token * bool(sparse)
-    keeps = _KEPT.get(s.text("remat_policy"), set())
+    policy = s.text("remat_policy") and s.choice("remat_policy", REMAT_POLICIES)
+    keeps = _KEPT.get(policy, set())
     widths = {
         "qkv": queries + keys_values,
         "out": m.embed,
@@ -124,7 +132,7 @@ def workload(dump: Dump, m: Arch, s: Settings) -> Workload:
         batch=s.number("per_device_batch_size"),
         length=length,
         accumulation=s.integer("gradient_accumulation_steps"),
-        policy=s.text("remat_policy") or "none",
+        policy=policy or "none",
         itemsize=4 if s.text("dtype") == "float32" else 2,
         layers=layers,
         sparse_layers=sparse,

@@ -76,6 +76,8 @@ def dtype(s: Settings, key: str) -> str:
     name = parse_dtype(s.text(key), s.origin(key))
     if name not in ("float32", "bfloat16", "float16"):
         raise s.error(key, f"{key}={name} is not modelled", LIVE)
+    if name != s.text(key):
+        s.warn(key, f"{key}={s.text(key)} is taken as {name}, but MaxText refuses that spelling", f"write {name}")
     return name
 
 

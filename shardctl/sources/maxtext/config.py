@@ -8,6 +8,7 @@ from typing import Any
 
 from shardctl.core import limits
 from shardctl.core.errors import COMMAND_LINE, SECRET_KEY, Note, Origin, ShardctlError, did_you_mean, listed
+from shardctl.core.frameworks import parallelism_key
 from shardctl.core.rules import Rule
 from shardctl.sources import fields
 from shardctl.sources.documents import Table, parse_yaml, read_table
@@ -57,7 +58,9 @@ def parse_overrides(overrides: Sequence[str]) -> Table:
             # The word is not quoted after a stray key: it may be that key's secret value.
             is_secret = position > 1 and re.fullmatch(f"{SECRET_KEY}=?", overrides[position - 2])
             which = f"argument {position} after the model" if is_secret else repr(word[:60])
-            raise ShardctlError(f"{which} is not KEY=VALUE", help="write key=value, with no spaces around the =")
+            is_topology = not is_secret and re.fullmatch(r"(v\d|tpu)[\w-]*\d|\d+[x×][\w-]+", word.lower())
+            advice = f"for a topology, write -t {word}" if is_topology else "write key=value, with no spaces around ="
+            raise ShardctlError(f"{which} is not KEY=VALUE", help=advice)
         try:
             value = parse_yaml(text, COMMAND_LINE.file)
         except ShardctlError as error:
@@ -150,6 +153,9 @@ def _check_names(settings: Settings, files: list[Table], typed: Table) -> None:
         if top in accepted and not any(known.startswith(f"{top}.") for known in accepted) and top not in keys.MODELLED:
             continue  # a free-form mapping
         known = accepted.union(*files)
+        if (proper := parallelism_key("ici", key)) in known:
+            advice = f"write {proper}, or put {key} in --mesh with a comma before it"
+            raise settings.error(key, f"{key} is a mesh axis, not a key", advice)
         raise settings.error(key, f"unknown key {key}", did_you_mean(key, known, "MaxText would refuse it too"))
     for file in files:
         if unknown := [key for key in file if key not in accepted and key not in keys.retired()]:

@@ -131,6 +131,11 @@ MODELLED: dict[str, Any] = {
     "num_vocab_tiling": 1,
 }
 
+REMAT_POLICIES = ["full", "custom", "minimal_offloaded", "qkv_proj_offloaded", "save_out_proj", "save_qkv_proj"]
+REMAT_POLICIES += ["save_dot_except_mlp", "save_dot_except_mlpwi", "save_dot_with_context_except_mlp", "minimal"]
+REMAT_POLICIES += ["minimal_flash", "minimal_with_context", "minimal_with_quantization"]
+REMAT_POLICIES += ["minimal_with_context_and_quantization"]
+
 # Keys that change the state in a way that no built-in family follows: the harmless value, and what any other adds.
 NOT_MODELLED: dict[str, tuple[Any, str]] = {
     "use_multimodal": (False, "a vision tower"),

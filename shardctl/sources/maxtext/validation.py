@@ -1,5 +1,6 @@
 """What shardctl cannot model, what MaxText refuses, and what MaxText does without a word."""
 
+from shardctl.core.errors import did_you_mean
 from shardctl.families.arch import Arch
 from shardctl.sources.documents import Table
 from shardctl.sources.maxtext import keys
@@ -53,6 +54,8 @@ def _written_size(s: Settings, axis: str) -> int:
 def refuse_as_maxtext_does(s: Settings, m: Arch) -> None:
     """Those of MaxText's own refusals that are about the state or the mesh."""
     _refuse_sizes(s, m)
+    if isinstance(s.holder("per_device_batch_size") and s.value("per_device_batch_size"), str):
+        s.number("per_device_batch_size")
     for first, second in _EXCLUSIVE:
         if s.flag(first) and s.flag(second):
             raise s.error(first, f"MaxText refuses {first} together with {second}", "turn one of them off")
@@ -108,6 +111,9 @@ def warn_of_surprises(s: Settings, m: Arch) -> None:
         s.warn("enable_diloco", "DiLoCo's outer parameters and optimizer come on top of this, and are not counted")
     if s.text("opt_type") == "muon" and m.family not in _MUON_BLOCKS:
         s.warn("opt_type", f"MaxText {keys.RELEASE} refuses muon for the {m.family} block; this is what it would be")
+    if (policy := s.text("remat_policy")) and policy not in keys.REMAT_POLICIES:
+        advice = did_you_mean(policy, keys.REMAT_POLICIES)
+        s.warn("remat_policy", f"MaxText {keys.RELEASE} has no remat_policy={policy}", advice)
     _warn_of_layer_counts(s, m)
 
 
