@@ -57,7 +57,7 @@ def against_maxtext(python):
         {"dump": dump, "import typer, orjson and yaml; parse base.yml": [sys.executable, "-c", floor]}, 40
     )
     goal("dump / that floor", ours[0] / least[0], most=1.5)
-    (theirs,) = measure({"MaxText, the same state": [python, MAXTEXT_SCRIPT, one]}, 3)
+    ours, theirs = measure({"dump": dump, "MaxText, the same state": [python, MAXTEXT_SCRIPT, one]}, 7)
     goal("MaxText / dump, time", theirs[0] / ours[0], least=50)
     goal("MaxText / dump, memory", theirs[1] / ours[1], least=10)
 
@@ -86,27 +86,19 @@ def by_devices():
 
 
 def by_arrays():
-    figures = []
+    commands = {}
     for count in (10_000, 100_000):
         model = ["llama3.1-8b", "-t", "v5p-8192", "scan_layers=false", "override_model_config=true"]
         model.append(f"base_num_decoder_layers={count // 27}")  # nine parameters a layer, and two moments of each
-        once([SHARDCTL, "dump", *model, "-o", "a.json"])
-        once([SHARDCTL, "dump", *model, "logical_axis_rules=[[embed,[]]]", "-o", "b.json"])
-        commands = {
-            "dump": ["dump", *model],
-            "show": ["show", "b.json"],
-            "diff": ["diff", "a.json", "b.json"],
-            "check": ["check", "b.json"],
-        }
-        figures.append(
-            measure({f"{name}, {count:,} arrays": [SHARDCTL, *words] for name, words in commands.items()}, 3)
-        )
+        sound, broken = f"sound-{count}.json", f"broken-{count}.json"
+        once([SHARDCTL, "dump", *model, "-o", sound])
+        once([SHARDCTL, "dump", *model, "logical_axis_rules=[[embed,[]]]", "-o", broken])
+        for words in (["dump", *model], ["show", broken], ["diff", sound, broken], ["check", broken]):
+            commands[f"{words[0]}, {count:,} arrays"] = [SHARDCTL, *words]
+    figures = measure(commands, 5)
     for index, what in enumerate(["time", "memory"]):
-        goal(
-            f"100,000 / 10,000 arrays, worst {what}",
-            max(b[index] / a[index] for a, b in zip(*figures, strict=True)),
-            most=12,
-        )
+        worst = max(many[index] / few[index] for few, many in zip(figures[:4], figures[4:], strict=True))
+        goal(f"100,000 / 10,000 arrays, worst {what}", worst, most=12)
 
 
 if __name__ == "__main__":

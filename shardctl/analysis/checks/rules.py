@@ -187,7 +187,9 @@ def replicated(dump: Dump) -> Iterator[Finding]:
     whole = {path: a for path, a in dump.arrays.items() if a.spec is not None and not dump.mesh.splitting(a.axes)}
     # A slot whose parameter is split is the business of optimizer-less-sharded.
     suspects = (array for path, array in whole.items() if owner.get(path, path) in whole)
-    splits = ((_best_split(dump, array), array) for array in _large(dump, suspects))
+    large = [((array.shape, array.spec, array.logical, array.path_rule), array) for array in _large(dump, suspects)]
+    best = {layout: _best_split(dump, array) for layout, array in dict(large).items()}
+    splits = ((best[layout], array) for layout, array in large)
     for (name, index, axes, _), arrays in by_cause((split, array) for split, array in splits if split):
         first = arrays[0]
         at = source_of(first, next((c.dimension for c in first.choices if c.name == name), index))
@@ -220,7 +222,8 @@ def optimizer_less_sharded(dump: Dump) -> Iterator[Finding]:
     such as factored moments, are not reported.
     """
     pairs = ((dump.arrays[path], dump.arrays[owner]) for path, owner in owners(dump.arrays).items())
-    short = [(s, p) for s, p in pairs if s.shape == p.shape and s.spec is not None and dump.copies(s) > dump.copies(p)]
+    unlike = ((s, p) for s, p in pairs if s.shape == p.shape and s.spec not in (None, p.spec))
+    short = [(slot, param) for slot, param in unlike if dump.copies(slot) > dump.copies(param)]
     if short:
         slots, (slot, param) = [slot for slot, _ in short], short[0]
         fix = Fix(arrays={slot.path: {"declared": param.spec} for slot, param in short})
