@@ -99,11 +99,31 @@ def test_every_reader_names_the_cause(kind):
         f"<<<<<<< HEAD\n{text}\n=======\n>>>>>>> theirs\n".encode(): "merge-conflict",
         b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n": "Git LFS",
         twice.encode(): "duplicate key",
+        f"```\n{text}\n```".encode(): "remove the ``` lines",
         b"": "empty",
         b"PK\x03\x04\x14\x00\x00\x00": "binary",
     }.items():
         result = read(kind, data)
         assert (result.status, cause in result.err) == (2, True), result.err
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ('{"model_type": "llama",\n}', "remove the comma"),
+        ('// ours\n{"model_type": "llama", "a": 1}', "remove the comment on line 1"),
+        ("base_config:\u00a0base.yml\nmodel_name: default", "no-break space on line 1"),
+    ],
+)
+def test_slips_of_pasting_are_named(text, said):
+    write("config", text)
+    assert said in cli("dump", "config", "-t", "v5e-16").err
+
+
+def test_a_dump_with_sorted_keys_is_pointed_out():
+    dump = cli("dump", "default", "-t", "v5e-16").json
+    write("a.json", json.dumps(dump, sort_keys=True))
+    assert "order of its mesh axes may be lost" in cli("check", "a.json").err
 
 
 def test_letter_case_and_other_spellings():

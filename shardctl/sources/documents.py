@@ -10,7 +10,7 @@ import yaml
 
 from shardctl.core import limits
 from shardctl.core.errors import Origin, ShardctlError
-from shardctl.sources.reading import STDIN, label, read_text
+from shardctl.sources.reading import STDIN, label, read_text, syntax_advice
 
 
 class Table(dict[str, Any]):
@@ -97,7 +97,9 @@ def _parse_json(text: str, file: str) -> Any:
         at = Origin(file, error.lineno)
         if text.count("{") > text.count("}"):
             raise ShardctlError("the JSON is cut off", at=at, help="write or download the file again") from None
-        raise ShardctlError(f"invalid JSON: {error.msg.lower()}", at=at, help=f"see column {error.colno}") from None
+        is_trailing = (text[: error.pos].rstrip() + text[error.pos : error.pos + 1]).endswith((",}", ",]"))
+        advice = "remove the comma before this bracket" if is_trailing else f"see column {error.colno}"
+        raise ShardctlError(f"invalid JSON: {error.msg.lower()}", at=at, help=syntax_advice(text, advice)) from None
     except ValueError:
         raise ShardctlError("a number has too many digits", at=Origin(file)) from None
     if isinstance(document, Table):
@@ -159,9 +161,8 @@ def parse_yaml(text: str, file: str) -> Any:
         advice = (
             "indent with spaces, not tabs" if "\t" in "".join(line) else "check its indentation, quotes and brackets"
         )
-        raise ShardctlError(
-            f"invalid YAML: {error.problem}", at=Origin(file, mark.line + 1 if mark else None), help=advice
-        ) from None
+        at = Origin(file, mark.line + 1 if mark else None)
+        raise ShardctlError(f"invalid YAML: {error.problem}", at=at, help=syntax_advice(text, advice)) from None
     except (yaml.YAMLError, UnicodeError):
         raise ShardctlError(
             "the file holds control characters", at=Origin(file), help="save it as plain text"

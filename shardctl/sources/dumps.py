@@ -168,6 +168,9 @@ def read_stored(document: Table) -> Dump:
     kept = place(given, layout, mesh)
     overruled = [a for a in kept.values() if a.logical and layout.rules and a.spec != dump.arrays[a.path].spec]
     dump = dump._replace(arrays={**dump.arrays, **kept})
+    if len(mesh.sizes) > 1 and list(document) == sorted(document):
+        message = "something has sorted this dump's keys, so the order of its mesh axes may be lost"
+        dump = dump.noting(Note(message, at, "write the dump again, and keep JSON formatters off it"))
     if overruled:
         message = f"the stored spec of {plural(len(overruled), 'array')} is not what the dump's rules give, and is kept"
         dump = dump.noting(Note(message, overruled[0].origin, "to apply other rules, use --rules", "note"))

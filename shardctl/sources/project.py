@@ -13,7 +13,7 @@ from shardctl.core import limits
 from shardctl.core.errors import Origin, ShardctlError, redact
 from shardctl.core.topology import parse_topology
 from shardctl.sources import fields
-from shardctl.sources.reading import read_text
+from shardctl.sources.reading import read_text, syntax_advice
 from shardctl.sources.request import Request
 
 _TEXT_OPTIONS = ["mesh", "rules", "optimizer", "maxtext", "python", "mesh_selector"]
@@ -74,7 +74,8 @@ def _read(file: Path) -> Project | None:
         problem, _, place = str(error).partition(" (at ")
         line = re.match(r"line (\d+)", place)
         problem = "duplicate key" if "overwrite" in problem else problem.lower() if line else "the file is cut off"
-        raise ShardctlError(f"invalid TOML: {problem}", at=Origin(str(file), int(line[1]) if line else None)) from None
+        at = Origin(str(file), int(line[1]) if line else None)
+        raise ShardctlError(f"invalid TOML: {problem}", at=at, help=syntax_advice(text, "")) from None
     tool = document.get("tool")
     settings = tool.get("shardctl") if isinstance(tool, dict) else None
     if not isinstance(settings, dict):

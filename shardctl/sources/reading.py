@@ -98,3 +98,18 @@ def to_text(data: bytes, at: Origin) -> str:
         at = Origin(at.file, text.count("\n", 0, marker.start()) + 1)
         raise ShardctlError("the file has merge-conflict markers", at=at, help="resolve the conflict, or write it anew")
     return text
+
+
+_SLIPS = {
+    r"(?m)^```": "remove the ``` lines around it",
+    r"(?m)^[^#\n]*\u00a0": "replace the no-break space on line {} with a plain one",
+    r"(?m)^ *(//|/\*)": "remove the comment on line {}",
+}
+
+
+def syntax_advice(text: str, otherwise: str) -> str:
+    """For a file that does not parse: what pasting or typing usually does to one."""
+    for pattern, advice in _SLIPS.items():
+        if slip := re.search(pattern, text):
+            return advice.format(text.count("\n", 0, slip.end()) + 1)
+    return otherwise
