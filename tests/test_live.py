@@ -39,6 +39,20 @@ def test_linen_with_factored_moments_and_sharded_afresh():
     assert encode(shardctl.load("a.json", **elsewhere)) == encode(shardctl.load(**MODELS[0] | elsewhere))
 
 
+def test_lora_under_set_mesh_trains_only_what_its_optimizer_is_given():
+    source = f"""{HEAD}from flax import nnx
+def build(mesh):
+    with jax.set_mesh(mesh):
+        model = nnx.LoRALinear(64, 64, lora_rank=2, rngs=nnx.Rngs(0))
+        return model, nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.LoRAParam)
+"""
+    assert shardctl.load(write("lora.py", source) + ":build", **TARGET).parameters == 2 * 64 * 2
+
+
+def test_an_optimizer_that_takes_no_schedule():
+    assert any("/nu/" in path for path in shardctl.load(**EQUINOX, optimizer="optax:sm3").arrays)
+
+
 def test_nnx_with_its_optimizer():
     dump = shardctl.load(**NNX)
     assert splits(dump)["opt_state/0/nu/down/kernel"] == [("model",), ()]

@@ -120,6 +120,16 @@ def loss(w, x):
     return jnp.mean((x @ w) ** 2)
 
 
+def scattered_mean(gradient):
+    mine = lax.psum_scatter(gradient, "a", tiled=True) / 4
+    return lax.pmax(lax.all_gather(mine, "a", tiled=True), "a")
+
+
+def weighted_mean(gradient, x):
+    tokens = jnp.sum(x >= 0)
+    return lax.psum(gradient * tokens, "a") / lax.psum(tokens, "a")
+
+
 def mean_loss(w, x):
     return lax.pmean(loss(w, x), "a")
 
@@ -134,6 +144,11 @@ def mean_loss(w, x):
         (lambda w, x: lax.pmean(lax.pmean(jax.grad(loss)(w, x), "a"), "a"), False),
         (lambda w, x: lax.psum(lax.pmean(jax.grad(loss)(w, x), "a"), "a"), False),
         (lambda w, x: jax.grad(mean_loss)(w, x), True),
+        (lambda w, x: scattered_mean(jax.grad(loss)(w, x)), True),
+        (lambda w, x: scattered_mean(jax.grad(loss)(w, x)), False),
+        (lambda w, x: scattered_mean(jax.grad(mean_loss)(w, x)), True),
+        (lambda w, x: weighted_mean(jax.grad(loss)(w, x), x), True),
+        (lambda w, x: weighted_mean(jax.grad(loss)(w, x), x), False),
         (lambda w, x: lax.pmean(jax.grad(mean_loss)(w, x), "a"), True),
         (lambda w, x: lax.psum(jax.grad(mean_loss)(w, x), "a"), True),
         (lambda w, x: lax.pmean(jax.grad(jax.checkpoint(jax.jit(loss)))(w, x), "a"), True),
@@ -149,6 +164,15 @@ def test_a_double_sum_is_reported_exactly_when_the_gradient_is_wrong(gradient, c
     step = manual(gradient, (P(), P("a")), check=check)
     is_right = np.allclose(jax.jit(step)(W, X), jax.grad(loss)(W, X))
     assert faults(step, W, X) == (set() if is_right else {("summed twice", "a")})
+
+
+@pytest.mark.parametrize(
+    "after", [lambda g: lax.psum(g, "a"), lambda g: lax.psum(g, "a") / 4, lambda g: lax.pmean(g, "a")]
+)
+def test_without_the_check_a_gradient_through_a_sum_needs_a_mean(after):
+    step = manual(lambda w, x: after(jax.grad(mean_loss)(w, x)), (P(), P("a")), check=False)
+    is_right = np.allclose(jax.jit(step)(W, X), jax.grad(loss)(W, X))
+    assert faults(step, W, X) == (set() if is_right else {("inflated", "a")})
 
 
 @pytest.mark.parametrize("check", [True, False])

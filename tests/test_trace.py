@@ -56,6 +56,12 @@ def test_the_collectives_of_an_fsdp_step_are_those_worked_out_here():
     )
 
 
+def test_shardings_may_be_given_to_jit_alone():
+    jitted = "jax.jit(lambda w: 2 * w, in_shardings=NamedSharding(mesh, P('data')))"
+    result = trace(step(f"return {jitted}, (jax.ShapeDtypeStruct((64, 4), jnp.float32),)"), "-t", "8xH100")
+    assert result["inputs"]["w"]["shard_shape"] == result["outputs"]["out"]["shard_shape"] == [8, 4]
+
+
 def test_the_report(snapshot):
     body = (
         "def f(x):\n    y = jax.lax.psum(x, 'data')\n    return {'sum': y, 'peak': jnp.max(x)}\nreturn manual(f, mesh)"

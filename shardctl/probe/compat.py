@@ -68,6 +68,12 @@ def allow_variables_without_a_mesh() -> None:
             flax.config.update("flax_always_shard_variable", False)
 
 
+def allow_set_mesh_while_tracing() -> None:
+    """`jax.set_mesh` refuses to run under a trace, where only the abstract mesh matters."""
+    if hasattr(jax, "set_mesh"):
+        jax.set_mesh = mesh_in_force
+
+
 def variable_types() -> tuple[type, ...]:
     nnx = flax_module("nnx")
     # Once VariableState became an alias, looking it up began to warn.

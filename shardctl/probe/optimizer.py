@@ -14,7 +14,12 @@ def state(target: str, params: Any) -> list[dict[str, Any]]:
     optimizer = user.find(target)
     if not hasattr(optimizer, "init") and callable(optimizer):
         takes_rate = "learning_rate" in inspect.signature(optimizer).parameters
-        optimizer = optimizer(**{"learning_rate": lambda step: 1e-3} if takes_rate else {})
+        try:
+            optimizer = optimizer(**{"learning_rate": lambda step: 1e-3} if takes_rate else {})
+        except TypeError:
+            if not takes_rate:
+                raise
+            optimizer = optimizer(learning_rate=1e-3)  # a few, such as sm3, take no schedule
     if not hasattr(optimizer, "init"):
         raise user.Refusal(
             f"{target} is not an optax optimizer", "name a GradientTransformation, or a function that returns one"

@@ -88,6 +88,17 @@ def _parts(result: Any) -> dict[str, Any]:
     return parts
 
 
+def _frozen(result: Any) -> set[tuple[str, ...]]:
+    """What an nnx.Optimizer's `wrt` leaves out of its model, as in LoRA."""
+    if not (nnx := compat.flax_module("nnx")):
+        return set()
+    members = result if type(result) is tuple else list(_fields(result).values())
+    model, trainer = (next((m for m in members if isinstance(m, kind)), None) for kind in (nnx.Module, nnx.Optimizer))
+    if model is None or trainer is None:
+        return set()
+    return {("params", *leaf.path) for leaf in leaves(nnx.state(model, trainer.wrt, ...)[1])}
+
+
 def _has_collections(tree: Any) -> bool:
     return isinstance(tree, Mapping) and "params" in tree and not is_array(tree["params"])
 
@@ -119,8 +130,9 @@ def run(question: dict[str, Any]) -> dict[str, Any]:
     answer: dict[str, Any] = {"mesh": None, "arrays": []}
 
     def traced() -> list[Any]:
-        parts = _parts(_initialized(_call(target, question)))
-        found.extend(_flat(parts))
+        result = _initialized(_call(target, question))
+        parts, frozen = _parts(result), _frozen(result)
+        found.extend(leaf._replace(trainable=False) if leaf.path in frozen else leaf for leaf in _flat(parts))
         answer["rules"] = _rules(found)
         if question["optimizer"]:
             params = parts["params"]["params"] if _has_collections(parts["params"]) else parts["params"]
@@ -129,6 +141,7 @@ def run(question: dict[str, Any]) -> dict[str, Any]:
 
     target = user.find(question["target"])
     compat.allow_variables_without_a_mesh()
+    compat.allow_set_mesh_while_tracing()
     made = iter(shardings.of_outputs(jax.make_jaxpr(traced)()))
     if not found:
         raise user.Refusal(f"{question['target']} returned no arrays", "return a model, its variables or a train state")

@@ -37,6 +37,7 @@ class Place(NamedTuple):
     calls: tuple[int, ...] = ()  # one jaxpr can be called from several places
     sizes: Mapping[str, int] = {}  # of the manual axes that have more than one device
     backward: bool = False
+    transposed: bool = False  # the shard_map itself was differentiated, from outside
 
 
 def _inner_jaxprs(eqn: Any) -> list[Any]:
@@ -102,24 +103,46 @@ class Walk:
             return [each._replace(of_a_mean=each.of_a_mean | axes) for each in inputs]
         if name in _SUMS:
             return [self._sum(eqn, index, each, place, jaxpr) for index, each in enumerate(inputs)]
+        if name == "reduce_scatter":
+            inputs = [self._sum(eqn, index, each, place, jaxpr) for index, each in enumerate(inputs)]
         if name in _GATHERS | _SCATTERS:
             return [self._collective(eqn, each, place) for each in inputs or [Value()]]
-        return [self._operation(eqn, inputs, inner, inside)] * len(eqn.outvars)
+        return [self._operation(eqn, inputs, inner, inside, jaxpr)] * len(eqn.outvars)
 
-    def _operation(self, eqn: Any, inputs: list[Value], inner: list[Any], place: Place) -> Value:
+    def _operation(self, eqn: Any, inputs: list[Value], inner: list[Any], place: Place, jaxpr: Any) -> Value:
         result = join(inputs)
-        nested = join(out for jaxpr in inner for out in self.walk(jaxpr, [result] * len(jaxpr.invars), place))
+        nested = join(out for each in inner for out in self.walk(each, [result] * len(each.invars), place))
         result = join([result, nested])
         if (place.sizes and eqn.primitive not in _pure_primitives()) or eqn.primitive.name == "xla_pmap":
             return self._blame(result, Fault("no rule", "", eqn))
+        if eqn.primitive.name in ("mul", "div") and not place.backward:
+            result = self._scaled(eqn, inputs, result, place, jaxpr)
         if result.summed:
-            # A norm of summed gradients is no longer the gradient.
+            # A norm of summed gradients is not a gradient.
             sizes = [
                 [math.prod(getattr(atom.aval, "shape", ())) for atom in atoms] for atoms in (eqn.invars, eqn.outvars)
             ]
             if not place.backward and (eqn.primitive.name == "dot_general" or max(sizes[1], default=0) < max(sizes[0])):
                 return result._replace(summed={})
         return result
+
+    def _scaled(self, eqn: Any, inputs: list[Value], result: Value, place: Place, jaxpr: Any) -> Value:
+        """A gradient times a number: one that undoes a sum, or each device's own weight for it."""
+        for gradient, weight, atom in zip(inputs, inputs[::-1], eqn.invars[::-1], strict=True):
+            for axis, cause in weight.varies.items() if not atom.aval.shape else ():
+                if gradient.summed.get(axis) == "autodiff" and cause.kind == "input" and self._settled:
+                    result = self._blame(
+                        result, Fault("summed twice", axis, eqn, Cause("weight", None, "autodiff"), True)
+                    )
+        if not any(self.faults[number].kind == "inflated" for number in result.faults):
+            return result
+        everything = [list(place.sizes), *([axis] for axis in place.sizes)]
+        undone = (axes for axes in everything if _divides(eqn, math.prod(place.sizes[axis] for axis in axes), jaxpr))
+        return self._deflated(result, [axis for axes in undone for axis in axes])
+
+    def _deflated(self, value: Value, axes: Sequence[str]) -> Value:
+        undone = {n for n in value.faults if self.faults[n].kind == "inflated" and self.faults[n].axis in axes}
+        return value._replace(faults=value.faults - undone)
 
     def _axes(self, eqn: Any, place: Place) -> list[str]:
         names = eqn.params.get("axes", eqn.params.get("axis_name", ()))
@@ -148,6 +171,10 @@ class Walk:
                 summed[axis] = (
                     "user" if not by_autodiff else "autodiff of a mean" if axis in value.of_a_mean else "autodiff"
                 )
+            elif place.backward and eqn.primitive.name in ("psum", "psum2"):
+                # Without the check, the transpose of a psum is a psum, which multiplies equal cotangents.
+                if self._settled and key not in self._real_sums and not place.transposed:
+                    value = self._blame(value, Fault("inflated", axis, eqn, None, True))
             elif axis in value.summed and self._settled and key not in self._real_sums and not place.backward:
                 # A mean of equal values changes nothing, so it is wrong only where it was meant to undo a sum.
                 is_mean = _is_mean(eqn, index, math.prod(place.sizes[each] for each in axes), jaxpr)
@@ -155,6 +182,8 @@ class Walk:
                     cause = Cause("mean" if is_mean else "sum", None, value.summed[axis])
                     value = self._blame(value, Fault("summed twice", axis, eqn, cause, value.gradient))
                     summed[axis] = "user"
+        if not place.backward and _called_in(eqn, "pmean"):
+            value = self._deflated(value, axes)
         return value.alike_over(axes)._replace(summed=summed)
 
     def _shard_map(self, eqn: Any, inputs: list[Value], place: Place) -> list[Value]:
@@ -165,7 +194,9 @@ class Walk:
             each._replace(summed={}, made_by=None).varying(axes & own.keys(), Cause("input", eqn, each.name))
             for each, axes in zip(inputs, splitting, strict=True)
         ]
-        results = self.walk(eqn.params["jaxpr"], seeds, place._replace(sizes={**place.sizes, **own}))
+        results = self.walk(
+            eqn.params["jaxpr"], seeds, place._replace(sizes={**place.sizes, **own}, transposed=place.backward)
+        )
         for index, (value, axes) in enumerate(zip(results, declared, strict=True)):
             for axis in sorted((value.varies.keys() & own.keys()) - axes):
                 cause = value.varies[axis]
@@ -211,14 +242,19 @@ class Walk:
         return self._fixed_point(start, lambda carry: self.walk(eqn.params["jaxpr"], before + carry + after, place))
 
 
+def _divides(eqn: Any, count: int, jaxpr: Any) -> bool:
+    """Whether this is a division by that number, which may first have been marked as varying."""
+    if (factor := {"div": count, "mul": 1 / count}.get(eqn.primitive.name)) is None:
+        return False
+    scalars = [atom for atom in eqn.invars if not atom.aval.shape]
+    marks = (each for each in jaxpr.eqns if each.primitive.name in _RETYPES) if scalars else ()
+    scalars += [mark.invars[0] for mark in marks if any(mark.outvars[0] is atom for atom in eqn.invars)]
+    return [complex(atom.val) for atom in scalars if compat.is_literal(atom)] == [factor]
+
+
 def _is_mean(eqn: Any, index: int, count: int, jaxpr: Any) -> bool:
     """Whether a psum is a pmean, or is only ever divided by the number of devices."""
-
-    def divides(user: Any) -> bool:
-        factors = [float(atom.val) for atom in user.invars if compat.is_literal(atom) and not atom.aval.shape]
-        return factors == [{"div": count, "mul": 1 / count}.get(user.primitive.name)]
-
     if _called_in(eqn, "pmean"):
         return True
     users = [other for other in jaxpr.eqns if any(atom is eqn.outvars[index] for atom in other.invars)]
-    return bool(users) and all(map(divides, users))
+    return bool(users) and all(_divides(user, count, jaxpr) for user in users)

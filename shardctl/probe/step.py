@@ -84,10 +84,8 @@ def _analyse(question: Json, mesh: Any, backend: str, afresh: bool) -> Json:
     step, arguments, closed, shapes = _trace(question, mesh, afresh)
     names = _argument_names(step, len(arguments))
     given = [([names[int(path[0])], *path[1:]], leaf) for path, leaf in _named_leaves(tuple(arguments))]
-    inputs = [
-        _describe(path, aval, getattr(leaf, "sharding", None))
-        for (path, leaf), aval in zip(given, closed.in_avals, strict=True)
-    ]
+    placed = _input_shardings(closed.jaxpr, [leaf for _, leaf in given])
+    inputs = [_describe(path, aval, each) for (path, _), aval, each in zip(given, closed.in_avals, placed, strict=True)]
     walk = Walk()
     results = walk.outputs(closed.jaxpr, [entry["path"] for entry in inputs])
     answer = {
@@ -99,24 +97,31 @@ def _analyse(question: Json, mesh: Any, backend: str, afresh: bool) -> Json:
     if backend != "none":
         jitted = step if hasattr(step, "lower") else jax.jit(step, keep_unused=True)
         with compat.mesh_in_force(mesh):
-            lowered = jitted.lower(*_on_the_mesh(arguments, mesh))
+            lowered = jitted.lower(*_on_the_mesh(arguments, placed, mesh))
         answer["donates"] = any(info.donated for info in jax.tree_util.tree_leaves(lowered.args_info))
         answer["compiled"] = compiler.compile_step(lowered, backend, question["scratch"])
     return answer
 
 
-def _on_the_mesh(arguments: Any, mesh: Any) -> Any:
+def _input_shardings(jaxpr: Any, leaves: list[Any]) -> list[Any]:
+    """Each argument's own, or else the one that the step's `jax.jit` gives it."""
+    of_jit = {
+        id(variable): shardings.named(sharding)
+        for eqn in jaxpr.eqns
+        for variable, sharding in zip(eqn.invars, eqn.params.get("in_shardings", ()), strict=False)
+    }
+    own = (shardings.named(getattr(leaf, "sharding", None)) for leaf in leaves)
+    return [sharding or of_jit.get(id(variable)) for sharding, variable in zip(own, jaxpr.invars, strict=True)]
+
+
+def _on_the_mesh(arguments: Any, placed: list[Any], mesh: Any) -> Any:
     """Arrays become shapes. One with no sharding is replicated, so that the compiler sees the whole mesh."""
-
-    def placed(leaf: Any) -> Any:
-        if not hasattr(leaf, "shape"):
-            return leaf
-        sharding = shardings.named(getattr(leaf, "sharding", None)) or jax.sharding.NamedSharding(
-            mesh, jax.sharding.PartitionSpec()
-        )
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
-
-    return jax.tree_util.tree_map(placed, tuple(arguments))
+    leaves, structure = jax.tree_util.tree_flatten(tuple(arguments))
+    whole = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    return structure.unflatten(
+        jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding or whole) if hasattr(leaf, "shape") else leaf
+        for leaf, sharding in zip(leaves, placed, strict=True)
+    )
 
 
 def run(question: Json) -> Json:

@@ -101,9 +101,12 @@ def table(rows: Sequence[Row], columns: int, as_tree: bool = True, noun: str = "
         )
 
     title = line("  ", first)
-    yield ending(
-        line(padded(title, names + 2), second) if beside else line(title, dim(", then "), second), figures
-    ) or line("  ", first, "  ", table_row(figures, [width(each) for each in figures], "<<<<"))
+    both = line(padded(title, names + 2), second) if beside else line(title, dim(", then "), second)
+    yield (
+        ending(both, figures)
+        or ending(title, figures)
+        or line("  ", first, "  ", table_row(figures, [width(each) for each in figures], "<<<<"))
+    )
     for depth, name, row in nodes:
         margin = _margin(depth, row)
         if row is None:

@@ -56,17 +56,37 @@ def double_sum(answer: Json, fault: Json, mesh: Mesh) -> Finding:
     From JAX 0.6.1, with `check_vma` on, autodiff itself sums the gradient of a replicated parameter. A `pmean` after
     it then does nothing, and a `psum` multiplies. For a value that is no gradient this is a warning. A repeated
     `pmean` is harmless, and is not reported.
+
+    With the check off, a gradient taken through a `psum` or `pmean` is summed again on the way back. That is a warning
+    unless a `pmean` or a division by the axis's size follows.
     """
+    if fault["kind"] == "inflated":
+        return _inflated(answer, fault, mesh)
     axis, (kind, by) = fault["axis"], (fault["cause"]["kind"], fault["cause"]["name"])
     what = "the gradient" if fault["gradient"] else "the value"
     first = "an earlier psum or pmean" if by == "user" else "autodiff"
-    effect = "this pmean changes nothing" if kind == "mean" else "this psum multiplies it"
-    message = f"{what} is {mesh.sizes[axis]} times too large: {first} has already summed it over {axis}, so {effect}"
+    effect = {"mean": "this pmean changes nothing", "weight": "these weights change nothing"}.get(
+        kind, "this psum multiplies it"
+    )
     advice = "remove this psum"
-    if by == "autodiff":
+    if kind == "weight":
+        advice = "weight the loss in place of the gradient, and differentiate its psum"
+    elif fault["operation"] == "reduce_scatter":
+        effect, advice = "this psum_scatter adds equal values", f"pass {answer['check']}=False to shard_map"
+        advice = advice if by == "autodiff" else f"divide its result by {mesh.sizes[axis]}"
+    elif by == "autodiff":
         advice = f"remove this p{kind}, and differentiate jax.lax.p{kind}(loss, {axis!r}) instead"
         advice += f"; or keep it, and pass {answer['check']}=False to shard_map"
+    message = f"{what} is {mesh.sizes[axis]} times too large: {first} has already summed it over {axis}, so {effect}"
     return _about(answer, fault, message, advice)._replace(severity="error" if fault["gradient"] else "warning")
+
+
+def _inflated(answer: Json, fault: Json, mesh: Mesh) -> Finding:
+    axis, count = fault["axis"], mesh.sizes[fault["axis"]]
+    message = f"the gradient is {count} times too large, unless the loss was divided by {count} for it"
+    message += f": autodiff turns this sum over {axis} into another, of equal values"
+    advice = f"divide these gradients by {count}, or take jax.grad outside shard_map"
+    return _about(answer, fault, message, advice)._replace(severity="warning")
 
 
 @described("jax-limitation", "error")
@@ -108,6 +128,7 @@ def not_analysed(answer: Json, fault: Json, mesh: Mesh) -> Finding:
 _BY_KIND: dict[str, Callable[[Json, Json, Mesh], Finding]] = {
     "differs": not_replicated,
     "summed twice": double_sum,
+    "inflated": double_sum,
     "no rule": not_analysed,
 }
 
@@ -116,6 +137,7 @@ def of_replication(answer: Json, mesh: Mesh) -> Iterator[Finding]:
     faults = [fault for fault in answer["faults"] if fault["kind"] in _BY_KIND]
     if answer["refused"] and answer["sums_gradients"]:  # as written, autodiff would have summed these
         faults = [f for f in faults if not (f["kind"] == "differs" and f["gradient"] and f["cause"]["kind"] == "input")]
+        faults = [f for f in faults if f["kind"] != "inflated"]
     found = (_BY_KIND[fault["kind"]](answer, fault, mesh) for fault in faults)
     for _, alike in by_cause(((each.code, each.message, each.origins), each) for each in found):
         yield alike[0]._replace(paths=tuple(dict.fromkeys(path for each in alike for path in each.paths)))

@@ -92,12 +92,21 @@ def type_bytes(type: str) -> int:
 
 
 def output_shardings(text: str) -> list[str]:
-    """Of the program as it is just before it is partitioned."""
-    root = re.search(r"^\s+ROOT .*", text[text.rfind("\nENTRY ") :], re.MULTILINE)
-    if not root or (start := root[0].find(" sharding={")) < 0:
+    """Of the program as it is just before it is partitioned. A tuple may leave them to its operands."""
+    entry = text[text.rfind("\nENTRY ") :].splitlines()
+    matches = [match for match in map(_INSTRUCTION.match, entry) if match]
+    if (root := next((match for match in matches if match[1]), None)) is None:
         return []
-    inside = braced(root[0], start + len(" sharding="))
-    return [item[1:-1] for item in split(inside)] if inside.startswith("{") else [inside]
+    if inside := _sharding(root[5]):
+        return [item[1:-1] for item in split(inside)] if inside.startswith("{") else [inside]
+    defined = {match[2]: match[5] for match in matches}
+    operands = re.findall(r"%([\w.-]+)", root[5].partition(")")[0]) if root[4] == "tuple" else []
+    return [_sharding(defined.get(name, "")) for name in operands]
+
+
+def _sharding(attributes: str) -> str:
+    start = attributes.find(" sharding={")
+    return braced(attributes, start + len(" sharding=")) if start >= 0 else ""
 
 
 def peak_bytes(report: str, backend: str) -> int | None:
