@@ -242,14 +242,20 @@ class Walk:
         return self._fixed_point(start, lambda carry: self.walk(eqn.params["jaxpr"], before + carry + after, place))
 
 
+def _constant(atom: Any, jaxpr: Any) -> complex | None:
+    """A literal number, even after it has been cast or marked as varying."""
+    if atom.aval.shape:
+        return None
+    if compat.is_literal(atom):
+        return complex(atom.val)
+    casts = (each for each in jaxpr.eqns if each.primitive.name in (*_RETYPES, "convert_element_type"))
+    return next((_constant(cast.invars[0], jaxpr) for cast in casts if cast.outvars[0] is atom), None)
+
+
 def _divides(eqn: Any, count: int, jaxpr: Any) -> bool:
-    """Whether this is a division by that number, which may first have been marked as varying."""
-    if (factor := {"div": count, "mul": 1 / count}.get(eqn.primitive.name)) is None:
-        return False
-    scalars = [atom for atom in eqn.invars if not atom.aval.shape]
-    marks = (each for each in jaxpr.eqns if each.primitive.name in _RETYPES) if scalars else ()
-    scalars += [mark.invars[0] for mark in marks if any(mark.outvars[0] is atom for atom in eqn.invars)]
-    return [complex(atom.val) for atom in scalars if compat.is_literal(atom)] == [factor]
+    if eqn.primitive.name == "div":
+        return _constant(eqn.invars[1], jaxpr) == count
+    return eqn.primitive.name == "mul" and any(_constant(atom, jaxpr) == 1 / count for atom in eqn.invars)
 
 
 def _is_mean(eqn: Any, index: int, count: int, jaxpr: Any) -> bool:

@@ -97,8 +97,8 @@ def _parse_json(text: str, file: str) -> Any:
         at = Origin(file, error.lineno)
         if text.count("{") > text.count("}"):
             raise ShardctlError("the JSON is cut off", at=at, help="write or download the file again") from None
-        is_trailing = (text[: error.pos].rstrip() + text[error.pos : error.pos + 1]).endswith((",}", ",]"))
-        advice = "remove the comma before this bracket" if is_trailing else f"see column {error.colno}"
+        is_trailing = re.match(r",\s*[}\]]", text[text.rfind(",", 0, error.pos + 1) :])
+        advice = "remove the comma before the closing bracket" if is_trailing else f"see column {error.colno}"
         raise ShardctlError(f"invalid JSON: {error.msg.lower()}", at=at, help=syntax_advice(text, advice)) from None
     except ValueError:
         raise ShardctlError("a number has too many digits", at=Origin(file)) from None
