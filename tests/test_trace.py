@@ -154,6 +154,22 @@ def test_on_every_jax(version):
 
 
 @pytest.mark.frameworks
+def test_transfers_between_tpu_slices():
+    body = """\
+def f(x):
+    return jax.lax.psum(x, "a"), jax.lax.ppermute(x[:, :128], "b", [(0, 1), (1, 0)]), jax.lax.psum(x[:, :512], "c")
+spec = P(("a", "b", "c"))
+x = array(mesh, (256, 1024), *spec)
+return jax.shard_map(f, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False), (x,)"""
+    result = trace(step(body), "-t", "4xv5e-4", "--mesh", "a=2,b=2,c=4", "--python", environment("jax-newest"))
+    assert [(each["kind"], each["axes"], each["crosses_slices"], each["bytes"]) for each in result["collectives"]] == [
+        ("all-reduce", ["a"], True, 16 * 1024 * 4),
+        ("all-reduce", ["c"], False, 16 * 512 * 4),
+        ("collective-permute", ["b"], True, 16 * 128 * 4),
+    ]
+
+
+@pytest.mark.frameworks
 @pytest.mark.parametrize("topology", ["v5e-8", "v4-16", "v5p-16", "v6e-8", "tpu7x-8", "2xv5e-4"])
 def test_the_real_tpu_compiler(topology):
     result = trace(*FSDP, "-t", topology, "--python", environment("jax-newest"))

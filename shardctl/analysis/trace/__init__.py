@@ -80,7 +80,7 @@ def trace(request: Request, compile: bool) -> Trace:
         dump,
         [array.path for array in inputs],
         sorted(findings, key=lambda finding: finding.severity),
-        collectives.per_step(program, mesh) if program else None,
+        collectives.per_step(program, mesh, answer["backend"]) if program else None,
         peak,
         answer.get("donates", False),
         resharded,

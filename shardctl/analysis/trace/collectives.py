@@ -13,6 +13,7 @@ from shardctl.core.rules import Axes
 
 _KINDS = {"all-gather", "all-reduce", "reduce-scatter", "all-to-all", "ragged-all-to-all"}
 _KINDS |= {"collective-permute", "collective-broadcast"}
+_GROUPS = r"((?:replica_groups|source_target_pairs)=.*?)(?:, (?!device_ids)\w+=|$)"
 _CALLED = re.compile(r"\b(?:calls|body|condition|to_apply|true_computation|false_computation)=%?([\w.<>-]+)")
 
 
@@ -51,9 +52,15 @@ def _trips(program: Program, loop: Instruction) -> int | None:
     return int(bounds[0]) if is_counted and bounds[0] else None
 
 
+def _between_slices(instruction: Instruction) -> str | None:
+    """A TPU program is one slice's, and what crosses slices is a send and a recv. This is the kind of such a recv."""
+    kind = instruction.attribute(r'_xla_megascale_transfer_type="(\w+)"') if instruction.opcode == "recv" else None
+    return kind and kind.replace("ONE_TO_ONE", "collective-permute").replace("_", "-").lower()
+
+
 def _sites(program: Program, name: str, callers: tuple[Instruction, ...], trips: int, exact: bool) -> Iterator[_Site]:
     for instruction in program.computations.get(name, ()):
-        if instruction.opcode.removesuffix("-start") in _KINDS:
+        if instruction.opcode.removesuffix("-start") in _KINDS or _between_slices(instruction):
             yield _Site(instruction, callers, trips, exact)
         elif not instruction.opcode.endswith(("-done", "-update")):
             branches = instruction.attribute(r"branch_computations=\{([^}]*)") or ""
@@ -67,6 +74,8 @@ def _sites(program: Program, name: str, callers: tuple[Instruction, ...], trips:
 
 def _result(site: _Site) -> tuple[str, int]:
     kind, type = site.instruction.opcode.removesuffix("-start"), site.instruction.type
+    if transfer := _between_slices(site.instruction):
+        return transfer, hlo.type_bytes(hlo.split(type[1:-1])[0])
     caller = site.callers[-1] if site.callers else None
     if kind == "all-reduce" and caller and caller.attribute(r"calls=%?(all-reduce-scatter)"):  # the TPU's spelling
         return "reduce-scatter", hlo.type_bytes(caller.type)
@@ -81,7 +90,7 @@ def _place(program: Program, site: _Site) -> Origin | None:
     return Origin.of_code(*place) if place else None
 
 
-def per_step(program: Program, mesh: Mesh) -> list[Collective]:
+def per_step(program: Program, mesh: Mesh, backend: str) -> list[Collective]:
     """One entry per kind, axes and source line, the largest first."""
     sites: dict[object, _Site] = {}
     for number, site in enumerate(_sites(program, program.entry, (), 1, True)):
@@ -90,14 +99,18 @@ def per_step(program: Program, mesh: Mesh) -> list[Collective]:
         key = (chain, site.instruction.attribute(r"channel_id=(\d+)")) if chain else number
         if key not in sites or site.trips < sites[key].trips:
             sites[key] = site
-    between = cache(lambda groups: devices.axes_between(devices.groups(groups, mesh), mesh))
+    own = Mesh({axis: mesh.ici(axis) for axis in mesh.sizes}) if backend == "tpu" else mesh
+    between = cache(lambda groups: devices.axes_between(devices.groups(groups, own), own))
     totals: dict[tuple[str, Axes, bool, Origin | None, bool], tuple[int, int]] = {}
     for site in sites.values():
-        (kind, count), groups = (
-            _result(site),
-            site.instruction.attribute(r"((?:replica_groups|source_target_pairs)=.*?)(?:, (?!device_ids)\w+=|$)"),
-        )
-        axes, crosses = between(groups or "")
+        kind, count = _result(site)
+        if _between_slices(site.instruction):
+            axes, crosses = (
+                devices.axes_across(site.instruction.attribute(r"_xla_megascale_target=(\S+)") or "", mesh),
+                True,
+            )
+        else:
+            axes, crosses = between(site.instruction.attribute(_GROUPS) or "")
         if axes:
             group = kind, axes, crosses, _place(program, site), site.exact
             calls, total = totals.get(group, (0, 0))

@@ -78,6 +78,16 @@ def axes_between(groups: Iterable[Sequence[int]], mesh: Mesh) -> tuple[Axes, boo
     return tuple(axis for axis in names if axis in differing), crosses
 
 
+def axes_across(target: str, mesh: Mesh) -> Axes:
+    """The axes of a transfer between TPU slices. Its target is groups of devices, or else whole slices in one group."""
+    slices = Mesh({axis: mesh.dcn(axis) for axis in mesh.sizes})
+    if not target.startswith("{{"):
+        numbers = _integers(target.partition("x")[0])
+        return axes_between([[number - 1 for number in numbers]], slices)[0] or tuple(slices.active)
+    listed = re.findall(r"\{([\d,>-]+)\}", target)  # 200003 is device 3 of the second slice
+    return axes_between(([device // 100_000 - 1 for device in _integers(group)] for group in listed), slices)[0]
+
+
 def spec_of(sharding: str, mesh: Mesh) -> Spec | None:
     """None where the tiling is not one of whole mesh axes."""
     if sharding.startswith("mesh[") and (
