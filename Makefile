@@ -95,12 +95,13 @@ $(READY): pyproject.toml
 	touch $@
 
 # One environment per framework and per JAX: its Python, then its packages.
-ENV_maxtext := 3.12 --resolution=lowest-direct 'maxtext[tpu]==0.2.7' typeguard==2.13.3
+ENV_maxtext := 3.12 --resolution=lowest-direct 'maxtext[tpu]==0.2.7' typeguard==2.13.3 jax==0.12.1 jaxlib==0.12.1 libtpu==0.0.55
 ENV_maxtext-gpu := $(ENV_maxtext) 'jax[cuda13-local]==0.12.1' 'nvidia-cuda-nvcc>=13.0.88'
 ENV_axlearn := 3.11 axlearn==0.0.1.post20240213000026 'setuptools<81' sentencepiece==0.1.99 'scipy<1.13'
 ENV_transformers := 3.11 transformers==5.27.1 torch
 ENV_gpu := 3.12 'jax[cuda13-local]' nvidia-cuda-nvcc
-ENV_jax-newest := 3.12 'jax[tpu]' flax optax equinox
+# Flax 0.12.12 cannot be imported under JAX 0.12.2, so only ENV_gpu has the very newest.
+ENV_jax-newest := 3.12 'jax[tpu]<0.12.2' flax optax equinox
 ENV_jax-0.4.33 := 3.10 jax==0.4.33 jaxlib==0.4.33 flax==0.10.4 optax==0.2.5 equinox
 ENV_jax-0.4.38 := 3.10 jax==0.4.38 jaxlib==0.4.38 flax==0.10.4 optax==0.2.5 equinox
 ENV_jax-0.5.3 := 3.11 jax==0.5.3 jaxlib==0.5.3 flax==0.10.6 optax==0.2.9 equinox
