@@ -1,6 +1,6 @@
 """The model and learner state of an AXLearn trainer config.
 
-The trainer itself is never made, since it opens the data.
+The trainer itself is not made, since it opens the data.
 """
 
 import importlib
@@ -20,6 +20,12 @@ _FILL = -1  # the size of the axis that takes the remaining devices
 
 @AXLEARN.handler
 def run(question: AXLearnQuestion, scratch: str) -> AXLearnAnswer:
+    _config, answer = selected(question)
+    return answer
+
+
+def selected(question: AXLearnQuestion) -> tuple[Any, AXLearnAnswer]:
+    """The trainer config once its mesh rule has been applied, and its state."""
     config = _trainer_config(question["module"], question["config"])
     patterns = [pattern for pattern, _mesh_rule in config.mesh_rules or ()]
     selector, matched = _select(question["selectors"], patterns)
@@ -28,7 +34,7 @@ def run(question: AXLearnQuestion, scratch: str) -> AXLearnAnswer:
 
     trainer.select_mesh_config(config, mesh_selector=selector)
     arrays = _arrays(config, selector)
-    return AXLearnAnswer(
+    return config, AXLearnAnswer(
         selector=selector, patterns=patterns, matched=matched, mesh=_mesh(config), arrays=arrays
     )
 

@@ -4,7 +4,6 @@ They are those of the real TPU or GPU compiler if it is installed, and else the 
 """
 
 import importlib.util
-import math
 import pkgutil
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ import jax
 import numpy as np
 
 from . import compat
-from .protocol import Backend, Hardware, Sizes
+from .protocol import Backend, Compiling, Hardware, Sizes
 
 _LONGEST_REASON = 200
 
@@ -21,6 +20,7 @@ class Target(NamedTuple):
     mesh: Any
     backend: Backend | None  # None to compile nothing
     fallback_reason: str = ""  # why the backend is not the real one
+    lacks_compiler: bool = False
 
 
 class _Gpu(NamedTuple):
@@ -73,31 +73,43 @@ gpu_device_info {{
 """
 
 
-def choose(sizes: Sizes, hardware: Hardware | None, most_cpu_devices: int) -> Target:
-    if hardware is None:
-        return Target(compat.make_mesh(sizes), backend=None)
-
-    reason = _obstacle(hardware)
+def choose(sizes: Sizes, compiling: Compiling) -> Target:
+    hardware = compiling["hardware"]
+    reason = obstacle(hardware)
     if not reason:
         try:
-            return Target(_real_mesh(sizes, hardware), backend=hardware["platform"])
+            return Target(real_mesh(sizes, hardware), backend=hardware["platform"])
         except Exception as error:
-            complaint = str(error).splitlines()[0][:_LONGEST_REASON]
-            reason = f"the installed compiler refuses this topology: {complaint}"
-
-    mesh = compat.make_mesh(sizes)
-    if math.prod(sizes.values()) > most_cpu_devices:
-        reason += f", and the CPU compiler takes at most {most_cpu_devices} devices"
-        return Target(mesh, backend=None, fallback_reason=reason)
-    return Target(mesh, backend="cpu", fallback_reason=reason)
+            reason = complaint_about_the_topology(error)
+    return on_the_cpu(compat.make_mesh(sizes), reason, compiling)
 
 
-def _obstacle(hardware: Hardware) -> str:
+def complaint_about_the_topology(error: Exception) -> str:
+    complaint = str(error).partition("\n")[0][:_LONGEST_REASON]
+    return f"the installed compiler refuses this topology: {complaint}"
+
+
+def on_the_cpu(mesh: Any, reason: str, compiling: Compiling) -> Target:
+    hardware = compiling["hardware"]
+    lacks_compiler = not has_compiler(hardware)
+    most = compiling["most_cpu_devices"]
+    if hardware["slice_devices"] * hardware["slices"] > most:
+        reason += f", and the CPU compiler takes at most {most} devices"
+        return Target(mesh, None, reason, lacks_compiler)
+    return Target(mesh, "cpu", reason, lacks_compiler)
+
+
+def has_compiler(hardware: Hardware) -> bool:
+    if hardware["platform"] == "tpu":
+        return importlib.util.find_spec("libtpu") is not None
+    return _has_cuda_plugin()
+
+
+def obstacle(hardware: Hardware) -> str:
     """Why the real compiler cannot even be tried, or ""."""
-    if hardware["platform"] == "tpu" and not importlib.util.find_spec("libtpu"):
-        return "libtpu is not installed; the tpu extra has it"
-    if hardware["platform"] == "gpu" and not _has_cuda_plugin():
-        return "JAX's CUDA plugin is not installed; the gpu extra has it"
+    if not has_compiler(hardware):
+        compiler = "libtpu" if hardware["platform"] == "tpu" else "JAX's CUDA plugin"
+        return f"{compiler} is not installed"
     if not hardware["shape"] and hardware["chip"] not in _GPUS:
         return f"shardctl cannot describe a {hardware['chip']} to the compiler"
     return ""
@@ -111,18 +123,33 @@ def _has_cuda_plugin() -> bool:
     return any("cuda" in plugin.name for plugin in plugins)
 
 
-def _real_mesh(sizes: Sizes, hardware: Hardware) -> Any:
+def real_mesh(sizes: Sizes, hardware: Hardware) -> Any:
+    from jax.experimental import mesh_utils
+
+    found = devices(hardware)
+    ici = hardware["ici"]
+    dcn = hardware["dcn"]
+    if hardware["platform"] == "gpu":
+        grid = np.array(found).reshape(np.multiply(ici, dcn))
+    elif hardware["slices"] > 1:
+        grid = mesh_utils.create_hybrid_device_mesh(ici, dcn, found, allow_split_physical_axes=True)
+    else:
+        grid = mesh_utils.create_device_mesh(ici, found, allow_split_physical_axes=True)
+    return jax.sharding.Mesh(grid, tuple(sizes))
+
+
+def devices(hardware: Hardware) -> list[Any]:
+    """Those of the real compiler, on which nothing can run."""
     if hardware["platform"] == "tpu":
-        return jax.sharding.Mesh(_tpu_devices(hardware), tuple(sizes))
-    return jax.sharding.Mesh(_gpu_devices(hardware), tuple(sizes))
+        return _tpu_devices(hardware)
+    return _gpu_devices(hardware)
 
 
-def _tpu_devices(hardware: Hardware) -> Any:
-    from jax.experimental import mesh_utils, topologies
+def _tpu_devices(hardware: Hardware) -> list[Any]:
+    from jax.experimental import topologies
 
-    is_multislice = hardware["slices"] > 1
     options: dict[str, object] = {}
-    if is_multislice:
+    if hardware["slices"] > 1:
         options["num_slices"] = hardware["slices"]
     if hardware["chip"] == "v4":  # a chip's two cores are one device, as on the real machine
         options["chip_config_name"] = "megacore"
@@ -131,16 +158,10 @@ def _tpu_devices(hardware: Hardware) -> Any:
 
     shape = "x".join(str(side) for side in hardware["shape"])
     topology = topologies.get_topology_desc(f"{hardware['chip']}:{shape}", "tpu", **options)
-    if is_multislice:
-        return mesh_utils.create_hybrid_device_mesh(
-            hardware["ici"], hardware["dcn"], topology.devices, allow_split_physical_axes=True
-        )
-    return mesh_utils.create_device_mesh(
-        hardware["ici"], topology.devices, allow_split_physical_axes=True
-    )
+    return list(topology.devices)
 
 
-def _gpu_devices(hardware: Hardware) -> Any:
+def _gpu_devices(hardware: Hardware) -> list[Any]:
     from jax.experimental import topologies
 
     gpu = _GPUS[hardware["chip"]]
@@ -153,9 +174,8 @@ def _gpu_devices(hardware: Hardware) -> Any:
         shared_memory_per_core=gpu.shared_memory_per_block + _RESERVED_SHARED_MEMORY,
     )
     hosts = hardware["slices"]
-    gpus_per_host = math.prod(hardware["ici"])
+    gpus_per_host = hardware["slice_devices"]
     topology = topologies.get_topology_desc(
         hardware["chip"], "cuda", target_config=config, topology=f"1x{hosts}x{gpus_per_host}"
     )
-    shape = np.multiply(hardware["ici"], hardware["dcn"])
-    return np.array(topology.devices).reshape(shape)
+    return list(topology.devices)

@@ -61,10 +61,14 @@ def make_mesh(sizes: Mapping[str, int], explicit: bool = False) -> Any:
     """
     shape = tuple(sizes.values())
     devices: Any = np.resize(np.array(jax.devices()), math.prod(shape)).reshape(shape)
+    return mesh_of(devices, sizes, explicit)
+
+
+def mesh_of(devices: Any, axes: Iterable[str], explicit: bool = False) -> Any:
     if not explicit:
-        return jax.sharding.Mesh(devices, tuple(sizes))
-    axis_types = (jax.sharding.AxisType.Explicit,) * len(shape)
-    return jax.sharding.Mesh(devices, tuple(sizes), axis_types=axis_types)
+        return jax.sharding.Mesh(devices, tuple(axes))
+    axis_types = (jax.sharding.AxisType.Explicit,) * devices.ndim
+    return jax.sharding.Mesh(devices, tuple(axes), axis_types=axis_types)
 
 
 def mesh_in_force(mesh: Any) -> Any:

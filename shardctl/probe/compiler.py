@@ -2,11 +2,13 @@
 
 import glob
 import os
+import re
 import threading
 import time
 from typing import Any
 
-from .protocol import Backend, Compilation
+from . import progress
+from .protocol import COMPILER_LOG, Backend, Compilation, Compiling
 
 # The names of the files that XLA dumps.
 _PROGRAM: dict[Backend, str] = {
@@ -17,25 +19,32 @@ _PROGRAM: dict[Backend, str] = {
 }
 _UNPARTITIONED_PROGRAM = "*before_optimizations.txt"
 _MEMORY = "*memory-usage-report.txt"
+_BUFFERS = "*buffer-assignment.txt"
+_LIFETIMES = "*live-range.txt"
 _SHARDINGS = "*before_*spmd-partitioning.txt"
 
 _STDERR = 2
 _POLL_SECONDS = 0.05
 _REST_SECONDS = 0.5
+# A TPU also holds the program's code. With less room than this, only the whole compile can tell.
+_ROOM_FOR_CODE = 2**28
 
 
 class _Compiler(threading.Thread):
     """XLA cannot be stopped, so it goes on in this thread until the process ends."""
 
-    def __init__(self, lowered: Any, folder: str) -> None:
+    def __init__(self, lowered: Any, options: dict[str, Any], folder: str) -> None:
         super().__init__(daemon=True)
         self.lowered = lowered
+        self.options = options
         self.folder = folder
         self.error: str | None = None
 
     def run(self) -> None:
         options = {
+            **self.options,
             "xla_dump_to": self.folder,
+            "xla_dump_hlo_module_re": ".*",
             "xla_dump_hlo_pass_re": "spmd-partitioning",
             "xla_dump_hlo_as_text": True,
         }
@@ -45,34 +54,52 @@ class _Compiler(threading.Thread):
             self.error = f"{type(error).__name__}: {error}"
 
 
-def compile_step(lowered: Any, backend: Backend, scratch: str) -> Compilation:
+def compile_step(
+    lowered: Any, options: dict[str, Any], backend: Backend, compiling: Compiling, scratch: str
+) -> Compilation:
+    """`options` are the launch's own, for the compiler."""
+    progress.stage("compiling")
     folder = os.path.join(scratch, "xla")
-    log = os.path.join(scratch, "xla.log")
+    log = os.path.join(scratch, COMPILER_LOG)
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), _STDERR)  # XLA warns from C++
 
     wanted = [_PROGRAM[backend]]
     if backend != "cpu":
         wanted.append(_MEMORY)
 
-    compiler = _Compiler(lowered, folder)
+    compiler = _Compiler(lowered, options, folder)
     compiler.start()
     reports = _wait_for(wanted, compiler)
+
+    goes_on = compiling["depth"] == "compiled"
+    if backend == "tpu" and _MEMORY in reports:
+        goes_on = goes_on or _barely_fits(reports[_MEMORY], compiling["hardware"]["memory"])
+    if goes_on:
+        progress.stage("generating code")
+        compiler.join()
 
     program = reports.get(_PROGRAM[backend])
     if program is None and backend == "cpu" and compiler.error is None:
         program = _find(folder, _UNPARTITIONED_PROGRAM)  # on one device nothing is partitioned
 
-    error = None
-    if len(reports) < len(wanted):  # a failure after the reports takes nothing from them
-        error = compiler.error
-
+    # Whether a later error comes before the process ends is chance, so it is left out.
+    has_ended = goes_on or len(reports) < len(wanted)
     return Compilation(
         program=program,
         memory=reports.get(_MEMORY),
+        buffers=_find(folder, _BUFFERS),
+        lifetimes=_find(folder, _LIFETIMES),
         shardings=_find(folder, _SHARDINGS),
         log=log,
-        error=error,
+        error=compiler.error if has_ended else None,
+        has_ended=has_ended,
     )
+
+
+def _barely_fits(report: str, limit: int) -> bool:
+    with open(report) as file:
+        total = re.search(r"Total bytes[^:]*: (\d+)", file.read())
+    return total is not None and limit - _ROOM_FOR_CODE < int(total[1]) <= limit
 
 
 def _find(folder: str, pattern: str) -> str | None:

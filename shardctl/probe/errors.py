@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import sys
 import traceback
 from collections.abc import Iterable
 from traceback import FrameSummary
@@ -48,8 +49,11 @@ def innermost(frames: list[FrameSummary]) -> Place | None:
 
 def describe_crash(error: BaseException, framework: str) -> Crash:
     """With the user's frames, or the framework's where none is the user's."""
-    frames = users_frames(error) or _frames_of_package(error, framework)
+    frames = users_frames(error) or frames_of_package(error, framework)
+    return describe(error, frames)
 
+
+def describe(error: BaseException, frames: list[FrameSummary]) -> Crash:
     at = innermost(frames)
     if isinstance(error, SyntaxError) and error.filename:  # that file never ran, so has no frame
         at = Place(file=error.filename, line=error.lineno)
@@ -68,10 +72,15 @@ def describe_crash(error: BaseException, framework: str) -> Crash:
         at=at,
         frames="".join(traceback.format_list(frames[-_MOST_FRAMES:])),
         missing_module=missing_module,
+        jax=getattr(sys.modules.get("jax"), "__version__", None),
     )
 
 
-def _frames_of_package(error: BaseException, package: str) -> list[FrameSummary]:
-    folder = os.sep + package + os.sep
+def frames_of_package(error: BaseException, package: str) -> list[FrameSummary]:
+    """Its name counts in either case, since MaxText's once had capitals."""
+    folders = []
+    for name, module in list(sys.modules.items()):
+        if name.lower() == package:
+            folders += [os.path.join(folder, "") for folder in getattr(module, "__path__", ())]
     frames = traceback.extract_tb(error.__traceback__)
-    return [frame for frame in frames if folder in frame.filename]
+    return [frame for frame in frames if frame.filename.startswith(tuple(folders))]

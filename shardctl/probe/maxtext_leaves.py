@@ -22,17 +22,21 @@ def of_linen(state: Any, shardings: Any, annotations: Any) -> Iterator[StateLeaf
     sharding_at = _by_path(shardings)
     names_at = _by_path(annotations)
     for path, array in _by_path(state).items():
-        top, *within = path
-        is_parameter = within[:1] == ["params"]
-        if "params" in within:  # the name of Linen's collection, which NNX does not have
-            within.remove("params")
         yield StateLeaf(
-            path=(top, *within),
+            path=without_the_collection(path),
             array=array,
             sharding=sharding_at[path],
             names=compat.spec_entries(names_at.get(path, ())),
-            is_parameter=is_parameter,
+            is_parameter=path[1:2] == ("params",),
         )
+
+
+def without_the_collection(path: Path) -> Path:
+    """Linen has the name of its collection in a path, and NNX does not."""
+    top, *within = path
+    if "params" in within:
+        within.remove("params")
+    return (top, *within)
 
 
 def of_nnx(state: Any, shardings: Any) -> Iterator[StateLeaf]:
@@ -48,7 +52,7 @@ def of_nnx(state: Any, shardings: Any) -> Iterator[StateLeaf]:
             if is_variable:
                 keys = keys[1:]  # the first is the variable's own `.value`
             yield StateLeaf(
-                path=_as_in_linen(path) + compat.path_of(keys),
+                path=as_in_linen(path) + compat.path_of(keys),
                 array=array,
                 sharding=sharding,
                 names=names,
@@ -56,7 +60,7 @@ def of_nnx(state: Any, shardings: Any) -> Iterator[StateLeaf]:
             )
 
 
-def _as_in_linen(path: Path) -> Path:
+def as_in_linen(path: Path) -> Path:
     """`model/...` is `params/...`, and what is under `optimizer` is at the top."""
     top, *within = path
     if top == "model":

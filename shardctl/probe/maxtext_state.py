@@ -23,12 +23,14 @@ _EMPTY = "''"  # the empty string, as the value of a KEY=VALUE argument
 
 @MAXTEXT.handler
 def run(question: MaxTextQuestion, scratch: str) -> MaxTextAnswer:
-    config = _config(question)
-    _configure_jax(config)
-    train_compile = _module("maxtext.trainers.pre_train.train_compile", "MaxText.train_compile")
+    config = make_config(question)
+    configure_jax(config)
     mesh = _mesh(config, question["devices"], question["slices"])
+    return describe_state(config, train_compile().get_shaped_inputs(mesh, config))
 
-    arguments, _options, shardings, annotations, *_ = train_compile.get_shaped_inputs(mesh, config)
+
+def describe_state(config: Any, shaped_inputs: Any) -> MaxTextAnswer:
+    arguments, _options, shardings, annotations, *_ = shaped_inputs
     state = arguments[0]
     if hasattr(state, "apply_fn"):
         found = maxtext_leaves.of_linen(state, shardings, annotations)
@@ -47,30 +49,50 @@ def run(question: MaxTextQuestion, scratch: str) -> MaxTextAnswer:
     )
 
 
-def _module(*names: str) -> Any:
+def train_compile() -> Any:
+    return module("maxtext.trainers.pre_train.train_compile", "MaxText.train_compile")
+
+
+def pyconfig() -> Any:
+    return module("maxtext.configs.pyconfig", "MaxText.pyconfig")
+
+
+def spec_map() -> Any:
+    return module("maxtext.utils.accelerator_to_spec_map", "MaxText.accelerator_to_spec_map")
+
+
+def max_utils() -> Any:
+    return module("maxtext.utils.max_utils", "MaxText.max_utils")
+
+
+def maxtext_utils() -> Any:
+    return module("maxtext.utils.maxtext_utils", "MaxText.maxtext_utils")
+
+
+def module(*names: str) -> Any:
     """The first of these that exists: MaxText has moved its modules about."""
-    module = imports.first_of(*names)
-    if module is None:
+    found = imports.first_of(*names)
+    if found is None:
         raise ModuleNotFoundError("No module named 'maxtext'", name="maxtext")
-    return module
+    return found
 
 
-def _config(question: MaxTextQuestion) -> Any:
-    pyconfig = _module("maxtext.configs.pyconfig", "MaxText.pyconfig")
-    path = question["config"] or _base_config(pyconfig)
+def make_config(question: MaxTextQuestion) -> Any:
+    configs = pyconfig()
+    path = question["config"] or _base_config(configs)
 
     arguments = ["", path, *question["overrides"]]  # as in sys.argv, after the program's name
     for key, value in _forced_settings(question).items():
         os.environ.pop(f"M_{key.upper()}", None)  # MaxText refuses a key that is set both ways
         arguments.append(f"{key}={value}")
 
-    if hasattr(pyconfig, "_initialize_pydantic"):  # initialize() turns an error into a bare exit
-        return pyconfig.HyperParameters(pyconfig._initialize_pydantic(arguments))
-    return pyconfig.initialize(arguments)
+    if hasattr(configs, "_initialize_pydantic"):  # initialize() turns an error into a bare exit
+        return configs.HyperParameters(configs._initialize_pydantic(arguments))
+    return configs.initialize(arguments)
 
 
-def _base_config(pyconfig: Any) -> str:
-    folder = os.path.dirname(pyconfig.__file__)
+def _base_config(configs: Any) -> str:
+    folder = os.path.dirname(configs.__file__)
     beside = os.path.join(folder, "base.yml")
     if os.path.exists(beside):
         return beside
@@ -79,9 +101,8 @@ def _base_config(pyconfig: Any) -> str:
 
 def _forced_settings(question: MaxTextQuestion) -> dict[str, str | int]:
     """What makes MaxText build for the topology, on a machine that does not have it."""
-    spec_map = _module("maxtext.utils.accelerator_to_spec_map", "MaxText.accelerator_to_spec_map")
     settings: dict[str, str | int] = {}
-    if question["topology"] in spec_map.UserFacingNameToSystemCharacteristics:
+    if question["topology"] in spec_map().UserFacingNameToSystemCharacteristics:
         settings["compile_topology"] = question["topology"]
     else:
         # For a topology that MaxText has no name for, it counts the devices that it sees.
@@ -93,7 +114,7 @@ def _forced_settings(question: MaxTextQuestion) -> dict[str, str | int]:
     return settings
 
 
-def _configure_jax(config: Any) -> None:
+def configure_jax(config: Any) -> None:
     """As MaxText's own entry points do."""
     options = {
         "jax_default_prng_impl": getattr(config, "prng_impl", "unsafe_rbg"),
@@ -107,15 +128,17 @@ def _configure_jax(config: Any) -> None:
 
 
 def _mesh(config: Any, devices: int, slices: int) -> Any:
-    fill = _module("maxtext.utils.max_utils", "MaxText.max_utils").fill_unspecified_mesh_axes
+    fill = max_utils().fill_unspecified_mesh_axes
     totals = np.array(fill(list(config.ici_parallelism), devices // slices, "ICI"))
     if slices > 1:
         totals *= np.array(fill(list(config.dcn_parallelism), slices, "DCN"))
     sizes = {axis: int(size) for axis, size in zip(config.mesh_axes, totals, strict=True)}
+    return compat.make_mesh(sizes, is_explicit(config))
 
+
+def is_explicit(config: Any) -> bool:
     shard_mode = getattr(config, "shard_mode", None)
-    explicit = getattr(shard_mode, "value", None) == "explicit"
-    return compat.make_mesh(sizes, explicit)
+    return getattr(shard_mode, "value", None) == "explicit"
 
 
 def _arrays(found: Iterable[StateLeaf], config: Any) -> list[ArrayEntry]:

@@ -12,6 +12,8 @@ Question = TypeVar("Question")
 Answer = TypeVar("Answer")
 
 REPLY_FILE = "reply.json"
+COMPILER_LOG = "xla.log"
+STAGE_MARK = "\x00stage: "  # in the probe's output, it is followed by what the probe does next
 
 
 class Job(Generic[Question, Answer]):
@@ -72,6 +74,7 @@ class Crash(TypedDict):
     at: Place | None
     frames: str  # a traceback, cut down to the user's code
     missing_module: str | None
+    jax: str | None  # its version, if it has been imported
 
 
 class Reply(TypedDict):
@@ -199,17 +202,30 @@ class Hardware(TypedDict):
     platform: Literal["tpu", "gpu"]
     chip: str
     memory: int  # bytes per device
+    slice_devices: int
     shape: list[int]  # of one TPU slice, in chips
     slices: int
-    ici: list[int]  # a size for each mesh axis
+    ici: list[int]  # a size for each mesh axis; none where a framework makes its own mesh
     dcn: list[int]
+
+
+Depth = Literal[
+    "lowered",
+    "assigned",  # the compiler has given every buffer its place, and has generated no code yet
+    "compiled",
+]
+
+
+class Compiling(TypedDict):
+    hardware: Hardware
+    depth: Depth
+    most_cpu_devices: int  # the largest mesh for which the CPU's compiler may stand in
 
 
 class StepQuestion(TypedDict):
     target: str
     mesh: Sizes
-    compile_for: Hardware | None  # None to compile nothing
-    most_cpu_devices: int  # the largest mesh for which the CPU's compiler may stand in
+    compiling: Compiling
 
 
 class CauseEntry(TypedDict):
@@ -243,9 +259,12 @@ class Compilation(TypedDict):
 
     program: str | None
     memory: str | None
+    buffers: str | None
+    lifetimes: str | None
     shardings: str | None  # the program just before it is partitioned
     log: str
-    error: str | None  # what the compiler raised, if it left a report unwritten
+    error: str | None  # what the compiler raised
+    has_ended: bool  # otherwise it was stopped once it had written these
 
 
 class Rejection(TypedDict):
@@ -261,16 +280,67 @@ class JaxRelease(TypedDict):
     sums_gradients: bool  # with that check on, autodiff sums the gradient of a replicated value
 
 
+class NamedValue(TypedDict):
+    """A value that a remat policy knows by a name."""
+
+    name: str
+    stacks: list[list[Place]]  # of the operations that make it, each with its innermost line first
+
+
+class StateEntry(TypedDict):
+    """An input that is a part of the train state."""
+
+    input: int  # its index
+    path: str  # as a dump would have it
+    trainable: bool
+
+
 class StepAnswer(TypedDict):
     jax: JaxRelease
     backend: Backend | None  # None where nothing was compiled
     fallback_reason: str  # why the backend is not the one that was asked for, or ""
+    lacks_compiler: bool  # that reason is that it is not installed
     inputs: list[ArrayEntry]
     outputs: list[ArrayEntry]
+    state: list[StateEntry]
+    named_values: list[NamedValue]
     replication: Replication
     rejection: Rejection | None  # if there is one, all else was found with JAX's check off
+    refusals: list[Crash]  # why the step would not launch
+    stand_ins: list[str]  # what could not be compiled with no device, and has been replaced
     donates: bool
     compilation: Compilation | None
 
 
 STEP: Job[StepQuestion, StepAnswer] = Job("step")
+
+
+# A framework's own train step. Its `inputs` are the batch, and the state stands beside them.
+
+
+class MaxTextStepQuestion(TypedDict):
+    launch: MaxTextQuestion
+    compiling: Compiling
+
+
+class MaxTextStepAnswer(TypedDict):
+    state: MaxTextAnswer | None  # None if it was refused before it had one
+    step: StepAnswer
+
+
+MAXTEXT_STEP: Job[MaxTextStepQuestion, MaxTextStepAnswer] = Job("maxtext_step")
+
+
+class AXLearnStepQuestion(TypedDict):
+    launch: AXLearnQuestion
+    mesh: Sizes | None  # in place of the config's; a size may be -1
+    instance_type: str  # AXLearn's name for one slice
+    compiling: Compiling
+
+
+class AXLearnStepAnswer(TypedDict):
+    state: AXLearnAnswer
+    step: StepAnswer
+
+
+AXLEARN_STEP: Job[AXLearnStepQuestion, AXLearnStepAnswer] = Job("axlearn_step")

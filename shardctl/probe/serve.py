@@ -30,7 +30,7 @@ def serve() -> NoReturn:
         reply["refused"] = refusal.described()
     except BaseException as error:
         traceback.print_exc()  # for --verbose
-        framework = call["job"].removesuffix("_state")
+        framework = call["job"].partition("_")[0]
         reply["crash"] = errors.describe_crash(error, framework)
     reply["files"] = files_read()
 

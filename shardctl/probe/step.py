@@ -4,26 +4,38 @@ from typing import Any
 
 import jax
 
-from . import backends, compat, compiler, errors, imports, replication, step_arrays
+from . import (
+    backends,
+    compat,
+    compiler,
+    errors,
+    imports,
+    named_values,
+    progress,
+    replication,
+    step_answer,
+    step_arrays,
+    step_state,
+)
 from .errors import Refusal
-from .protocol import STEP, JaxRelease, Rejection, StepAnswer, StepQuestion
+from .protocol import STEP, Rejection, StepAnswer, StepQuestion
 
 
 @STEP.handler
 def run(question: StepQuestion, scratch: str) -> StepAnswer:
-    target = backends.choose(
-        question["mesh"], question["compile_for"], question["most_cpu_devices"]
-    )
+    target = backends.Target(compat.make_mesh(question["mesh"]), backend=None)
+    if question["compiling"]["depth"] != "lowered":
+        target = backends.choose(question["mesh"], question["compiling"])
     try:
         # As written first: turning the check off changes what autodiff does.
-        return _analyse(question["target"], target, scratch, afresh=False)
+        return _analyse(question, target, scratch, afresh=False)
     except Refusal:
         raise
     except Exception as error:
         # An error that goes away with the check off came from the check. Any other is a crash.
         try:
             with compat.replication_check_off():
-                answer = _analyse(question["target"], target, scratch, afresh=True)
+                answer = _analyse(question, target, scratch, afresh=True)
         except Exception:
             raise error from None
         at = errors.innermost(errors.users_frames(error))
@@ -31,37 +43,30 @@ def run(question: StepQuestion, scratch: str) -> StepAnswer:
         return answer
 
 
-def _analyse(name: str, target: backends.Target, scratch: str, afresh: bool) -> StepAnswer:
-    step, arguments = _build(name, target.mesh, afresh)
+def _analyse(
+    question: StepQuestion, target: backends.Target, scratch: str, afresh: bool
+) -> StepAnswer:
+    step, arguments = _build(question["target"], target.mesh, afresh)
+    progress.stage("tracing")
     with compat.mesh_in_force(target.mesh):
         program, result = jax.make_jaxpr(step, return_shape=True)(*arguments)
 
     shardings = step_arrays.input_shardings(program.jaxpr, arguments)
     inputs = step_arrays.describe_inputs(step, arguments, program.in_avals, shardings)
-    answer = StepAnswer(
-        jax=_jax_release(),
-        backend=target.backend,
-        fallback_reason=target.fallback_reason,
-        inputs=inputs,
-        outputs=step_arrays.describe_outputs(result),
-        replication=replication.analyse(program.jaxpr, [entry["path"] for entry in inputs]),
-        rejection=None,
-        donates=False,
-        compilation=None,
-    )
+    answer = step_answer.empty(target)
+    answer["inputs"] = inputs
+    answer["outputs"] = step_arrays.describe_outputs(result)
+    answer["state"] = step_state.entries(step, arguments)
+    answer["replication"] = replication.analyse(program.jaxpr, [entry["path"] for entry in inputs])
     if target.backend is not None:
+        progress.stage("lowering")
         lowered = _lower(step, arguments, shardings, target.mesh)
-        answer["donates"] = _donates(lowered)
-        answer["compilation"] = compiler.compile_step(lowered, target.backend, scratch)
+        answer["named_values"] = named_values.find(program.jaxpr)
+        answer["donates"] = step_answer.donates(lowered)
+        answer["compilation"] = compiler.compile_step(
+            lowered, {}, target.backend, question["compiling"], scratch
+        )
     return answer
-
-
-def _jax_release() -> JaxRelease:
-    return JaxRelease(
-        version=jax.__version__,
-        check_keyword=compat.CHECK_KEYWORD,
-        sums_gradients=compat.SUMS_GRADIENTS,
-    )
 
 
 def _build(name: str, mesh: Any, afresh: bool) -> tuple[Any, tuple[Any, ...]]:
@@ -84,7 +89,3 @@ def _lower(step: Any, arguments: tuple[Any, ...], shardings: list[Any], mesh: An
         step = jax.jit(step, keep_unused=True)
     with compat.mesh_in_force(mesh):
         return step.lower(*step_arrays.on_the_mesh(arguments, shardings, mesh))
-
-
-def _donates(lowered: Any) -> bool:
-    return any(argument.donated for argument in jax.tree_util.tree_leaves(lowered.args_info))

@@ -33,7 +33,7 @@ def describe_inputs(
     step: Any, arguments: tuple[Any, ...], types: Sequence[Any], placed: Sequence[Any]
 ) -> list[ArrayEntry]:
     """Each path begins with the name of the step's parameter."""
-    names = _parameter_names(step)
+    names = parameter_names(step)
     leaves, _ = jax.tree_util.tree_flatten_with_path(arguments)
     entries = []
     for (keys, _leaf), array, sharding in zip(leaves, types, placed, strict=True):
@@ -41,14 +41,14 @@ def describe_inputs(
         position = int(name)
         if position < len(names):
             name = names[position]
-        entries.append(_describe((name, *within), array, sharding))
+        entries.append(describe_array((name, *within), array, sharding))
     return entries
 
 
 def describe_outputs(result: Any) -> list[ArrayEntry]:
     """With no shardings, which are the compiler's to choose."""
     leaves, _ = jax.tree_util.tree_flatten_with_path(result)
-    return [_describe(("out", *compat.path_of(keys)), leaf, None) for keys, leaf in leaves]
+    return [describe_array(("out", *compat.path_of(keys)), leaf, None) for keys, leaf in leaves]
 
 
 def on_the_mesh(arguments: tuple[Any, ...], placed: Sequence[Any], mesh: Any) -> Any:
@@ -66,7 +66,7 @@ def on_the_mesh(arguments: tuple[Any, ...], placed: Sequence[Any], mesh: Any) ->
     return structure.unflatten(abstract)
 
 
-def _parameter_names(step: Any) -> list[str]:
+def parameter_names(step: Any) -> list[str]:
     try:
         parameters = inspect.signature(step).parameters.values()
     except (TypeError, ValueError):  # not every callable has a signature
@@ -74,7 +74,7 @@ def _parameter_names(step: Any) -> list[str]:
     return [parameter.name for parameter in parameters if parameter.kind in _POSITIONAL]
 
 
-def _describe(path: Path, array: Any, sharding: Any) -> ArrayEntry:
+def describe_array(path: Path, array: Any, sharding: Any) -> ArrayEntry:
     """Two of JAX's dtypes are not NumPy's, and are described by what stores them."""
     if is_random_key(array):
         array = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(array.shape, array.dtype))

@@ -28,13 +28,12 @@ def parts_of(result: Any) -> Parts:
     if type(result) is tuple:
         result = _from_tuple(result)
 
-    fields = _fields(result)
-    if not _is_train_state(fields):
-        if is_graph(result) and _is_optimizer(result):
+    if not is_train_state(result):
+        if is_graph(result) and is_optimizer(result):
             raise Refusal("an nnx.Optimizer does not hold its model", "return (model, optimizer)")
         return {"params": result}
 
-    parts = {_USUAL_NAMES.get(name, name): part for name, part in fields.items()}
+    parts = {_USUAL_NAMES.get(name, name): part for name, part in _fields(result).items()}
 
     # An nnx.Optimizer wraps optax's state, and keeps the step beside it.
     optimizer_fields = _fields(parts.get("opt_state"))
@@ -53,7 +52,7 @@ def _from_tuple(result: tuple[Any, ...]) -> Any:
     members = tuple(member for member in result if "Def" not in type(member).__name__)
     if len(members) == 1:
         return members[0]
-    if len(members) == 2 and _is_optimizer(members[1]):
+    if len(members) == 2 and is_optimizer(members[1]):
         return {"params": members[0], "opt_state": members[1]}
     return members
 
@@ -70,19 +69,20 @@ def _fields(node: Any) -> dict[str, Any]:
     return {}
 
 
-def _is_train_state(fields: dict[str, Any]) -> bool:
+def is_train_state(node: Any) -> bool:
+    fields = _fields(node)
     has_model = "params" in fields or "model" in fields
     has_training = "opt_state" in fields or "optimizer" in fields or "step" in fields
     return has_model and has_training
 
 
-def _is_optimizer(node: Any) -> bool:
+def is_optimizer(node: Any) -> bool:
     """Whether this is an nnx.Optimizer, or the state of an optax one."""
     nnx = compat.flax_module("nnx")
     if nnx is not None and isinstance(node, nnx.Optimizer):
         return True
     if type(node) is tuple:  # the state of a chain
-        return any(_is_optimizer(member) for member in node)
+        return any(is_optimizer(member) for member in node)
     return type(node).__module__.startswith("optax")
 
 
