@@ -6,41 +6,92 @@ from shardctl.analysis.trace import trace
 from shardctl.cli.check import exit_status, not_ignored
 from shardctl.cli.options import Config, Ignore, with_request
 from shardctl.cli.output import DataFormat, FailOnFinding, Severity, TextOrJson, print_json
+from shardctl.core import jsontext
+from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request
-from shardctl.render import terminal
-from shardctl.render import trace as render
+from shardctl.files.writing import write_files
+from shardctl.probe.protocol import Depth
+from shardctl.render import progress, terminal
+from shardctl.render.trace.data import as_json
+from shardctl.render.trace.text import text
+from shardctl.sources.kinds import is_python
+
+Step = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="A MaxText preset or config, axlearn:MODULE:CONFIG, "
+        "or FILE.py:NAME that takes mesh and returns (fn, args).",
+    ),
+]
+NoCompile = Annotated[
+    bool, typer.Option("--no-compile", help="Stop before the compiler: would it launch?")
+]
+Full = Annotated[
+    bool, typer.Option("--full", help="Let the compiler run to its end, to test its kernels too.")
+]
+All = Annotated[bool, typer.Option("--all", help="List every buffer, collective and array.")]
+Output = Annotated[
+    str | None,
+    typer.Option("-o", "--output", metavar="PATH", help="Also write the JSON here, for `diff`."),
+]
 
 
-@with_request("topology", "slices", "mesh", "device_memory", "python", "timeout", "verbose")
+@with_request(
+    "overrides",
+    "topology",
+    "slices",
+    "mesh",
+    "device_memory",
+    "mesh_selector",
+    "python",
+    "timeout",
+    "verbose",
+)
 def command(
     request: Request,
-    step: Annotated[
-        str,
-        typer.Argument(metavar="FILE.py:NAME", help="A function of mesh that returns (fn, args)."),
-    ],
-    no_compile: Annotated[
-        bool, typer.Option("--no-compile", help="Only the replication analysis.")
-    ] = False,
+    step: Step,
+    no_compile: NoCompile = False,
+    full: Full = False,
+    show_all: All = False,
+    output: Output = None,
     ignore: Ignore = None,
     config: Config = None,
     fail_on: FailOnFinding = Severity.error,
     format: TextOrJson = DataFormat.text,
 ) -> None:
-    """Check a real train step: replication, collectives and peak memory.
+    """Ask the real compiler about a train step: does it launch, does it fit, what does it send?
 
-    This runs your code. Without --mesh, one axis called data has all the devices.
+    This runs the framework's code, or yours, under --python. For a function with no --mesh, one
+    axis called data has all the devices.
 
     \b
     Examples:
+      shardctl trace llama3.1-70b -t v6e-256 per_device_batch_size=5 --python ~/envs/maxtext
+      shardctl trace axlearn:text.gpt.c4_trainer:fuji-7B-v2 -t v5e-256 --python ~/envs/axlearn
       shardctl trace step.py:build -t 8xH100 --mesh data=8
       shardctl trace step.py:build -t v5p-8192 --mesh data=4,fsdp=-1 --no-compile
     """
-    with terminal.spinner(f"Tracing {step}", not request.verbose):
-        result = trace(request._replace(model=step), compile=not no_compile)
+    depth = _depth(no_compile, full)
+    with progress.stages(f"Tracing {step}", request.verbose, not is_python(step)) as tell:
+        result = trace(request._replace(model=step), depth, tell)
     terminal.show_notes(result.dump.notes)
     findings, ignored = not_ignored(result.findings, ignore, config)
     if format == "json":
-        print_json(render.as_json(result, findings))
+        print_json(as_json(result, findings))
     else:
-        terminal.show(render.text(result, findings, ignored, terminal.columns()))
+        terminal.show(text(result, findings, ignored, show_all, terminal.columns()))
+    if output is not None:
+        content = jsontext.indented(as_json(result, findings)) + "\n"
+        write_files({output: content.encode()})
     raise exit_status(findings, fail_on)
+
+
+def _depth(no_compile: bool, full: bool) -> Depth:
+    if no_compile and full:
+        raise ShardctlError("--no-compile and --full contradict each other", help="keep one")
+    if no_compile:
+        return "lowered"
+    if full:
+        return "compiled"
+    return "assigned"

@@ -23,8 +23,9 @@ def path_details(paths: Sequence[str], most: int = 3, label: str = "arrays") -> 
 
 
 def item(finding: Finding, dump: Dump | None) -> Item:
-    """With no dump, the finding's paths are the outputs of a traced step."""
-    details = path_details(finding.paths, label="arrays" if dump else "outputs")
+    """With no dump, the finding's paths are those of a traced step."""
+    are_outputs = dump is None and all(path.startswith("out") for path in finding.paths)
+    details = path_details(finding.paths, label="outputs" if are_outputs else "arrays")
     if dump and finding.paths:
         example = dump.array_at(finding.paths[0])
         details.append(("layout", notation.sharding(example, dump.mesh)))

@@ -51,6 +51,17 @@ def verdict(total: int, usable: int, limit: str = "usable") -> Line:
     return line(share)
 
 
+def on_the_host(count: int, limit: int | None) -> list[list[Line]]:
+    """One row to go below the bars, or none where nothing is offloaded."""
+    if not count:
+        return []
+    share = line("for each device; the host's memory is not known")
+    if limit:
+        words = f"{count / limit:.0%} of the {size(limit)} that it has for each device"
+        share = line((words, "error" if count > limit else ""))
+    return [[line(bold("on the host")), line(bold(size(count))), share]]
+
+
 def bars(
     parts: Sequence[Part],
     usable: int | None,

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -101,13 +102,13 @@ def _spelt_out(match: re.Match[str]) -> str:
     return repr(match[0]).strip("'")
 
 
-def _stderr_is_a_terminal() -> bool:
+def stderr_is_a_terminal() -> bool:
     return sys.stderr is not None and sys.stderr.isatty()
 
 
 def _message(level: str, message: str, at: Origin | None, help: str) -> Iterator[Line]:
     # A log is searched by line, so only a terminal gets wrapped text.
-    room = columns() if _stderr_is_a_terminal() else _UNLIMITED_COLUMNS
+    room = columns() if stderr_is_a_terminal() else _UNLIMITED_COLUMNS
     # Text is redacted before it is wrapped, which could part a value from its key.
     yield from wrapped(line(redact(message)), room, line((level, level), ": "))
     for label, value in (("at", at), ("help", help)):
@@ -136,18 +137,31 @@ def _error_lines(error: ShardctlError) -> Iterator[Line]:
 
 
 @contextmanager
-def spinner(text: str, wanted: bool = True) -> Iterator[Callable[[str], None]]:
+def spinner(
+    text: str, wanted: bool = True, shows_time: bool = False
+) -> Iterator[Callable[[str], None]]:
     """Shown on a terminal only. Gives a function that changes the text."""
-    if not wanted or not _stderr_is_a_terminal():
+    if not wanted or not stderr_is_a_terminal():
         yield lambda text: None
         return
     from rich.console import Console
     from rich.text import Text
 
-    def shown(text: str) -> Text:
-        return Text(_inert(redact(text)))
+    start = time.monotonic()
+
+    class Status:
+        """Rich asks it for its text at every frame."""
+
+        def __init__(self, text: str) -> None:
+            self.text = text
+
+        def __rich__(self) -> Text:
+            shown = Text(_inert(redact(self.text)))
+            if shows_time:
+                shown.append(f"  {time.monotonic() - start:.0f} s", style="dim")
+            return shown
 
     console = Console(stderr=True)
     animation = "line" if console.options.ascii_only else "dots"
-    with console.status(shown(text), spinner=animation) as status:
-        yield lambda text: status.update(shown(text))
+    with console.status(Status(text), spinner=animation) as status:
+        yield lambda text: status.update(Status(text))

@@ -45,6 +45,10 @@ def is_dump(document: Table) -> bool:
     return str(document.get("format")).startswith("shardctl")
 
 
+def is_trace(document: Table) -> bool:
+    return all(key in document for key in ("inputs", "collectives", "memory"))
+
+
 def is_array_list(document: Table) -> bool:
     return "arrays" in document
 

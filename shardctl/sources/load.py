@@ -53,18 +53,18 @@ _BY_CONTENT: list[tuple[Callable[[Table], bool], Source]] = [
 
 
 def load(request: Request) -> Dump:
-    request = _checked(request)
+    request = checked(request)
     with inputs.recording() as files:
         rules = Layout()
         if request.rules is not None:
             from shardctl.sources.rules_file import read_rules
 
             rules = read_rules(expanded(request.rules))
-        source, documents = _identify(request)
+        source, documents = identify(request)
         request.reject(source.title, *source.refuses)
         reader = import_module(f"shardctl.sources.{source.module}")
         found: Found = reader.read(Given(request, rules, documents))
-        dump = _finish(found, request, rules)
+        dump = finish(found, request, rules)
     return dump._replace(inputs=tuple(files.items()))
 
 
@@ -81,7 +81,7 @@ def with_memory(topology: Topology, request: Request) -> Topology:
     return topology._replace(chip=chip)
 
 
-def _checked(request: Request) -> Request:
+def checked(request: Request) -> Request:
     secrets.remember_arguments([request.model, *request.overrides])
     request = request._replace(model=expanded(request.model))
     if request.optimizer is not None and not is_python(request.optimizer):
@@ -104,7 +104,7 @@ def _optimizer_name(written: str) -> str:
     return name
 
 
-def _identify(request: Request) -> tuple[Source, list[Table]]:
+def identify(request: Request) -> tuple[Source, list[Table]]:
     for is_named, source in _BY_NAME:
         if is_named(request):
             return source, []
@@ -112,13 +112,19 @@ def _identify(request: Request) -> tuple[Source, list[Table]]:
     if documents:
         return _GOLDENS, documents
     document = kinds.document_at(request.model)
+    if kinds.is_trace(document):
+        raise ShardctlError(
+            "this is a trace, not a model",
+            at=document.origin(),
+            help="`shardctl diff` compares it with another trace",
+        )
     for holds, source in _BY_CONTENT:
         if holds(document):
             return source, [document]
     raise kinds.unknown_document(document)
 
 
-def _finish(found: Found, request: Request, rules: Layout) -> Dump:
+def finish(found: Found, request: Request, rules: Layout) -> Dump:
     """Applies each option that the source has left."""
     if found.took_logical_rules:
         rules = rules._replace(rules=None)

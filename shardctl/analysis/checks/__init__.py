@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 
 # Importing a module registers its checks, and the docs list them in this order.
-from shardctl.analysis.checks import devices, rules, copies, specs, launch, steps  # isort: skip
+from shardctl.analysis.checks import devices, rules, copies, specs, launch, steps, compiled  # isort: skip
 from typing import NamedTuple
 
 from shardctl.analysis.checks.causes import traced_to_causes
@@ -17,6 +17,7 @@ from shardctl.core.wording import listed
 __all__ = [
     "CHECKS",
     "Finding",
+    "compiled",
     "copies",
     "coverage",
     "devices",

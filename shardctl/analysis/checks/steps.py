@@ -1,17 +1,12 @@
-"""The findings of `trace`, from what the probe saw in a step and what the compiler said of it."""
+"""The findings of `trace`, on whether a step's replicas agree."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 
 from shardctl.analysis.checks.finding import Finding, Severity, described
-from shardctl.core.arrays import Array
-from shardctl.core.dump import Dump
 from shardctl.core.mesh import Mesh
 from shardctl.core.origin import Origin
-from shardctl.core.rules import spell_spec
-from shardctl.core.units import size
 from shardctl.probe.protocol import (
-    Backend,
     CauseEntry,
     FaultEntry,
     FaultKind,
@@ -23,10 +18,9 @@ from shardctl.probe.protocol import (
 _CONTROL_FLOW: tuple[FaultKind, ...] = ("cond", "while", "scan")
 _END_OF_SENTENCE = r"(?<=[a-z\])])\. |\n"
 _LONGEST_JAX_ERROR = 200
-_LONGEST_COMPILER_ERROR = 300
 
 
-def _origins(place: Place | None) -> tuple[Origin, ...]:
+def origins_of(place: Place | None) -> tuple[Origin, ...]:
     if place is None:
         return ()
     return (Origin.of_code(place["file"], place["line"]),)
@@ -44,7 +38,7 @@ def _finding(
         message,
         help,
         paths=_output_paths(answer, fault["outputs"]),
-        origins=_origins(fault["at"]),
+        origins=origins_of(fault["at"]),
         severity=severity,
     )
 
@@ -57,9 +51,6 @@ def _cause(fault: FaultEntry) -> CauseEntry:
 
 def _turn_the_check_off(answer: StepAnswer) -> str:
     return f"pass {answer['jax']['check_keyword']}=False to shard_map"
-
-
-# Whether the replicas agree
 
 
 @described("not-replicated", "error")
@@ -93,7 +84,7 @@ def _why_it_differs(fault: FaultEntry) -> str:
         return why
 
     why = f"it comes from {cause['kind']}"  # a collective
-    for origin in _origins(cause["at"]):
+    for origin in origins_of(cause["at"]):
         why += f" at {origin}"
     return why
 
@@ -214,7 +205,7 @@ def jax_limitation(answer: StepAnswer, rejection: Rejection, mesh: Mesh) -> Find
         if fault["kind"] in _CONTROL_FLOW and re.search(rf"\b{fault['kind']}", complaint.lower()):
             return _finding(answer, fault, message, advice)
     every_output = tuple(entry["path"] for entry in answer["outputs"])
-    return Finding(message, advice, paths=every_output, origins=_origins(rejection["at"]))
+    return Finding(message, advice, paths=every_output, origins=origins_of(rejection["at"]))
 
 
 @described("not-analysed", "warning")
@@ -270,97 +261,3 @@ def _merged(findings: Iterable[Finding]) -> Iterator[Finding]:
         for finding in alike:
             paths.extend(finding.paths)
         yield alike[0]._replace(paths=tuple(dict.fromkeys(paths)))
-
-
-# What the compiler makes of the step
-
-
-@described("resharded-state", "warning")
-def resharded_state(dump: Dump, resharded: Mapping[str, str]) -> Finding:
-    """State comes out of the step with another sharding than it went in with.
-
-    The next call then compiles again or reshards it, and its buffer cannot be donated.
-    """
-    pairs = [(dump.arrays[old], dump.arrays[new]) for new, old in resharded.items()]
-    growth = sum(new.device_bytes - old.device_bytes for old, new in pairs)
-    old, new = pairs[0]
-    return Finding(
-        f"{old.path} goes in as {_spelled(old, dump)} and comes out as {_spelled(new, dump)}",
-        "give jax.jit the state's shardings as out_shardings",
-        paths=tuple(resharded),
-        bytes_per_device=max(growth, 0),
-    )
-
-
-def _spelled(array: Array, dump: Dump) -> str:
-    """Its spec, without the axes of size 1."""
-    return spell_spec(tuple(dump.mesh.splitting(axes) for axes in array.spec or ()))
-
-
-@described("rematerialization", "warning")
-def rematerialization(line: str) -> Finding:
-    """XLA cannot go from one sharding to the next without copying the array to every device.
-
-    This is its "involuntary full rematerialization" warning, which is easily lost in a job's log.
-    """
-    message = "XLA gathers a whole array"
-    operation = re.search(r'op_name="([^"]*)"', line)
-    if operation:
-        message += f" at {operation[1]}"
-    shardings = re.search(r"from sharding (\{.*?\}) to (\{.*?\})(?= (?:efficiently|without))", line)
-    if shardings:
-        message += f" to go from {shardings[1]} to {shardings[2]}"
-
-    place = None
-    source = re.search(r'source_file="([^"]*)" source_line=(\d+)', line)
-    if source:
-        place = Place(file=source[1], line=int(source[2]))
-    advice = "add a with_sharding_constraint in between, so that only one axis moves at a time"
-    return Finding(message, advice, origins=_origins(place))
-
-
-@described("does-not-compile", "error or warning")
-def does_not_compile(error: str, backend: Backend) -> Finding:
-    """The compiler fails on the step.
-
-    Where the CPU's compiler stands in for the real one, this is a warning.
-    """
-    complaint = error.splitlines()[0][:_LONGEST_COMPILER_ERROR]
-    return Finding(
-        f"the {backend.upper()} compiler fails: {complaint}",
-        "--no-compile gives the replication analysis alone",
-        severity="warning" if backend == "cpu" else "error",
-    )
-
-
-def _exceeds_memory(peak: int, usable: int, donates: bool) -> Finding:
-    """Its code is that of the check of a dump's state, which also documents it."""
-    excess = peak - usable
-    message = (
-        f"the step peaks at {size(peak)} per device, "
-        f"{size(excess)} more than the {size(usable)} usable"
-    )
-    advice = "shard or rematerialize more, or lower the batch"
-    if not donates:
-        advice += "; and donate the state"
-    return Finding(message, advice, bytes_per_device=excess, code="exceeds-memory")
-
-
-def of_compiler(
-    answer: StepAnswer, dump: Dump, log: str, peak: int | None, resharded: Mapping[str, str]
-) -> Iterator[Finding]:
-    compilation = answer["compilation"]
-    if compilation is None or answer["backend"] is None:
-        return
-    if compilation["error"]:
-        yield does_not_compile(compilation["error"], answer["backend"])
-    if peak is not None and dump.topology is not None and peak > dump.topology.chip.memory:
-        yield _exceeds_memory(peak, dump.topology.chip.memory, answer["donates"])
-    if resharded:
-        yield resharded_state(dump, resharded)
-
-    warnings = []
-    for line in log.splitlines():
-        if "involuntary full rematerialization" in line.lower():
-            warnings.append(rematerialization(line))
-    yield from dict.fromkeys(warnings)  # XLA repeats itself

@@ -7,6 +7,7 @@ from shardctl.core.chips import CHIPS, JAX_GPU_SHARE, Chip
 from shardctl.core.errors import ShardctlError
 
 SHARE_VARIABLE = "XLA_CLIENT_MEM_FRACTION"
+LARGEST_SHARE = 0.95  # of a GPU; NCCL and the driver need the rest
 _OLDER_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _HOST_SHARE = 0.85  # the rest is for the system, the input pipeline and checkpoints
 

@@ -171,16 +171,24 @@ class Clock:
         near_wait, far_wait = self._waits[route.cargo]
         across = math.prod(map(mesh.dcn, axes))
         within = mesh.ways(axes) // across
+        near, far = self.transfer(route.pattern, size, within, across)
         if within > 1:
-            seconds = self._within_a_slice(route.pattern, size, within)
-            yield from _shared(seconds, {axis: mesh.ici(axis) for axis in axes}, near_wait)
+            yield from _shared(near, {axis: mesh.ici(axis) for axis in axes}, near_wait)
         if across > 1:
-            if route.pattern == "gather":  # each device carries its own piece across
-                size *= (1 - 1 / across) / within
-            elif route.pattern == "shuffle":
-                size *= 1 - 1 / across
-            seconds = size / self._network
-            yield from _shared(seconds, {axis: mesh.dcn(axis) for axis in axes}, far_wait)
+            yield from _shared(far, {axis: mesh.dcn(axis) for axis in axes}, far_wait)
+
+    def transfer(self, pattern: str, size: float, within: int, across: int) -> tuple[float, float]:
+        """The seconds within a slice and across slices, for a group of `within` × `across`."""
+        near = 0.0
+        if within > 1:
+            near = self._within_a_slice(pattern, size, within)
+        if across == 1:
+            return near, 0.0
+        if pattern == "gather":  # each device carries its own piece across
+            size *= (1 - 1 / across) / within
+        elif pattern == "shuffle":
+            size *= 1 - 1 / across
+        return near, size / self._network
 
     def _within_a_slice(self, pattern: str, size: float, devices: int) -> float:
         if pattern == "pass on":

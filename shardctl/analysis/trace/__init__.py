@@ -1,26 +1,34 @@
-"""A real train step on a named topology: whether its replicas agree, and how it compiles."""
+"""A real train step on a named topology: whether it launches, what it holds and what it sends."""
 
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
-from shardctl.analysis.checks import Finding, run_checks
+from shardctl.analysis.checks import Finding, compiled, run_checks
 from shardctl.analysis.checks import steps as step_checks
-from shardctl.analysis.trace import collectives, hlo, outputs
+from shardctl.analysis.plan import efficiencies
+from shardctl.analysis.plan.candidates import Candidate, Model
+from shardctl.analysis.plan.limits import Limits, limits_of
+from shardctl.analysis.plan.timing import Clock
+from shardctl.analysis.trace import arguments, collectives, hlo, memory, outputs, rematerialization
+from shardctl.analysis.trace.arguments import Arguments
 from shardctl.analysis.trace.collectives import Collective
-from shardctl.core.arrays import Array
+from shardctl.analysis.trace.flow import Flow
+from shardctl.analysis.trace.memory import Memory
 from shardctl.core.dump import Dump, Layout, build
-from shardctl.core.errors import Note, ShardctlError
-from shardctl.core.mesh import Mesh, MeshPlan, parse_sizes
+from shardctl.core.errors import Note
 from shardctl.core.request import Request
 from shardctl.core.topology import Topology
-from shardctl.probe.protocol import STEP, Backend, Compilation, Hardware, StepAnswer, StepQuestion
-from shardctl.sources.kinds import is_python
-from shardctl.sources.live import answers, child
-from shardctl.sources.load import with_memory
+from shardctl.probe.protocol import Backend, Depth
+from shardctl.sources.live.child import Progress, no_progress
+from shardctl.sources.live.real_step import RealStep
+from shardctl.sources.steps import note_on_fallback, real_step_of
 
-_MOST_CPU_DEVICES = 2048  # past this XLA takes them for several processes, and refuses
-_CPU_DEVICES_TO_TRACE = 64  # where the CPU compiles nothing, a larger mesh can repeat them
-_DEFAULT_MESH = "data=-1"
+Verdict = Literal[
+    "fails",  # it would not launch, or would compute something wrong
+    "over",
+    "fits",
+    "lowers",  # and its memory is not known
+]
 
 
 class Trace(NamedTuple):
@@ -28,126 +36,176 @@ class Trace(NamedTuple):
 
     jax: str  # its version
     backend: Backend | None  # None where nothing was compiled
+    framework: str  # "" for the user's own step
+    topology: Topology
+    limits: Limits
     dump: Dump  # the inputs, and the outputs under out/ once their shardings are known
-    inputs: list[str]
+    arguments: Arguments
     findings: list[Finding]
     collectives: list[Collective] | None
-    peak_bytes: int | None
+    memory: Memory | None
+    estimate: Candidate | None  # what `plan` makes of the same launch
     donates: bool
-    resharded: dict[str, str]  # an output, and the input that it replaces with another sharding
+    has_compiled_to_the_end: bool
+    stand_ins: list[str]
+    replacing: dict[str, list[str]]  # an output, and the inputs that it may be the new value of
+    resharded: dict[str, str]  # one of those that has another sharding than its input
+
+    @property
+    def inputs(self) -> list[str]:
+        return list(self.arguments.own_paths.values())
 
     @property
     def argument_bytes(self) -> int:
         return sum(self.dump.arrays[path].device_bytes for path in self.inputs)
 
 
-class _Reports(NamedTuple):
-    """The text of each file of a `Compilation`, or None where the compiler did not write it."""
+def verdict(trace: Trace) -> Verdict:
+    """Of the launch itself, whichever findings are ignored."""
+    errors = {finding.code for finding in trace.findings if finding.severity == "error"}
+    if errors - {"exceeds-memory"}:
+        return "fails"
+    if errors:
+        return "over"
+    if trace.memory is None:
+        return "lowers"
+    return "fits"
 
-    program: str | None = None
-    memory: str | None = None
-    shardings: str | None = None
-    log: str | None = None
+
+def trace(request: Request, depth: Depth, progress: Progress = no_progress) -> Trace:
+    step = real_step_of(request, depth, progress)
+    progress("reading the result")
+    result = analysed(step, request.model)
+    if step.answer["fallback_reason"]:
+        result = result._replace(dump=result.dump.noting(note_on_fallback(step, request)))
+    return result
 
 
-def trace(request: Request, compile: bool) -> Trace:
-    if not is_python(request.model):
-        raise ShardctlError(
-            "trace needs a Python function",
-            help="write FILE.py:NAME; it takes mesh and returns (fn, args)",
-        )
-    topology = with_memory(request.target(), request)
-    plan = MeshPlan(parse_sizes(request.mesh or _DEFAULT_MESH))
-    mesh = plan.on(topology)
-    answer, reports = _ask(request, topology, mesh, compile)
+def analysed(step: RealStep, name: str) -> Trace:
+    answer = step.answer
+    given = arguments.of(step, name)
+    inputs = given.as_in_the_step()
+    limits = limits_of(step.topology.chip)
 
-    inputs = [answers.array(entry) for entry in answer["inputs"]]
     results = []
-    backend = None
+    flow = None
     traffic = None
-    if reports.program is not None:
-        backend = answer["backend"]
-        results = outputs.placed(answer["outputs"], reports.shardings, mesh)
-        traffic = collectives.per_step(hlo.parse(reports.program), mesh, backend)
+    if step.reports.program is not None:
+        results = outputs.placed(answer["outputs"], step.reports.shardings, step.mesh)
+        flow = Flow(hlo.parse(step.reports.program))
+        traffic = collectives.per_step(flow, step.mesh, answer["backend"], _clock(step.topology))
 
-    peak = None
-    if reports.memory is not None:
-        peak = hlo.peak_bytes(reports.memory, answer["backend"])
-
-    dump = build(request.model, inputs + results, Layout(plan), topology, mesh)
-    if answer["fallback_reason"]:
-        dump = dump.noting(_note_on_fallback(answer))
-    resharded = outputs.resharded(dump, inputs, results)
-
-    findings = [
-        *step_checks.of_replication(answer, mesh),
-        *step_checks.of_compiler(answer, dump, reports.log or "", peak, resharded),
-        *_indivisible(dump, inputs),
-    ]
-    return Trace(
+    settled = [array._replace(declared=array.spec) for array in inputs]
+    layout = Layout(given.state.layout.mesh_plan)
+    dump = build(given.state.model, settled + results, layout, step.topology, step.mesh)
+    replacing = outputs.replaced(inputs, results)
+    compilation = answer["compilation"]
+    result = Trace(
         jax=answer["jax"]["version"],
-        backend=backend,
-        dump=dump,
-        inputs=[array.path for array in inputs],
-        findings=sorted(findings, key=lambda finding: finding.severity),
+        backend=answer["backend"] if flow is not None else None,
+        framework=step.framework,
+        topology=step.topology,
+        limits=limits,
+        dump=dump.noting(*given.state.notes, *_notes(step)),
+        arguments=given,
+        findings=[],
         collectives=traffic,
-        peak_bytes=peak,
+        memory=memory.of(step, flow, given.together),
+        estimate=_estimate(step, limits),
         donates=answer["donates"],
-        resharded=resharded,
+        has_compiled_to_the_end=compilation is not None and compilation["has_ended"],
+        stand_ins=answer["stand_ins"],
+        replacing=replacing,
+        resharded=_resharded_state(dump, replacing, given, answer["donates"]),
     )
+    findings = _distinct(_findings(step, result))
+    return result._replace(findings=sorted(findings, key=lambda finding: finding.severity))
 
 
-def _ask(
-    request: Request, topology: Topology, mesh: Mesh, compile: bool
-) -> tuple[StepAnswer, _Reports]:
-    question = StepQuestion(
-        target=request.model,
-        mesh=dict(mesh.sizes),
-        compile_for=_hardware(topology, mesh) if compile else None,
-        most_cpu_devices=_MOST_CPU_DEVICES,
-    )
-    cpu_devices = topology.devices
-    if not compile or cpu_devices > _MOST_CPU_DEVICES:
-        cpu_devices = min(cpu_devices, _CPU_DEVICES_TO_TRACE)
-    with child.asking(request, STEP, question, cpu_devices) as answer:
-        return answer, _read_reports(answer["compilation"])
+def _clock(topology: Topology) -> Clock:
+    return Clock(topology, efficiencies.MEASURED[efficiencies.measured_relative(topology.chip)])
 
 
-def _hardware(topology: Topology, mesh: Mesh) -> Hardware:
-    return Hardware(
-        platform=topology.chip.platform,
-        chip=topology.chip.name,
-        memory=topology.chip.memory,
-        shape=list(topology.shape),
-        slices=topology.slices,
-        ici=[mesh.ici(axis) for axis in mesh.sizes],
-        dcn=[mesh.dcn(axis) for axis in mesh.sizes],
-    )
+def _notes(step: RealStep) -> Iterator[Note]:
+    for part in step.answer["stand_ins"]:
+        message = f"{part} needs a device, so a call with the same buffers stands in for it"
+        yield Note(message, level="note")
 
 
-def _read_reports(compilation: Compilation | None) -> _Reports:
-    if compilation is None:
-        return _Reports()
-    return _Reports(
-        program=_read(compilation["program"]),
-        memory=_read(compilation["memory"]),
-        shardings=_read(compilation["shardings"]),
-        log=_read(compilation["log"]),
-    )
+def _is_as_built_in(step: RealStep) -> bool:
+    """A fork may build another model from the same settings."""
+    if step.built_in is None or step.state is None:
+        return False
+    theirs = {path: array.shard_shape for path, array in step.state.arrays.items()}
+    return theirs == {path: array.shard_shape for path, array in step.built_in.arrays.items()}
 
 
-def _read(path: str | None) -> str | None:
-    if path is None:
+def _estimate(step: RealStep, limits: Limits) -> Candidate | None:
+    if step.built_in is None or step.answer["refusals"] or not _is_as_built_in(step):
         return None
-    return Path(path).read_text(errors="replace")
+    model = Model(step.built_in, limits)
+    if model.work is None:
+        return None
+    return model.candidate(step.topology, step.built_in.mesh, model.work.options)
 
 
-def _note_on_fallback(answer: StepAnswer) -> Note:
-    outcome = "nothing was compiled" if answer["backend"] is None else "compiled for the CPU"
-    return Note(f"{outcome}, since {answer['fallback_reason']}", level="note")
+def _resharded_state(
+    dump: Dump, replacing: dict[str, list[str]], given: Arguments, donates: bool
+) -> dict[str, str]:
+    """A lone array that is not donated may be any input, such as one that the step gathers."""
+    state = {given.own_paths[path] for path in given.state.arrays}
+    found = {}
+    for output, replaced in outputs.resharded(dump, replacing).items():
+        if donates or "/" in replaced or replaced in state:
+            found[output] = replaced
+    return found
 
 
-def _indivisible(dump: Dump, inputs: list[Array]) -> list[Finding]:
-    """Of the inputs alone, since the compiler has already accepted the outputs."""
-    placed = {array.path: dump.arrays[array.path] for array in inputs}
-    return run_checks(dump._replace(arrays=placed), ["indivisible"])
+def _findings(step: RealStep, result: Trace) -> Iterator[Finding]:
+    answer = step.answer
+    for refusal in answer["refusals"]:
+        yield compiled.refused(refusal, step.framework)
+    yield from step_checks.of_replication(answer, step.mesh)
+    yield from _of_the_compiler(step, result)
+    if result.resharded:
+        yield compiled.resharded_state(result.dump, result.resharded)
+    for finding in _of_check(step, result.arguments):
+        if finding.code != "exceeds-memory" or result.memory is None:  # the peak says more
+            yield finding
+
+
+def _of_the_compiler(step: RealStep, result: Trace) -> Iterator[Finding]:
+    compilation = step.answer["compilation"]
+    backend = step.answer["backend"]
+    if compilation is None or backend is None:
+        return
+    excesses = []
+    if result.memory is not None:
+        excesses = list(memory.findings(result.memory, step, result.limits))
+    yield from excesses
+
+    error = compilation["error"]
+    is_explained = bool(excesses) or (result.memory is not None and bool(result.stand_ins))
+    if error and not is_explained:
+        yield compiled.does_not_compile(error, backend)
+    log = step.reports.log or ""
+    for gathering in rematerialization.find(log, step.reports.shardings, step.mesh):
+        yield compiled.rematerialization(gathering)
+
+
+def _of_check(step: RealStep, given: Arguments) -> list[Finding]:
+    """Whether a launch is refused is the framework's to say. The built-in checks add the fixes."""
+    if step.built_in is None:
+        return arguments.findings(given)
+    if step.answer["refusals"]:
+        errors = [each for each in run_checks(step.built_in) if each.severity == "error"]
+        return errors or arguments.findings(given)
+    if not _is_as_built_in(step):
+        return arguments.findings(given)
+    found = run_checks(step.built_in)
+    return [each for each in found if each.severity == "warning" or each.code == "exceeds-memory"]
+
+
+def _distinct(findings: Iterator[Finding]) -> list[Finding]:
+    """XLA repeats itself."""
+    return list({(each.code, each.message, each.origins): each for each in findings}.values())

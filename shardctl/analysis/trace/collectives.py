@@ -1,36 +1,47 @@
 """The collectives of a compiled program, with its loops multiplied out."""
 
+import math
 from collections import Counter
 from functools import cache
 from typing import NamedTuple
 
+from shardctl.analysis.plan.timing import Clock
 from shardctl.analysis.trace import devices, hlo, notations, sites
 from shardctl.analysis.trace.devices import Reach
-from shardctl.analysis.trace.hlo import Program
+from shardctl.analysis.trace.flow import Flow
+from shardctl.analysis.trace.lines import Lines, Source
 from shardctl.analysis.trace.sites import Site
 from shardctl.core.mesh import Mesh
-from shardctl.core.origin import Origin
 from shardctl.core.rules import Axes
 from shardctl.probe.protocol import Backend
 
 # The attribute that names the devices, up to the next attribute. `device_ids` is a part of it.
 _GROUPS = r"((?:replica_groups|source_target_pairs)=.*?)(?:, (?!device_ids)\w+=|$)"
+_PATTERNS = {
+    "all-gather": "gather",
+    "all-reduce": "gather",
+    "reduce-scatter": "gather",
+    "all-to-all": "shuffle",
+    "ragged-all-to-all": "shuffle",
+}
 
 
 class Collective(NamedTuple):
     kind: str
     axes: Axes
     crosses_slices: bool
-    at: Origin | None
+    source: Source
     # False inside a loop of unknown length, which counts once, and inside a branch, which counts
     # as taken.
     exact: bool
     calls: int = 0
     bytes: int = 0  # of the results on one device, per step
+    seconds: float = 0  # modelled, if nothing ran beside it
 
 
-def per_step(program: Program, mesh: Mesh, backend: Backend | None) -> list[Collective]:
+def per_step(flow: Flow, mesh: Mesh, backend: Backend | None, clock: Clock) -> list[Collective]:
     """One entry per kind, axes and source line, the largest first."""
+    lines = Lines(flow.program)
     program_mesh = mesh
     if backend == "tpu":  # its program is that of one slice
         program_mesh = Mesh({axis: mesh.ici(axis) for axis in mesh.sizes})
@@ -42,7 +53,7 @@ def per_step(program: Program, mesh: Mesh, backend: Backend | None) -> list[Coll
 
     calls: Counter[Collective] = Counter()
     sizes: Counter[Collective] = Counter()
-    for site in sites.find(program):
+    for site in sites.find(flow):
         if sites.transfer_kind(site.instruction):
             target = site.instruction.attribute(r"_xla_megascale_target=(\S+)") or ""
             reach = devices.reach_of_transfer(target, mesh)
@@ -56,13 +67,35 @@ def per_step(program: Program, mesh: Mesh, backend: Backend | None) -> list[Coll
             kind=kind,
             axes=reach.axes,
             crosses_slices=reach.crosses_slices,
-            at=_place(program, site),
+            source=_source(flow, lines, site),
             exact=site.exact,
         )
         calls[entry] += site.trips
         sizes[entry] += site.trips * hlo.type_bytes(result_type)
 
-    return [entry._replace(calls=calls[entry], bytes=size) for entry, size in sizes.most_common()]
+    found = []
+    for entry, size in sizes.most_common():
+        entry = entry._replace(calls=calls[entry], bytes=size)
+        found.append(entry._replace(seconds=_seconds(entry, mesh, backend, clock)))
+    return found
+
+
+def _seconds(collective: Collective, mesh: Mesh, backend: Backend | None, clock: Clock) -> float:
+    within = math.prod(mesh.ici(axis) for axis in collective.axes)
+    across = 1
+    if collective.crosses_slices:
+        across = math.prod(mesh.dcn(axis) for axis in collective.axes)
+        if backend == "tpu" or collective.kind not in _PATTERNS:
+            within = 1  # on a TPU, the part within a slice is a collective of its own
+
+    # The model goes by the size of the whole array, and a sum is a scatter and then a gather.
+    size = collective.bytes
+    if collective.kind == "reduce-scatter":
+        size *= within * across
+    elif collective.kind == "all-reduce":
+        size *= 2
+    pattern = _PATTERNS.get(collective.kind, "pass on")
+    return sum(clock.transfer(pattern, size, within, across))
 
 
 def _kind_and_result(site: Site) -> tuple[str, str]:
@@ -86,15 +119,13 @@ def _kind_and_result(site: Site) -> tuple[str, str]:
     return kind, instruction.type
 
 
-def _place(program: Program, site: Site) -> Origin | None:
-    """The innermost line that is the user's, or else the innermost of all."""
-    innermost = None
-    for instruction in (site.instruction, *reversed(site.callers)):
-        for place in hlo.places(program, instruction):
-            if "-packages/" not in place.file:
-                return Origin.of_code(place.file, place.line)
-            if innermost is None:
-                innermost = place
-    if innermost is None:
-        return None
-    return Origin.of_code(innermost.file, innermost.line)
+def _source(flow: Flow, lines: Lines, site: Site) -> Source:
+    """A collective that the compiler has made up has no line, so it takes its operand's."""
+    nearby = [site.instruction, *reversed(site.callers)]
+    for operand in flow.operands(site.instruction)[:1]:
+        nearby += flow.trail(operand)
+    for instruction in nearby:
+        source = lines.of(instruction)
+        if source.at is not None:
+            return source
+    return Source()

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardctl.core.origin import Origin
-from shardctl.probe.protocol import Backend
 
 # As in `  ROOT %sum.1 = f32[8]{0} add(%a, %b), metadata={...}`.
 _INSTRUCTION = re.compile(
@@ -24,6 +23,7 @@ _COMMENT = re.compile(r"/\*.*?\*/")
 # The tables of source locations. Each is its name on a line, and then numbered rows.
 _TABLES = ("FileNames", "FunctionNames", "FileLocations", "StackFrames")
 _BITS_PER_BYTE = 8
+_DTYPE_PREFIXES = {"bf": "bfloat", "f": "float", "s": "int", "u": "uint", "c": "complex"}
 
 
 class Instruction(NamedTuple):
@@ -39,6 +39,11 @@ class Instruction(NamedTuple):
             return None
         return match[1]
 
+    @property
+    def operation(self) -> str:
+        """JAX's name for it, as in `jit(step)/transpose(jvp())/dot_general`."""
+        return self.attribute(r'op_name="((?:[^"\\]|\\.)*)"') or ""
+
 
 class Frame(NamedTuple):
     place: Origin
@@ -47,6 +52,7 @@ class Frame(NamedTuple):
 
 class Program(NamedTuple):
     computations: dict[str, list[Instruction]]
+    roots: dict[str, Instruction]  # the one that gives each computation's result
     entry: str
     frames: dict[str, Frame]  # by number
 
@@ -54,25 +60,28 @@ class Program(NamedTuple):
 def parse(text: str) -> Program:
     computations: dict[str, list[Instruction]] = {}
     tables: dict[str, dict[str, str]] = {name: {} for name in _TABLES}
+    roots = {}
     entry = ""
-    current_computation: list[Instruction] = []
+    name = ""
     current_table: dict[str, str] = {}
     for line in text.splitlines():
         if line.startswith(" "):
             match = _INSTRUCTION.match(line)
-            if match:
-                current_computation.append(_instruction(match))
+            if match and name:
+                computations[name].append(_instruction(match))
+                if match["root"]:
+                    roots[name] = computations[name][-1]
         elif match := _COMPUTATION.match(line):
-            current_computation = []
-            computations[match["name"]] = current_computation
+            name = match["name"]
+            computations[name] = []
             if match["entry"]:
-                entry = match["name"]
+                entry = name
         elif line in tables:
             current_table = tables[line]
         elif line[:1].isdigit():
             number, _, row = line.partition(" ")
             current_table[number] = row
-    return Program(computations, entry, _frames(tables))
+    return Program(computations, roots, entry, _frames(tables))
 
 
 def _instruction(match: re.Match[str]) -> Instruction:
@@ -148,6 +157,18 @@ def braced(text: str, start: int) -> str:
     return text[start + 1 :]
 
 
+def array_of(type: str) -> tuple[str, tuple[int, ...]] | None:
+    """The dtype and the shape in a type such as `bf16[8,128]{1,0}`. None for a tuple."""
+    match = re.match(r"([a-z]\w*)\[([\d,]*)\]", type)
+    if match is None:
+        return None
+    dtype = "bool" if match[1] == "pred" else match[1]
+    for short, long in _DTYPE_PREFIXES.items():
+        dtype = re.sub(rf"^{short}(?=\d)", long, dtype)
+    dtype = dtype.replace("float8e", "float8_e").replace("float4e", "float4_e")
+    return dtype, tuple(int(size) for size in match[2].split(",") if size)
+
+
 def type_bytes(type: str) -> int:
     """The size of an array, or of all the arrays in a tuple."""
     total = 0
@@ -172,7 +193,7 @@ def output_shardings(text: str) -> list[str]:
     if root is None:
         return []
 
-    sharding = _sharding(root.rest)
+    sharding = sharding_in(root.rest)
     if sharding.startswith("{"):  # a tuple's, with each member's in braces
         return [member[1:-1] for member in split(sharding)]
     if sharding:
@@ -182,21 +203,11 @@ def output_shardings(text: str) -> list[str]:
 
     # A tuple may leave the shardings to its operands.
     operands = re.findall(r"%([\w.-]+)", root.rest.partition(")")[0])
-    return [_sharding(attributes_of.get(name, "")) for name in operands]
+    return [sharding_in(attributes_of.get(name, "")) for name in operands]
 
 
-def _sharding(attributes: str) -> str:
+def sharding_in(attributes: str) -> str:
     start = attributes.find(" sharding={")
     if start == -1:
         return ""
     return braced(attributes, attributes.index("{", start))
-
-
-def peak_bytes(report: str, backend: Backend | None) -> int | None:
-    """From the memory report, which has a total for each memory space."""
-    totals = [int(total) for total in re.findall(r"Total bytes[^:]*: (\d+)", report)]
-    if not totals:
-        return None
-    if backend == "tpu":  # its other spaces are on the chip; a GPU's are all in device memory
-        return totals[0]
-    return sum(totals)

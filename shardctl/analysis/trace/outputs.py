@@ -1,5 +1,6 @@
 """A step's outputs: how the compiler shards them, and which come out unlike they went in."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from shardctl.analysis.trace import devices, hlo
@@ -43,20 +44,33 @@ def placed(entries: list[ArrayEntry], program: str | None, mesh: Mesh) -> list[A
     return arrays
 
 
-def resharded(dump: Dump, inputs: list[Array], outputs: list[Array]) -> dict[str, str]:
-    """Each output that replaces an input but is split otherwise, with the path of that input."""
+def replaced(inputs: list[Array], outputs: list[Array]) -> dict[str, list[str]]:
+    """Each output that is the new value of an input, with the inputs that it may be that of."""
+    paths = {array.path for array in inputs}
     inputs_like: dict[_Identity, list[str]] = {}
     for array in inputs:
         inputs_like.setdefault(_identity(array, skip=1), []).append(array.path)
 
-    pairs = {}
+    found = {}
     for output in outputs:
+        within_the_first = output.path.removeprefix("out/0/")
+        if within_the_first in paths:
+            found[output.path] = [within_the_first]
+            continue
         # A bare array has no path to go by, so it counts only as the first argument.
         candidates = _candidates(output, inputs_like)
-        replaced = [path for path in candidates if "/" in path or path == inputs[0].path]
-        went_in_as = [_splits(dump, path) for path in replaced]
-        if replaced and _splits(dump, output.path) not in went_in_as:
-            pairs[output.path] = replaced[0]
+        candidates = [path for path in candidates if "/" in path or path == inputs[0].path]
+        if candidates:
+            found[output.path] = candidates
+    return found
+
+
+def resharded(dump: Dump, replacing: Mapping[str, list[str]]) -> dict[str, str]:
+    """Each output that replaces an input but is split otherwise, with the path of that input."""
+    pairs = {}
+    for output, inputs in replacing.items():
+        if _splits(dump, output) not in [_splits(dump, path) for path in inputs]:
+            pairs[output] = inputs[0]
     return pairs
 
 

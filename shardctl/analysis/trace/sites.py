@@ -1,10 +1,11 @@
 """Finds each collective in a compiled program, and how often a step runs it."""
 
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from shardctl.analysis.trace.hlo import Instruction, Program
+from shardctl.analysis.trace import loops
+from shardctl.analysis.trace.flow import Flow, called_by
+from shardctl.analysis.trace.hlo import Instruction
 
 _COLLECTIVES = {
     "all-gather",
@@ -15,11 +16,6 @@ _COLLECTIVES = {
     "collective-permute",
     "collective-broadcast",
 }
-_CALLED = re.compile(
-    r"\b(?:calls|body|condition|to_apply|true_computation|false_computation)=%?([\w.<>-]+)"
-)
-_COMPUTES_NOTHING = ("constant", "parameter", "get-tuple-element", "copy")
-_COUNTER_TYPES = ("s32[]", "u32[]")
 
 
 class Site(NamedTuple):
@@ -42,11 +38,11 @@ def transfer_kind(instruction: Instruction) -> str | None:
     return kind.replace("ONE_TO_ONE", "collective-permute").replace("_", "-").lower()
 
 
-def find(program: Program) -> list[Site]:
+def find(flow: Flow) -> list[Site]:
     # A TPU repeats one gather in each fusion that overlaps it, even inside loops. The copies share
     # a chain and a channel, and the outermost is the real one.
     sites: dict[object, Site] = {}
-    found = _sites_in(program, program.entry, callers=(), trips=1, exact=True)
+    found = _sites_in(flow, flow.program.entry, callers=(), trips=1, exact=True)
     for number, site in enumerate(found):
         key: object = number
         chain = site.instruction.attribute(r'chain_id="?(\d+)')
@@ -58,9 +54,9 @@ def find(program: Program) -> list[Site]:
 
 
 def _sites_in(
-    program: Program, computation: str, callers: tuple[Instruction, ...], trips: int, exact: bool
+    flow: Flow, computation: str, callers: tuple[Instruction, ...], trips: int, exact: bool
 ) -> Iterator[Site]:
-    for instruction in program.computations.get(computation, ()):
+    for instruction in flow.program.computations.get(computation, ()):
         opcode = instruction.opcode
         if opcode.removesuffix("-start") in _COLLECTIVES or transfer_kind(instruction):
             yield Site(instruction, callers, trips, exact)
@@ -71,42 +67,10 @@ def _sites_in(
         inner_trips = trips
         inner_exact = exact and opcode != "conditional"
         if opcode == "while":
-            length = _loop_length(program, instruction)
+            length = loops.length(flow, instruction)
             if length is None:
                 inner_exact = False
             else:
                 inner_trips *= length
-        for called in _called_by(instruction):
-            yield from _sites_in(program, called, (*callers, instruction), inner_trips, inner_exact)
-
-
-def _called_by(instruction: Instruction) -> list[str]:
-    called = _CALLED.findall(instruction.rest)
-    branches = instruction.attribute(r"branch_computations=\{([^}]*)")
-    if branches:
-        called += re.findall(r"[\w.<>-]+", branches)
-    return called
-
-
-def _loop_length(program: Program, loop: Instruction) -> int | None:
-    known = loop.attribute(r'known_trip_count"?:\{"?n"?:"?(\d+)')
-    if known:
-        return int(known)
-
-    # Where XLA does not say, a counted loop shows as one comparison with one constant. A scan
-    # counts from 0 in steps of 1.
-    condition = loop.attribute(r"condition=%?([\w.<>-]+)") or ""
-    bounds = []
-    operations = []
-    for instruction in program.computations.get(condition, ()):
-        if instruction.opcode == "constant" and instruction.type.startswith(_COUNTER_TYPES):
-            bounds.append(instruction)
-        elif instruction.opcode not in _COMPUTES_NOTHING:
-            operations.append(instruction)
-    if len(bounds) != 1 or len(operations) != 1 or "direction=LT" not in operations[0].rest:
-        return None
-
-    bound = bounds[0].attribute(r"^(\d+)\)")
-    if bound is None:
-        return None
-    return int(bound)
+        for called in called_by(instruction):
+            yield from _sites_in(flow, called, (*callers, instruction), inner_trips, inner_exact)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shardctl.analysis.plan import Plan, efficiencies, largest, memory
 from shardctl.analysis.plan.candidates import Candidate
-from shardctl.analysis.plan.limits import SHARE_VARIABLE
+from shardctl.analysis.plan.limits import LARGEST_SHARE, SHARE_VARIABLE
 from shardctl.analysis.plan.search import TIE
 from shardctl.core.arguments import (
     launch_arguments,
@@ -21,7 +21,6 @@ from shardctl.core.workload import Workload
 from shardctl.render.spans import Line, line
 
 STYLES = {"fits": "good", "tight": "warning", "unknown": "warning", "over": "error"}
-_LARGEST_SHARE = 0.95  # of a GPU; NCCL and the driver need the rest
 
 
 class Advice(NamedTuple):
@@ -126,9 +125,9 @@ def _on_the_configured_launch(plan: Plan) -> Iterator[Advice]:
 
 def _with_more_of_the_gpu(plan: Plan, candidate: Candidate) -> Iterator[Advice]:
     share = candidate.estimate.needed / plan.topology.chip.memory
-    if plan.limits.share and plan.limits.share < share < _LARGEST_SHARE:
+    if plan.limits.share and plan.limits.share < share < LARGEST_SHARE:
         sentence = f"It needs {math.ceil(share * 100)}% of the card, so let JAX take more:"
-        yield Advice(line(sentence), f"export {SHARE_VARIABLE}={_LARGEST_SHARE}")
+        yield Advice(line(sentence), f"export {SHARE_VARIABLE}={LARGEST_SHARE}")
 
 
 def _other_errors(plan: Plan) -> str:

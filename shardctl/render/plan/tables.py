@@ -8,6 +8,7 @@ from shardctl.analysis.plan.timing import HOST
 from shardctl.core.mesh import Mesh
 from shardctl.core.units import size
 from shardctl.core.workload import Policy
+from shardctl.render import memory as bars
 from shardctl.render import notation
 from shardctl.render.plan.advice import STYLES
 from shardctl.render.spans import Line, bold, dim, joined, line
@@ -42,16 +43,7 @@ def parts(plan: Plan) -> list[tuple[str, int]]:
 
 
 def on_the_host(plan: Plan) -> list[list[Line]]:
-    """One row, or none where nothing is offloaded."""
-    count = plan.current.estimate.host_bytes
-    if not count:
-        return []
-    limit = plan.limits.host
-    share = line("for each device; the host's memory is not known")
-    if limit:
-        words = f"{count / limit:.0%} of the {size(limit)} that it has for each device"
-        share = line((words, "error" if count > limit else ""))
-    return [[line(bold("on the host")), line(bold(size(count))), share]]
+    return bars.on_the_host(plan.current.estimate.host_bytes, plan.limits.host)
 
 
 def largest_items(plan: Plan) -> Table:
@@ -92,7 +84,9 @@ def seconds(count: float) -> str:
         return f"{count:,.0f} s"
     if count >= 0.1:
         return f"{count:.3g} s"
-    return f"{count * 1000:.0f} ms"
+    if count >= 0.001:
+        return f"{count * 1000:.0f} ms"
+    return "<1 ms"
 
 
 def _axis(name: str) -> Line:

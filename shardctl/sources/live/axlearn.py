@@ -3,12 +3,24 @@
 from shardctl.core.chips import MACHINES
 from shardctl.core.dump import Layout, build
 from shardctl.core.errors import Note, ShardctlError
-from shardctl.core.mesh import Mesh, MeshPlan
+from shardctl.core.mesh import Mesh, MeshPlan, parse_sizes
 from shardctl.core.origin import Origin
+from shardctl.core.request import Request
 from shardctl.core.topology import Topology
 from shardctl.core.wording import listed, nearest
-from shardctl.probe.protocol import AXLEARN, AXLearnAnswer, AXLearnMesh, AXLearnQuestion
-from shardctl.sources.live import answers, child
+from shardctl.probe.protocol import (
+    AXLEARN,
+    AXLEARN_STEP,
+    AXLearnAnswer,
+    AXLearnMesh,
+    AXLearnQuestion,
+    AXLearnStepQuestion,
+    Depth,
+)
+from shardctl.sources.live import answers, child, real_step
+from shardctl.sources.live.child import Progress
+from shardctl.sources.live.real_step import RealStep
+from shardctl.sources.load import finish, with_memory
 from shardctl.sources.source import Found, Given, Placing
 
 # Where AXLearn's name is not shardctl's.
@@ -21,18 +33,45 @@ _AWS_PREFIX = "p"  # as in p5.48xlarge
 
 
 def read(given: Given) -> Found:
-    request = given.request
+    question = _question(given.request)
+    return _found(child.ask(given.request, AXLEARN, question), question, given.request)
+
+
+def step(request: Request, depth: Depth, progress: Progress) -> RealStep:
+    topology = with_memory(request.target(), request)
+    question = AXLearnStepQuestion(
+        launch=_question(request),
+        mesh=dict(parse_sizes(request.mesh)) if request.mesh else None,
+        instance_type=selectors(topology._replace(slices=1))[0],
+        compiling=real_step.compiling(topology, depth),
+    )
+    devices = real_step.cpu_devices(topology, depth)
+    with child.asking(request, AXLEARN_STEP, question, devices, progress, compiles=True) as answer:
+        reports = real_step.reports(answer["step"])
+
+    found = _found(answer["state"], question["launch"], request)
+    try:
+        state = finish(found, request, Layout())
+    except ShardctlError:
+        if not answer["step"]["refusals"]:
+            raise
+        state = found.dump._replace(topology=topology, arrays={})  # it has refused the mesh too
+    return RealStep(answer["step"], reports, topology, state.mesh, "AXLearn", state)
+
+
+def _question(request: Request) -> AXLearnQuestion:
     module, config = _module_and_config(request.model)
     tried = [request.mesh_selector] if request.mesh_selector else selectors(request.target())
-    question = AXLearnQuestion(module=module, config=config, selectors=tried)
-    answer = child.ask(request, AXLEARN, question)
+    return AXLearnQuestion(module=module, config=config, selectors=tried)
 
+
+def _found(answer: AXLearnAnswer, question: AXLearnQuestion, request: Request) -> Found:
     at = Origin(request.model)
     # AXLearn falls back to a plain reshape where JAX cannot place its mesh.
     layout = Layout(_mesh_plan(answer["mesh"], at), allow_split_physical_axes=True)
     arrays = [answers.array(entry)._replace(origin=at) for entry in answer["arrays"]]
-    dump = build(config, arrays, layout, None, Mesh({}))
-    return Found(dump.noting(_note_on_selection(answer, tried)), Placing.NEEDED)
+    dump = build(question["config"], arrays, layout, None, Mesh({}))
+    return Found(dump.noting(_note_on_selection(answer, question["selectors"])), Placing.NEEDED)
 
 
 def _module_and_config(model: str) -> tuple[str, str]:

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, cast
 
@@ -17,7 +17,16 @@ from shardctl.core import secrets
 from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request
 from shardctl.files import inputs
-from shardctl.probe.protocol import REPLY_FILE, Answer, Call, Job, Question, Reply
+from shardctl.probe.protocol import (
+    COMPILER_LOG,
+    REPLY_FILE,
+    STAGE_MARK,
+    Answer,
+    Call,
+    Job,
+    Question,
+    Reply,
+)
 from shardctl.sources.live import environment, failures
 
 _PROBE = Path(__file__).parents[2] / "probe" / "__main__.py"
@@ -25,6 +34,12 @@ _MOST_CPU_DEVICES = 512  # each costs start-up time; a larger mesh repeats them
 _LINES_KEPT = 8  # of the probe's output, to show if it dies
 _LONGEST_LINE = 2**16  # bytes
 _DRAIN_SECONDS = 1  # a process that has left the probe's group may hold its output open
+
+Progress = Callable[[str], None]  # is told what is being done now
+
+
+def no_progress(stage: str) -> None:
+    pass
 
 
 def ask(
@@ -37,14 +52,20 @@ def ask(
 
 @contextlib.contextmanager
 def asking(
-    request: Request, job: Job[Question, Answer], question: Question, cpu_devices: int
+    request: Request,
+    job: Job[Question, Answer],
+    question: Question,
+    cpu_devices: int,
+    progress: Progress = no_progress,
+    compiles: bool = False,
 ) -> Iterator[Answer]:
     """For an answer that names files, which last until the block ends."""
     secrets.remember_environment()  # frameworks echo their settings
     python = environment.interpreter(request.python)
     with tempfile.TemporaryDirectory(prefix="shardctl-") as scratch:
         call = Call(job=job.module, scratch=scratch, question=question)
-        reply = _exchange(python, call, cpu_devices, request)
+        variables = environment.variables(cpu_devices, scratch, compiles)
+        reply = _exchange(python, call, variables, request, progress)
         for file in reply["files"]:
             inputs.remember(file)
         if reply["refused"] is not None:
@@ -54,13 +75,15 @@ def asking(
         yield cast(Answer, reply["answer"])  # Job.handler holds the other side to the same type
 
 
-def _exchange(python: str, call: Call, cpu_devices: int, request: Request) -> Reply:
+def _exchange(
+    python: str, call: Call, variables: dict[str, str], request: Request, progress: Progress
+) -> Reply:
     """Runs the probe to its end."""
-    process = _start(python, environment.variables(cpu_devices, call["scratch"]))
+    process = _start(python, variables)
     assert process.stdin is not None and process.stdout is not None
     last_lines: deque[str] = deque(maxlen=_LINES_KEPT)
     listener = threading.Thread(
-        target=_listen, args=(process.stdout, last_lines, request.verbose), daemon=True
+        target=_listen, args=(process.stdout, last_lines, request.verbose, progress), daemon=True
     )
     try:
         listener.start()
@@ -81,9 +104,17 @@ def _exchange(python: str, call: Call, cpu_devices: int, request: Request) -> Re
 
     file = Path(call["scratch"], REPLY_FILE)
     if not file.exists():
-        raise failures.died(python, process.returncode, "".join(last_lines))
+        raise failures.died(python, process.returncode, "".join(last_lines) + _log(call))
     reply: Reply = json.loads(file.read_bytes())
     return reply
+
+
+def _log(call: Call) -> str:
+    """Once the compiler runs, the probe's errors go here."""
+    file = Path(call["scratch"], COMPILER_LOG)
+    if not file.exists():
+        return ""
+    return secrets.redact(file.read_text(errors="replace"))
 
 
 def _start(python: str, variables: dict[str, str]) -> subprocess.Popen[bytes]:
@@ -102,10 +133,13 @@ def _start(python: str, variables: dict[str, str]) -> subprocess.Popen[bytes]:
         ) from None
 
 
-def _listen(stream: IO[bytes], last_lines: deque[str], verbose: bool) -> None:
+def _listen(stream: IO[bytes], last_lines: deque[str], verbose: bool, progress: Progress) -> None:
     with stream:
         while raw := stream.readline(_LONGEST_LINE):
-            line = secrets.redact(raw.decode(errors="replace"))
+            text, has_mark, stage = raw.decode(errors="replace").partition(STAGE_MARK)
+            if has_mark:
+                progress(stage.strip())
+            line = secrets.redact(text)
             last_lines.append(line)
             if verbose:
                 sys.stderr.write(line)

@@ -28,13 +28,12 @@ _VARIABLES = {
 }
 
 
-def variables(cpu_devices: int, scratch: str) -> dict[str, str]:
-    return {
-        **os.environ,
-        **_VARIABLES,
-        "XLA_FLAGS": f"--xla_force_host_platform_device_count={cpu_devices}",
-        "TPU_LOG_DIR": scratch,
-    }
+def variables(cpu_devices: int, scratch: str, compiles: bool) -> dict[str, str]:
+    """The user's XLA_FLAGS count only for a compile, since an unknown flag ends the process."""
+    flags = f"--xla_force_host_platform_device_count={cpu_devices}"
+    if compiles:
+        flags = f"{os.environ.get('XLA_FLAGS', '')} {flags}".strip()
+    return {**os.environ, **_VARIABLES, "XLA_FLAGS": flags, "TPU_LOG_DIR": scratch}
 
 
 def interpreter(given: str | None) -> str:

@@ -5,7 +5,7 @@ import signal
 from shardctl.core import secrets
 from shardctl.core.errors import ShardctlError
 from shardctl.probe.protocol import Crash
-from shardctl.sources.live import answers
+from shardctl.sources.live import answers, installing
 
 # A framework's error can quote a whole config. These are in characters, but for the count of lines.
 _LONGEST_MESSAGE = 500
@@ -43,7 +43,7 @@ def crashed(python: str, crash: Crash) -> ShardctlError:
         return ShardctlError(
             f"{python} has no module {crash['missing_module']}",
             at=at,
-            help="install it there, or name the environment that has it with --python",
+            help=installing.advice(python, crash["missing_module"], crash["jax"]),
         )
 
     # Redacted before it is cut, since half a secret would not be recognised.

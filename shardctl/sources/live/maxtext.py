@@ -1,6 +1,7 @@
-"""`--live`: the installed MaxText builds the state."""
+"""The installed MaxText builds the state for `--live`, and the step for `trace`."""
 
 import os
+from typing import NamedTuple
 
 from shardctl.core.arrays import Array
 from shardctl.core.dump import Dump, Layout, build, place
@@ -9,6 +10,7 @@ from shardctl.core.mesh import Mesh, MeshPlan
 from shardctl.core.origin import Origin
 from shardctl.core.request import Request
 from shardctl.core.rules import Axes, Rule, Spec
+from shardctl.core.topology import Topology
 from shardctl.files import fields
 from shardctl.files.documents import Table
 from shardctl.maxtext.config import mesh as meshes
@@ -17,15 +19,68 @@ from shardctl.maxtext.config.parse import read_chain, swallowed_settings
 from shardctl.maxtext.config.report import Report
 from shardctl.maxtext.config.settings import Settings
 from shardctl.maxtext.habits import HABITS
-from shardctl.probe.protocol import MAXTEXT, ArrayEntry, MaxTextAnswer, MaxTextQuestion
-from shardctl.sources.live import answers, child
+from shardctl.probe.protocol import (
+    MAXTEXT,
+    MAXTEXT_STEP,
+    ArrayEntry,
+    Depth,
+    MaxTextAnswer,
+    MaxTextQuestion,
+    MaxTextStepQuestion,
+)
+from shardctl.sources.live import answers, child, real_step
+from shardctl.sources.live.child import Progress
+from shardctl.sources.live.real_step import RealStep
+from shardctl.sources.load import with_memory
+
+
+class _Launch(NamedTuple):
+    """What is settled before MaxText is asked."""
+
+    question: MaxTextQuestion
+    settings: Settings
+    topology: Topology
+    is_flat: bool  # MaxText takes all its devices for one slice
+    requested: MeshPlan | None  # by --mesh
+    notes: list[Note]
 
 
 def load(config: Table | None, request: Request) -> Dump:
     request.reject("--live, which asks the installed MaxText", "maxtext")
+    launch = _launch(config, request)
+    dump = _dump(child.ask(request, MAXTEXT, launch.question, launch.topology.devices), launch)
+
+    # The probe does not run MaxText's placement. ZeRO-1 it has judged itself.
+    refusal = HABITS.refusal(dump.layout._replace(zero1=False), dump.mesh, None)
+    if refusal:
+        raise refusal
+    return dump
+
+
+def step(config: Table | None, request: Request, depth: Depth, progress: Progress) -> RealStep:
+    launch = _launch(config, request)
+    topology = with_memory(launch.topology, request)
+    if topology.chip.platform == "gpu" and not launch.settings.text("hardware").startswith("gpu"):
+        launch.question["overrides"].append("hardware=gpu")
+
+    compiling = real_step.compiling(topology, depth)
+    question = MaxTextStepQuestion(launch=launch.question, compiling=compiling)
+    with child.asking(request, MAXTEXT_STEP, question, 1, progress, compiles=True) as answer:
+        reports = real_step.reports(answer["step"])
+
+    if answer["state"] is None:
+        name = launch.settings.text("model_name")
+        state = build(name, [], Layout(habits=HABITS), topology, Mesh({})).noting(*launch.notes)
+    else:
+        state = _dump(answer["state"], launch._replace(topology=topology))
+    return RealStep(answer["step"], reports, topology, state.mesh, HABITS.title, state)
+
+
+def _launch(config: Table | None, request: Request) -> _Launch:
     if config is not None and not os.path.isfile(config.file):
         raise ShardctlError(
-            "--live needs the config as a file", help="MaxText reads it itself, with its parents"
+            "the installed MaxText needs the config as a file",
+            help="it reads it itself, with its parents",
         )
     settings, notes = _settings(config, request)
     topology = meshes.derive_topology(settings, request)
@@ -44,13 +99,18 @@ def load(config: Table | None, request: Request) -> Dump:
     question = MaxTextQuestion(
         config=os.path.abspath(config.file) if config else None,
         overrides=overrides,
-        topology="" if is_flat else topology.name,
+        topology=f"{topology.devices}x{topology.chip.name}" if is_flat else topology.name,
         slices=1 if is_flat else topology.slices,
         devices=topology.devices,
     )
-    answer = child.ask(request, MAXTEXT, question, topology.devices)
+    return _Launch(question, settings, topology, is_flat, requested, notes)
 
-    plan = _plan(answer, is_flat)
+
+def _dump(answer: MaxTextAnswer, launch: _Launch) -> Dump:
+    topology = launch.topology
+    requested = launch.requested
+    settings = launch.settings
+    plan = _plan(answer, launch.is_flat)
     mesh = plan.on(topology)
     if requested:
         if requested.on(topology).active != mesh.active:
@@ -65,12 +125,8 @@ def load(config: Table | None, request: Request) -> Dump:
         habits=HABITS,
         custom_mesh=settings.text("custom_mesh"),
     )
-    # The probe does not run MaxText's placement. ZeRO-1 it has judged itself.
-    refusal = HABITS.refusal(layout._replace(zero1=False), mesh, None)
-    if refusal:
-        raise refusal
     arrays = _arrays(answer, layout, mesh)
-    return build(answer["model"], arrays, layout, topology, mesh).noting(*notes)
+    return build(answer["model"], arrays, layout, topology, mesh).noting(*launch.notes)
 
 
 def _settings(config: Table | None, request: Request) -> tuple[Settings, list[Note]]:

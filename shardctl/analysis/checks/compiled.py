@@ -1,0 +1,131 @@
+"""The findings of `trace` on what the framework and the compiler make of a step."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from shardctl.analysis.checks.finding import Finding, described
+from shardctl.analysis.checks.steps import origins_of
+from shardctl.core import secrets
+from shardctl.core.arrays import Array, Shape
+from shardctl.core.dump import Dump
+from shardctl.core.origin import Origin
+from shardctl.core.rules import Spec, spell_spec
+from shardctl.core.units import size
+from shardctl.probe.protocol import Backend, Crash
+
+_LONGEST_QUOTATION = 500
+
+
+def _quoted(message: str) -> str:
+    """On one line. It is redacted before it is cut, since half a secret would not be recognised."""
+    words = " ".join(secrets.redact(message).split())
+    if len(words) > _LONGEST_QUOTATION:
+        return words[:_LONGEST_QUOTATION] + "…"
+    return words
+
+
+@described("refused", "error")
+def refused(refusal: Crash, framework: str) -> Finding:
+    """The framework raises before its first step, or JAX does on the framework's step.
+
+    The message and the line are its own. Where shardctl models the launch, the findings of `check`
+    follow with their fixes.
+    """
+    return Finding(
+        f"{framework} refuses the launch: {_quoted(refusal['message'])}",
+        "--verbose shows all that it printed",
+        origins=origins_of(refusal["at"]),
+    )
+
+
+@described("resharded-state", "warning")
+def resharded_state(dump: Dump, resharded: Mapping[str, str]) -> Finding:
+    """State comes out of the step with another sharding than it went in with.
+
+    The next call then compiles again or reshards it, and its buffer cannot be donated.
+    """
+    pairs = [(dump.arrays[old], dump.arrays[new]) for new, old in resharded.items()]
+    growth = sum(new.device_bytes - old.device_bytes for old, new in pairs)
+    old, new = pairs[0]
+    return Finding(
+        f"{old.path} goes in as {_spelled(old, dump)} and comes out as {_spelled(new, dump)}",
+        "give jax.jit the state's shardings as out_shardings",
+        paths=tuple(resharded),
+        bytes_per_device=max(growth, 0),
+    )
+
+
+def _spelled(array: Array, dump: Dump) -> str:
+    """Its spec, without the axes of size 1."""
+    return spell_spec(tuple(dump.mesh.splitting(axes) for axes in array.spec or ()))
+
+
+class Gathering(NamedTuple):
+    """An array that every device gets whole, on its way from one sharding to another."""
+
+    before: Spec | None  # None where no spec on this mesh describes it
+    after: Spec | None
+    name: str = ""  # of the operation that makes it
+    dtype: str | None = None
+    shape: Shape | None = None
+    origins: tuple[Origin, ...] = ()
+
+
+@described("rematerialization", "warning")
+def rematerialization(gathering: Gathering) -> Finding:
+    """XLA cannot go from one sharding to the next without copying the array to every device.
+
+    This is its "involuntary full rematerialization" warning, which is easily lost in a job's log.
+    """
+    whole = Array("", gathering.shape, gathering.dtype).nbytes or 0
+    message = "XLA gathers a whole array on every device"
+    if whole:
+        array = f"the result of {gathering.name}" if gathering.name else "an array"
+        message = f"XLA gathers {array}, {size(whole)} of {gathering.dtype}, on every device"
+    before = _split(gathering.shape, gathering.before)
+    after = _split(gathering.shape, gathering.after)
+    return Finding(
+        f"{message}, to go from {before} to {after}",
+        "add a with_sharding_constraint in between, so that only one axis moves at a time",
+        origins=gathering.origins,
+        bytes_per_device=whole,
+    )
+
+
+def _split(shape: Shape | None, spec: Spec | None) -> str:
+    """As `show` writes it: `8/data × 128`."""
+    if spec is None:
+        return "a split of its own choosing"
+    if not shape:
+        return spell_spec(spec)
+    dimensions = []
+    for length, axes in zip(shape, [*spec, *[()] * len(shape)], strict=False):
+        dimensions.append(f"{length}/{','.join(axes)}" if axes else str(length))
+    return " × ".join(dimensions)
+
+
+@described("does-not-compile", "error or warning")
+def does_not_compile(error: str, backend: Backend) -> Finding:
+    """The compiler fails on the step.
+
+    Where the CPU's compiler stands in for the real one, this is a warning.
+    """
+    complaint = _quoted(error.strip().partition("\n")[0])
+    advice = "--no-compile stops before the compiler"
+    if re.search("compile option|flag", complaint):
+        advice = "this compiler does not take that flag; leave it out, or install one that does"
+    elif "vmem" in complaint.lower():
+        advice = "use smaller kernel blocks, or raise --xla_tpu_scoped_vmem_limit_kib"
+    return Finding(
+        f"the {backend.upper()} compiler fails: {complaint}",
+        advice,
+        severity="warning" if backend == "cpu" else "error",
+    )
+
+
+def exceeds_memory(what: str, needed: int, limit: int, advice: str) -> Finding:
+    """Its code is that of the check of a dump's state, which also documents it."""
+    excess = needed - limit
+    message = f"{what} {size(needed)} per device, {size(excess)} more than the {size(limit)} usable"
+    return Finding(message, advice, bytes_per_device=excess, code="exceeds-memory")

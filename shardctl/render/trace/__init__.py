@@ -1,0 +1,1 @@
+"""A traced step, and the differences between two."""

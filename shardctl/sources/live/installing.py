@@ -1,0 +1,44 @@
+"""The command that installs what the probe's interpreter lacks."""
+
+import shlex
+from pathlib import Path
+
+_OTHERWISE = "name the environment that has it with --python"
+_COMPILERS = {"libtpu": "tpu", "jax_plugins": "gpu"}
+_FRAMEWORKS = {
+    "maxtext": ["maxtext[tpu]"],
+    "axlearn": ["axlearn[core] @ git+https://github.com/apple/axlearn"],
+    "jax": ["jax"],
+}
+
+
+def advice(python: str, module: str, jax: str | None) -> str:
+    if module in _COMPILERS and jax is not None:
+        return f"{_OTHERWISE}, or run: {compiler_command(python, _COMPILERS[module], jax)}"
+    if module in _FRAMEWORKS:
+        return f"{_OTHERWISE}, or run: {_command(python, _FRAMEWORKS[module])}"
+    return f"install it there, or {_OTHERWISE}"
+
+
+def compiler_command(python: str, platform: str, jax: str) -> str:
+    """It keeps the installed JAX, whose extra names the compiler that goes with it."""
+    if platform == "tpu":
+        return _command(python, [f"jax[tpu]=={jax}"])
+    major, minor, *_ = jax.split(".")
+    if (int(major), int(minor)) < (0, 8):
+        return _command(python, [f"jax[cuda12]=={jax}"])
+    return _command(python, [f"jax[cuda13-local]=={jax}", "nvidia-cuda-nvcc"])
+
+
+def _command(python: str, packages: list[str]) -> str:
+    if _is_made_by_uv(python):  # such an environment has no pip
+        return shlex.join(["uv", "pip", "install", "--python", python, *packages])
+    return shlex.join([python, "-m", "pip", "install", *packages])
+
+
+def _is_made_by_uv(python: str) -> bool:
+    try:
+        settings = (Path(python).parent.parent / "pyvenv.cfg").read_text(errors="replace")
+    except OSError:
+        return False
+    return any(line.startswith("uv =") for line in settings.splitlines())

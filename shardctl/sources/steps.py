@@ -1,0 +1,79 @@
+"""Works out whose train step a MODEL stands for, and has it lowered and compiled."""
+
+from shardctl.core.dump import Dump
+from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.mesh import MeshPlan, parse_sizes
+from shardctl.core.request import Request
+from shardctl.files.documents import Table
+from shardctl.probe.protocol import STEP, Depth, StepQuestion
+from shardctl.sources import load, preset
+from shardctl.sources.live import axlearn, child, environment, installing, maxtext, real_step
+from shardctl.sources.live.child import Progress
+from shardctl.sources.live.real_step import RealStep
+
+_DEFAULT_MESH = "data=-1"
+_NOT_IN_THE_STEP = ("rules", "optimizer", "accumulate", "maxtext")
+
+
+def real_step_of(request: Request, depth: Depth, progress: Progress) -> RealStep:
+    request = load.checked(request)
+    request.reject("the real step, which its own code defines", *_NOT_IN_THE_STEP)
+    source, documents = load.identify(request._replace(live=True))  # a fork has its own presets
+    request = request._replace(live=False)
+    request.reject(source.title, *source.refuses)
+
+    if source.module == "live.python":
+        return _of_python(request, depth, progress)
+    if source.module == "live.axlearn":
+        return axlearn.step(request, depth, progress)
+    if source.module == "preset":
+        return _of_maxtext(None, preset.as_settings(request), depth, progress)
+    if source.module == "config":
+        return _of_maxtext(documents[0], request, depth, progress)
+    raise ShardctlError(
+        f"there is no train step to compile in {source.title}",
+        help="give a MaxText preset or config, axlearn:MODULE:CONFIG, "
+        "or FILE.py:NAME that takes mesh and returns (fn, args)",
+    )
+
+
+def _of_python(request: Request, depth: Depth, progress: Progress) -> RealStep:
+    topology = load.with_memory(request.target(), request)
+    mesh = MeshPlan(parse_sizes(request.mesh or _DEFAULT_MESH)).on(topology)
+    compiling = real_step.compiling(topology, depth, mesh)
+    question = StepQuestion(target=request.model, mesh=dict(mesh.sizes), compiling=compiling)
+    devices = real_step.cpu_devices(topology, depth)
+    with child.asking(request, STEP, question, devices, progress, depth != "lowered") as answer:
+        return RealStep(answer, real_step.reports(answer), topology, mesh)
+
+
+def _of_maxtext(
+    config: Table | None, request: Request, depth: Depth, progress: Progress
+) -> RealStep:
+    step = maxtext.step(config, request, depth, progress)
+    return step._replace(built_in=_built_in(request))
+
+
+def _built_in(request: Request) -> Dump | None:
+    try:
+        return load.load(request)
+    except ShardctlError:  # the installed MaxText has had its say
+        return None
+
+
+def note_on_fallback(step: RealStep, request: Request) -> Note:
+    answer = step.answer
+    if answer["backend"] is None:
+        outcome = "nothing was compiled"
+    elif answer["compilation"] is None:
+        outcome = "lowered for the CPU"
+    else:
+        outcome = "compiled for the CPU"
+
+    advice = ""
+    if answer["lacks_compiler"]:
+        python = environment.interpreter(request.python)
+        platform = step.topology.chip.platform
+        command = installing.compiler_command(python, platform, answer["jax"]["version"])
+        advice = f"for the real compiler, run: {command}"
+    return Note(f"{outcome}, since {answer['fallback_reason']}", help=advice, level="note")
