@@ -9,17 +9,20 @@ from shardctl.cli import sides, status
 from shardctl.cli.cases import finish
 from shardctl.cli.options import loaded, with_request
 from shardctl.cli.output import DiffThreshold, FailOnDiff, Format, ReportFormat, print_report
+from shardctl.core.dump import Dump
 from shardctl.core.errors import Note, ShardctlError
 from shardctl.core.request import Request
+from shardctl.files.documents import Table
 from shardctl.render import diff, terminal
 from shardctl.sources import revisions
+from shardctl.sources.load import IsATrace
 
 Expected = Annotated[
     str,
     typer.Argument(
         metavar="A",
         help="The expected sharding. Any MODEL, quoted with arguments of its own if it has any; "
-        "a folder of dumps; or REV:path in git.",
+        "a folder of dumps; the JSON of `trace`; or REV:path in git.",
     ),
 ]
 Actual = Annotated[
@@ -58,6 +61,7 @@ def command(
       shardctl diff a.json b.json
       shardctl diff "llama3.1-70b -t v5e-256" "llama3.1-70b -t v5p-256"
       shardctl diff HEAD:shardings shardings --format markdown
+      shardctl diff main:trace.json trace.json --fail-on memory
     """
     sides.refuse_a_setting_as_a_side(expected, actual)
     with ExitStack() as scratch:
@@ -72,8 +76,15 @@ def command(
         _check_sides(before, after, shared)
         if sides.is_folder_of_dumps(before) and sides.is_folder_of_dumps(after):
             raise finish("diff", compare_folders(before, after), fail_on, format)
-        result = compare(loaded(before), loaded(after))
+        first = _model_or_trace(before)
+        second = _model_or_trace(after)
 
+    if not isinstance(first, Dump) or not isinstance(second, Dump):
+        from shardctl.cli import diff_traces
+
+        raise diff_traces.finish(first, second, fail_on, format)
+
+    result = compare(first, second)
     failed = fails(result, fail_on.value)  # first, since it may find that it cannot tell
     print_report(
         format,
@@ -81,6 +92,14 @@ def command(
         as_json=lambda: diff.as_json(result),
     )
     raise status.exit_with(failed)
+
+
+def _model_or_trace(side: Request) -> Dump | Table:
+    try:
+        return loaded(side)
+    except IsATrace as trace:
+        side.reject("a trace", *side.options_given())
+        return trace.document
 
 
 def _check_sides(before: Request, after: Request, shared: Request) -> None:

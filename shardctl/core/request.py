@@ -42,6 +42,10 @@ class Request(NamedTuple):
             return own
         return own._replace(slices=1).times(self.slices)
 
+    def options_given(self) -> list[str]:
+        defaults = self._field_defaults
+        return [name for name, default in defaults.items() if getattr(self, name) != default]
+
     def reject(self, kind: str, *options: str) -> None:
         """Refuse the options that mean nothing for this kind of MODEL, rather than drop them."""
         for option in options:

@@ -73,7 +73,7 @@ def compile_step(
 
     goes_on = compiling["depth"] == "compiled"
     if backend == "tpu" and _MEMORY in reports:
-        goes_on = goes_on or _barely_fits(reports[_MEMORY], compiling["hardware"]["memory"])
+        goes_on = goes_on or _barely_fits(folder, compiling["hardware"]["memory"])
     if goes_on:
         progress.stage("generating code")
         compiler.join()
@@ -96,10 +96,16 @@ def compile_step(
     )
 
 
-def _barely_fits(report: str, limit: int) -> bool:
-    with open(report) as file:
-        total = re.search(r"Total bytes[^:]*: (\d+)", file.read())
-    return total is not None and limit - _ROOM_FOR_CODE < int(total[1]) <= limit
+def _barely_fits(folder: str, limit: int) -> bool:
+    """By the sum of the allocations that name no other memory than the device's."""
+    path = _find(folder, _BUFFERS)
+    if path is None:
+        return False
+    with open(path, errors="replace") as file:
+        sizes = re.findall(
+            r"^allocation \d+:.*? size (\d+),(?!.* color [1-9])", file.read(), re.MULTILINE
+        )
+    return limit - _ROOM_FOR_CODE < sum(map(int, sizes)) <= limit
 
 
 def _find(folder: str, pattern: str) -> str | None:

@@ -29,6 +29,15 @@ class Source(NamedTuple):
     refuses: tuple[str, ...]  # the options that mean nothing to it
 
 
+class IsATrace(ShardctlError):
+    """It carries the document, since standard input can be read only once."""
+
+    def __init__(self, document: Table) -> None:
+        advice = "`shardctl diff` compares it with another trace"
+        super().__init__("this is a trace, not a model", at=document.origin(), help=advice)
+        self.document = document
+
+
 _GOLDENS = Source("MaxText's dumps", "goldens", _MAXTEXT_ONLY)
 
 # In each table the first test that holds decides. A name comes before a file of that name.
@@ -113,11 +122,7 @@ def identify(request: Request) -> tuple[Source, list[Table]]:
         return _GOLDENS, documents
     document = kinds.document_at(request.model)
     if kinds.is_trace(document):
-        raise ShardctlError(
-            "this is a trace, not a model",
-            at=document.origin(),
-            help="`shardctl diff` compares it with another trace",
-        )
+        raise IsATrace(document)
     for holds, source in _BY_CONTENT:
         if holds(document):
             return source, [document]

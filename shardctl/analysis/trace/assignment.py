@@ -1,7 +1,7 @@
 """Reads where the compiler puts each buffer, and finds the moment at which most is alive."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,7 +13,9 @@ _DEVICE_SPACE = 0
 _HOST_SPACE = 5
 _TOTAL = re.compile(r"(?:\(color=(\d+)\)\n)?Total bytes[^:]*: (\d+)")
 # As in `allocation 2: size 4608, color 6, page 0, preallocated-temp:`.
-_ALLOCATION = re.compile(r"allocation (?P<number>\d+): (?:0x\w+, )?size (?P<size>\d+),(?P<rest>.*)")
+_ALLOCATION = re.compile(
+    r"^allocation (?P<number>\d+): (?:0x\w+, )?size (?P<size>\d+),(?P<rest>.*)", re.MULTILINE
+)
 # As in ` value: <746 copy-start.1{0} (phi) @1> (size=2048,offset=512): s8[16]{0}`.
 _VALUE = re.compile(
     r" value: <\d+ (?P<name>[^ {]+)(?:\{(?P<members>[\d,]*)\})?[^>]*> "
@@ -64,19 +66,32 @@ def _is_device_memory(space: int, backend: Backend | None) -> bool:
     return space != _HOST_SPACE
 
 
-def totals(report: str, backend: Backend | None) -> Totals | None:
-    """An older report has one total, and names no space."""
-    found = _TOTAL.findall(report)
-    if not found:
+def _space_of(allocation: re.Match[str]) -> int:
+    space = re.search(r" color (\d+)", allocation["rest"])
+    return int(space[1]) if space else _DEVICE_SPACE
+
+
+def totals(report: str, buffers: str, backend: Backend | None) -> Totals | None:
+    sizes = _sizes_by_space(report, buffers)
+    if not sizes:
         return None
-    device = 0
-    host = 0
+    device = sum(size for space, size in sizes.items() if _is_device_memory(space, backend))
+    return Totals(device, host=sizes[_HOST_SPACE])
+
+
+def _sizes_by_space(report: str, buffers: str) -> Counter[int]:
+    found = _TOTAL.findall(report)
+    sizes: Counter[int] = Counter()
     for space, total in found:
-        if _is_device_memory(int(space or _DEVICE_SPACE), backend):
-            device += int(total)
-        elif int(space) == _HOST_SPACE:
-            host += int(total)
-    return Totals(device, host)
+        sizes[int(space or _DEVICE_SPACE)] += int(total)
+    if not found or any(space for space, _total in found):
+        return sizes
+
+    # An older report has one total for all spaces, the host's too.
+    for allocation in _ALLOCATION.finditer(buffers):
+        sizes[_DEVICE_SPACE] -= int(allocation["size"])
+        sizes[_space_of(allocation)] += int(allocation["size"])
+    return sizes
 
 
 def peak(buffers: str, lifetimes: str, backend: Backend | None) -> Peak:
@@ -91,8 +106,7 @@ def peak(buffers: str, lifetimes: str, backend: Backend | None) -> Peak:
     for line in buffers.splitlines():
         if match := _ALLOCATION.match(line):
             allocation = None
-            space = re.search(r" color (\d+)", match["rest"])
-            if not _is_device_memory(int(space[1]) if space else _DEVICE_SPACE, backend):
+            if not _is_device_memory(_space_of(match), backend):
                 continue
             if " parameter " in match["rest"]:
                 arguments += int(match["size"])

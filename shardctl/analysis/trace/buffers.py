@@ -101,7 +101,7 @@ class Namer:
     def _named(self, held: Held) -> Buffer:
         life, trail = self._best_trail(held)
         dtype, shape = hlo.array_of(life.type) or (None, None)
-        placed = [step for step in trail if self._lines.of(step).at is not None]
+        placed = [step for step in trail if self._lines.of(step).is_known]
         source = self._lines.of(placed[-1]) if placed else Source()
         operation = placed[-1].operation if placed else ""
 

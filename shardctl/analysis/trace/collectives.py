@@ -126,6 +126,6 @@ def _source(flow: Flow, lines: Lines, site: Site) -> Source:
         nearby += flow.trail(operand)
     for instruction in nearby:
         source = lines.of(instruction)
-        if source.at is not None:
+        if source.is_known:
             return source
     return Source()

@@ -28,14 +28,15 @@ class Memory(NamedTuple):
 def of(step: RealStep, flow: Flow | None, arguments: Dump) -> Memory | None:
     reports = step.reports
     backend = step.answer["backend"]
-    totals = assignment.totals(reports.memory or "", backend)
+    totals = assignment.totals(reports.memory or "", reports.buffers or "", backend)
     if totals is None:
         return None
     host = totals.host if totals.host >= _LEAST_OFFLOAD else 0
-    if flow is None or reports.buffers is None or reports.lifetimes is None:
+    if flow is None or reports.buffers is None:
         return Memory(totals.device, host, min(arguments.bytes_per_device or 0, totals.device), [])
 
-    peak = assignment.peak(reports.buffers, reports.lifetimes, backend)
+    lifetimes = reports.lifetimes or reports.buffers  # an older XLA writes both in one file
+    peak = assignment.peak(reports.buffers, lifetimes, backend)
     found = buffers.Namer(flow, peak, arguments, step.answer["named_values"]).buffers()
     found += buffers.of_arguments(arguments)
     found.sort(key=lambda buffer: buffer.bytes, reverse=True)

@@ -72,6 +72,7 @@ def _source(source: Source) -> dict[str, Any]:
     return {
         "at": source.at._asdict() if source.at else None,
         "called_from": source.called_from._asdict() if source.called_from else None,
+        "scope": source.scope or None,
     }
 
 

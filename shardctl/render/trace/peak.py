@@ -70,5 +70,5 @@ def _description(buffer: Buffer) -> Line:
     shape = notation.shape(buffer.shape)
     if buffer.number > 1:
         shape = f"{buffer.number} of {shape}"
-    facts = [shape, short(buffer.source.telling)]
+    facts = [shape, short(buffer.source)]
     return line(title, *[dim(f" · {fact}") for fact in facts if fact])

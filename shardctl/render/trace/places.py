@@ -2,13 +2,14 @@
 
 import os
 
-from shardctl.core.origin import Origin
+from shardctl.analysis.trace.lines import Source
 
 
-def short(place: Origin | None) -> str:
+def short(source: Source) -> str:
     """The JSON has the whole path."""
+    place = source.telling
     if place is None:
-        return ""
+        return source.scope
     if os.path.isabs(place.file) or "-packages/" in place.file:
         place = place._replace(file=os.path.basename(place.file))
     return str(place)

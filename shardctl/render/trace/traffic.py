@@ -64,7 +64,7 @@ def _by_line(found: Sequence[Collective], in_full: bool, columns: int) -> Iterat
     rows = [headings("collective", "over", "calls", "per step", "time", "at")]
     for collective in slowest[:shown]:
         calls = line(f"{collective.calls:,}")
-        at = line(dim(short(collective.source.telling)))
+        at = line(dim(short(collective.source)))
         cells = [_over(collective), calls, _size([collective]), _time([collective]), at]
         rows.append([line(collective.kind), *cells])
     rest = slowest[shown:]
