@@ -25,6 +25,12 @@ GlobalBatch = Annotated[
         help="Hold a step to N sequences, and spread them over devices and accumulation.",
     ),
 ]
+Compile = Annotated[
+    bool,
+    typer.Option(
+        "--compile", help="Ask the real compiler about the configured launch and the best one."
+    ),
+]
 Format = Annotated[
     PlanFormat, typer.Option("--format", help="json is for scripts, markdown for a pull request.")
 ]
@@ -34,6 +40,7 @@ Format = Annotated[
 def command(
     request: Request,
     global_batch: GlobalBatch = None,
+    compile: Compile = False,
     top: Annotated[int, typer.Option(metavar="N", min=1, help="How many launches to show.")] = 5,
     format: Format = PlanFormat.text,
 ) -> None:
@@ -47,8 +54,15 @@ def command(
       shardctl plan llama3.1-70b -t v5p-128 per_device_batch_size=2 max_target_length=8192
       shardctl plan llama3.1-70b -t v6e-256 max_target_length=8192 --global-batch 2048
       shardctl plan mixtral-8x7b -t v6e-64 --slices 2 per_device_batch_size=4 remat_policy=minimal
+      shardctl plan llama3.1-70b -t v5p-128 --compile --python ~/envs/maxtext
     """
     result = plan(loaded(request), global_batch)
+    if compile:
+        from shardctl.analysis.plan.confirm import confirmed
+        from shardctl.render.progress import stages
+
+        with stages("Compiling", request.verbose, is_logged=True) as tell:
+            result = confirmed(result, request, tell)
     if format == "json":
         from shardctl.render.plan.data import as_json
 

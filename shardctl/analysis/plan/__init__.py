@@ -27,6 +27,7 @@ class Plan(NamedTuple):
     ranked: list[Candidate]  # every mesh with the configured options, whether it launches or not
     launches: list[Candidate]  # the best that fit, each mesh with its own options
     waste: Finding | None = None  # a fault of the rules that costs the configured mesh memory
+    rejected: Sequence[Candidate] = ()  # by the compiler, although they came first
 
     # These are sought only if nothing fits.
     smaller: Candidate | None = None  # in its batch

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from shardctl.analysis.checks import Finding
 from shardctl.analysis.plan.estimate import Estimate, Estimator
 from shardctl.analysis.plan.limits import Limits
 from shardctl.analysis.plan.space import Space
@@ -14,9 +15,20 @@ from shardctl.core.mesh import Mesh
 from shardctl.core.topology import Topology
 from shardctl.core.workload import Options
 
+TIE = 0.03  # step times that differ by less say nothing about which launch is faster
 _MOST_BATCHES_TRIED = 64
 _USUAL_ERROR = 0.1  # of all but the state
-_ORDER = {"fits": 0, "tight": 1, "unknown": 2, "over": 3}
+_ORDER = {"fits": 0, "tight": 1, "unknown": 2, "over": 3, "fails": 4}
+
+
+class Compiled(NamedTuple):
+    """What the real compiler says of a launch. A step that is refused has no figures."""
+
+    verdict: Literal["fits", "over", "fails"]
+    peak: int | None
+    host: int | None
+    traffic_seconds: float
+    errors: list[Finding]  # memory aside
 
 
 class Candidate(NamedTuple):
@@ -24,6 +36,7 @@ class Candidate(NamedTuple):
     topology: Topology
     estimate: Estimate
     timing: Timing | None
+    compiled: Compiled | None = None  # it overrules the estimate
 
     @property
     def mesh(self) -> Mesh:
@@ -31,11 +44,27 @@ class Candidate(NamedTuple):
 
     @property
     def fits(self) -> bool:
-        return self.estimate.fits
+        return self.verdict in ("fits", "tight")
+
+    @property
+    def verdict(self) -> str:
+        return self.compiled.verdict if self.compiled else self.estimate.verdict
+
+    @property
+    def needed(self) -> int:
+        if self.compiled and self.compiled.peak is not None:
+            return self.compiled.peak
+        return self.estimate.needed
+
+    @property
+    def host_bytes(self) -> int:
+        if self.compiled and self.compiled.host is not None:
+            return self.compiled.host
+        return self.estimate.host_bytes
 
     @property
     def is_over(self) -> bool:
-        return self.estimate.verdict == "over"
+        return self.verdict == "over"
 
     @property
     def is_settled(self) -> bool:
@@ -46,6 +75,8 @@ class Candidate(NamedTuple):
     @property
     def may_yet_fit(self) -> bool:
         """Whether it is over by so little that the estimate may be what is wrong."""
+        if self.compiled:
+            return False
         estimate = self.estimate
         least = estimate.needed - _USUAL_ERROR * (estimate.needed - estimate.state)
         return least <= self.model.estimator.limits.device < estimate.needed
@@ -59,14 +90,20 @@ class Candidate(NamedTuple):
         """Those that it changes, besides the mesh."""
         return self.model.settings_for(self.estimate.options)
 
+    def is_same_launch(self, other: "Candidate") -> bool:
+        return self.mesh == other.mesh and self.settings == other.settings
+
+    def is_clearly_faster_than(self, other: "Candidate") -> bool:
+        return self.seconds * (1 + TIE) < other.seconds
+
     def launches(self) -> bool:
         return self.model.space.launches(self.topology, self.mesh, self.settings)
 
     def rank(self) -> tuple[float, ...]:
         """Those with room to spare, fastest first; then the tight ones; then the rest by size."""
         if self.timing is None or self.is_over:
-            return _ORDER["over"], self.estimate.needed, len(self.mesh.active)
-        return _ORDER[self.estimate.verdict], self.timing.step, self.estimate.needed
+            return _ORDER["over"], self.needed, len(self.mesh.active)
+        return _ORDER[self.verdict], self.timing.step, self.needed
 
     @property
     def tokens_per_second(self) -> float | None:

@@ -10,7 +10,6 @@ from shardctl.core.dump import Dump
 from shardctl.core.mesh import Mesh, divisors
 from shardctl.core.workload import Options, Policy, Workload
 
-TIE = 0.03  # step times that differ by less say nothing about which launch is faster
 _COST_OF_A_CHANGE = 0.005  # of the step's time, so that the simplest of equals comes first
 _SHORTLIST = 6  # meshes of each kind that get every choice of options
 _MOST_VERDICTS = 60  # on a list of meshes, before it is given up

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from shardctl.analysis.plan import Plan, efficiencies, largest, memory
 from shardctl.analysis.plan.candidates import Candidate
 from shardctl.analysis.plan.limits import LARGEST_SHARE, SHARE_VARIABLE
-from shardctl.analysis.plan.search import TIE
 from shardctl.core.arguments import (
     launch_arguments,
     mesh_arguments,
@@ -20,7 +19,13 @@ from shardctl.core.wording import listed, plural
 from shardctl.core.workload import Workload
 from shardctl.render.spans import Line, line
 
-STYLES = {"fits": "good", "tight": "warning", "unknown": "warning", "over": "error"}
+STYLES = {
+    "fits": "good",
+    "tight": "warning",
+    "unknown": "warning",
+    "over": "error",
+    "fails": "error",
+}
 
 
 class Advice(NamedTuple):
@@ -47,6 +52,9 @@ def arguments(plan: Plan, candidate: Candidate) -> str:
 
 def caveats(plan: Plan) -> Iterator[str]:
     work = plan.workload
+    if work is None and plan.current.compiled:
+        yield "The meshes that hold the least state were compiled."
+        return
     if work is None:
         yield "The architecture is not known, so activations and gradients are missing,"
         yield "and meshes are ranked by state."
@@ -83,17 +91,28 @@ def verdicts(plan: Plan) -> Iterator[Advice]:
     yield from _on_the_configured_launch(plan)
     if plan.is_refused_on_any_mesh:
         return
+    yield from _on_the_rejected(plan)
     if plan.launches:
         yield _on_the_best_launch(plan)
-    else:
+    elif not plan.rejected or plan.smaller or plan.larger:
         yield from _when_nothing_fits(plan)
 
 
 def _excess(plan: Plan, candidate: Candidate) -> str:
-    estimate = candidate.estimate
-    if estimate.needed <= plan.limits.device and plan.limits.host:
-        return f"{size(estimate.host_bytes - plan.limits.host)} a device over on the host"
-    return f"{size(estimate.needed - plan.limits.device)} over"
+    if candidate.needed <= plan.limits.device and plan.limits.host:
+        return f"{size(candidate.host_bytes - plan.limits.host)} a device over on the host"
+    return f"{size(candidate.needed - plan.limits.device)} over"
+
+
+def _on_the_rejected(plan: Plan) -> Iterator[Advice]:
+    others = [each for each in plan.rejected if not each.is_same_launch(plan.current)]
+    for candidate in others:
+        assert candidate.compiled is not None
+        if candidate.compiled.errors:
+            reason = candidate.compiled.errors[0].message
+            yield Advice(line(f"{candidate.mesh} would not launch: {reason}."))
+    if others and not plan.launches:
+        yield Advice(line("No other launch that was compiled fits."))
 
 
 def _on_the_configured_launch(plan: Plan) -> Iterator[Advice]:
@@ -106,15 +125,15 @@ def _on_the_configured_launch(plan: Plan) -> Iterator[Advice]:
         fix = plan.errors[0].fix
         if not plan.launches and not plan.split:
             words = fix.arguments(plan.dump) if fix else ""
-            yield Advice(
-                line("To clear that:" if words else "`shardctl check` has the fix."), words
-            )
+            sentence = "To clear that:" if words else f"`{_command(plan)}` has the fix."
+            yield Advice(line(sentence), words)
     # Of a step that is refused, only the state is real.
     is_real = not plan.errors or current.estimate.state > plan.limits.device
     if current.is_over and is_real:
         verdict = ("The configured mesh does not fit", "error")
         doubt = ", which is within the estimate's error" if current.may_yet_fit else ""
-        yield Advice(line(verdict, f": it is {_excess(plan, current)}{doubt}."))
+        when = "compiled, " if current.compiled else ""
+        yield Advice(line(verdict, f": {when}it is {_excess(plan, current)}{doubt}."))
         yield from _with_more_of_the_gpu(plan, current)
     elif not plan.errors:
         yield _it_may_fit(plan)
@@ -124,7 +143,7 @@ def _on_the_configured_launch(plan: Plan) -> Iterator[Advice]:
 
 
 def _with_more_of_the_gpu(plan: Plan, candidate: Candidate) -> Iterator[Advice]:
-    share = candidate.estimate.needed / plan.topology.chip.memory
+    share = candidate.needed / plan.topology.chip.memory
     if plan.limits.share and plan.limits.share < share < LARGEST_SHARE:
         sentence = f"It needs {math.ceil(share * 100)}% of the card, so let JAX take more:"
         yield Advice(line(sentence), f"export {SHARE_VARIABLE}={LARGEST_SHARE}")
@@ -133,7 +152,12 @@ def _with_more_of_the_gpu(plan: Plan, candidate: Candidate) -> Iterator[Advice]:
 def _other_errors(plan: Plan) -> str:
     if len(plan.errors) == 1:
         return ""
-    return f" `shardctl check` shows {plural(len(plan.errors) - 1, 'more error')}."
+    return f" `{_command(plan)}` shows {plural(len(plan.errors) - 1, 'more error')}."
+
+
+def _command(plan: Plan) -> str:
+    """The one that shows the plan's errors in full."""
+    return "shardctl trace" if plan.current.compiled else "shardctl check"
 
 
 def _doubt(work: Workload) -> str:
@@ -147,11 +171,14 @@ def _doubt(work: Workload) -> str:
 
 def _it_may_fit(plan: Plan) -> Advice:
     current = plan.current
-    style = STYLES[current.estimate.verdict]
+    style = STYLES[current.verdict]
+    if current.compiled:
+        peak = f": compiled, it peaks at {size(current.needed)} of {size(plan.limits.device)}."
+        return Advice(line(("The configured mesh fits", style), peak))
     if plan.workload is None:
         return Advice(line(("The configured mesh holds the state", style), "."))
     if current.estimate.verdict == "unknown":
-        reason = f": {_doubt(plan.workload)}. {plan.dump.layout.habits.title}'s own compile can."
+        reason = f": {_doubt(plan.workload)}. --compile asks the compiler."
         return Advice(line(("shardctl cannot tell whether it fits", style), reason))
     verdict = "The configured mesh fits"
     if current.estimate.verdict == "tight":
@@ -159,23 +186,30 @@ def _it_may_fit(plan: Plan) -> Advice:
     key = plan.dump.layout.habits.batch_key
     batch = current.model.largest_batch(current)
     room = f". The largest {key} with room to spare is {batch:g}." if batch else "."
+    if current.estimate.verdict == "tight":
+        room += " --compile asks the compiler."
     return Advice(line((verdict, style), room))
 
 
 def _on_the_best_launch(plan: Plan) -> Advice:
     best, *others = plan.launches
     current = plan.current
+    if plan.workload is None and best.compiled:
+        sentence = "Of the meshes that fit when compiled, the one with the least traffic:"
+        return Advice(line(sentence), arguments(plan, best))
     if plan.workload is None:
         least = [each.mesh for each in plan.launches if each.estimate.state == best.estimate.state]
         is_configured = current.mesh in least and not plan.errors
         sentence = "No mesh holds less:" if is_configured else "The mesh that holds the least:"
         return Advice(line(sentence), arguments(plan, current if is_configured else best))
 
-    is_as_safe = current.estimate.verdict in (best.estimate.verdict, "fits") and not plan.errors
-    if is_as_safe and current.seconds <= best.seconds * (1 + TIE):
+    is_as_safe = current.verdict in (best.verdict, "fits") and not plan.errors
+    if is_as_safe and not best.is_clearly_faster_than(current):
         return Advice(line("No launch is clearly faster, so keep it:"), arguments(plan, current))
-    ties = [each for each in others if each.estimate.verdict == best.estimate.verdict]
-    ties = [each for each in ties if each.seconds <= best.seconds * (1 + TIE)]
+    if current.compiled:
+        return _on_the_best_compiled_launch(plan)
+    ties = [each for each in others if each.verdict == best.verdict]
+    ties = [each for each in ties if not best.is_clearly_faster_than(each)]
     sentence = "The fastest launch"
     if ties:
         sentence = f"{len(ties) + 1} launches tie for the fastest. The simplest"
@@ -185,6 +219,21 @@ def _on_the_best_launch(plan: Plan) -> Advice:
         sentence += ", which is tight"
     elif best.estimate.verdict == "unknown":
         sentence += ", if it fits"
+    return Advice(line(sentence, ":"), arguments(plan, best))
+
+
+def _on_the_best_compiled_launch(plan: Plan) -> Advice:
+    best = plan.launches[0]
+    current = plan.current
+    if not best.compiled and current.fits:
+        sentence = "No faster launch that was compiled fits, so keep it:"
+        return Advice(line(sentence), arguments(plan, current))
+    if not best.compiled:
+        sentence = "No launch that was compiled fits. The next, which was not:"
+        return Advice(line(sentence), arguments(plan, best))
+    sentence = f"The fastest launch that fits when compiled peaks at {size(best.needed)}"
+    if current.fits:
+        sentence += f", and takes {1 - best.seconds / current.seconds:.0%} less time"
     return Advice(line(sentence, ":"), arguments(plan, best))
 
 

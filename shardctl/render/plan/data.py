@@ -1,5 +1,6 @@
 """A plan as JSON."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from shardctl.analysis.plan import Plan, largest, search
@@ -21,9 +22,17 @@ def as_json(plan: Plan, top: int) -> dict[str, Any]:
         "current": _current(plan),
         "tensors": _tensors(plan),
         "launches": [_here(plan, candidate) for candidate in plan.launches[:top]],
-        "candidates": [_here(plan, each) for each in search.launching(holding_the_state)],
+        "rejected": [_here(plan, candidate) for candidate in plan.rejected],
+        "candidates": [_here(plan, each) for each in _as_compiled(plan, holding_the_state)],
         "smallest_topology": _smallest_topology(plan),
     }
+
+
+def _as_compiled(plan: Plan, candidates: list[Candidate]) -> Iterator[Candidate]:
+    """Those that launch. No launch is listed with two verdicts."""
+    compiled = [each for each in (plan.current, *plan.launches, *plan.rejected) if each.compiled]
+    for candidate in search.launching(candidates):
+        yield next((each for each in compiled if each.is_same_launch(candidate)), candidate)
 
 
 def _current(plan: Plan) -> dict[str, Any]:
@@ -63,14 +72,22 @@ def _candidate(plan: Plan, candidate: Candidate) -> dict[str, Any]:
     return {
         "mesh": candidate.mesh.sizes,
         "across_slices": candidate.mesh.across_slices,
-        "peak_bytes": estimate.peak_bytes,
-        "host_bytes": estimate.host_bytes,
-        "fits": estimate.fits,
-        "verdict": estimate.verdict,
+        "peak_bytes": _peak(candidate),
+        "estimated_peak_bytes": estimate.peak_bytes,
+        "compiled": candidate.compiled is not None,
+        "host_bytes": candidate.host_bytes,
+        "fits": candidate.fits,
+        "verdict": candidate.verdict,
         "breakdown": {_key(part): count for part, count in breakdown.items()},
         **_times(candidate),
         "arguments": framework_arguments(plan, candidate),
     }
+
+
+def _peak(candidate: Candidate) -> int:
+    if candidate.compiled and candidate.compiled.peak is not None:
+        return candidate.compiled.peak
+    return candidate.estimate.peak_bytes
 
 
 def _times(candidate: Candidate) -> dict[str, Any]:

@@ -29,7 +29,7 @@ def _paragraphs(plan: Plan, top: int) -> Iterator[str]:
     rows = [[line(part), line(size(count))] for part, count in tables.parts(plan)]
     total = f"{size(plan.current.estimate.peak_bytes)} of {size(plan.limits.device)}"
     rows.append([line("per device"), line(total)])
-    for label, count, share in tables.on_the_host(plan):
+    for label, count, share in tables.below_the_total(plan):
         rows.append([label, line(count, ", ", share)])
     yield _table(tables.Table(["memory", "size"], "<>", rows))
     if plan.workload and not plan.errors:

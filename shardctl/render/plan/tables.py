@@ -42,8 +42,13 @@ def parts(plan: Plan) -> list[tuple[str, int]]:
     return [(part, count) for part, count in breakdown.items() if count or part == memory.STATE]
 
 
-def on_the_host(plan: Plan) -> list[list[Line]]:
-    return bars.on_the_host(plan.current.estimate.host_bytes, plan.limits.host)
+def below_the_total(plan: Plan) -> list[list[Line]]:
+    rows = bars.on_the_host(plan.current.host_bytes, plan.limits.host)
+    compiled = plan.current.compiled
+    if compiled and compiled.peak is not None:
+        share = f"{compiled.peak / plan.limits.device:.0%}, by the real compiler"
+        rows.insert(0, [line(bold("compiled")), line(bold(size(compiled.peak))), line(share)])
+    return rows
 
 
 def largest_items(plan: Plan) -> Table:
@@ -93,43 +98,62 @@ def _axis(name: str) -> Line:
     return line(name if name == HOST else notation.axis(name))
 
 
-def is_configured(plan: Plan, candidate: Candidate) -> bool:
-    return candidate.mesh == plan.current.mesh and candidate.settings == plan.current.settings
-
-
 def shown(plan: Plan, top: int) -> list[Candidate]:
-    candidates = plan.launches[:top]
+    candidates = [*plan.rejected, *plan.launches[:top]]
+    if plan.workload is None:  # no time has put the rejected ones first
+        candidates = [*plan.launches[:top], *plan.rejected]
     if not candidates and (closest := plan.closest):
-        candidates = [closest]
-    if not any(is_configured(plan, candidate) for candidate in candidates):
+        candidates = [plan.current if closest.is_same_launch(plan.current) else closest]
+    if not any(candidate.is_same_launch(plan.current) for candidate in candidates):
         candidates.append(plan.current)
     return candidates
 
 
 def launches(plan: Plan, top: int) -> Table:
-    rows = [_row(plan, candidate) for candidate in shown(plan, top)]
+    candidates = shown(plan, top)
+    if plan.workload is None and plan.current.compiled:
+        rows = [_row_by_compiler(plan, candidate) for candidate in candidates]
+        return Table(["mesh", "state", "peak", "verdict", "traffic"], "<>><>", rows)
+    rows = [_row(plan, candidate) for candidate in candidates]
     if plan.workload is None:
         return Table(["mesh", "state", "verdict"], "<><", rows)
     return Table(["mesh", "needs", "verdict", "step", "MFU", CHANGES], "<><>><", rows)
 
 
+def _marked_mesh(plan: Plan, candidate: Candidate) -> Line:
+    marker = line(bold("→ ")) if candidate.is_same_launch(plan.current) else line("  ")
+    return line(marker, _mesh(candidate.mesh))
+
+
+def _verdict(plan: Plan, candidate: Candidate) -> str:
+    if candidate.is_same_launch(plan.current) and plan.errors:
+        return "fails"
+    return candidate.verdict
+
+
 def _row(plan: Plan, candidate: Candidate) -> list[Line]:
-    is_current = is_configured(plan, candidate)
-    marker = line(bold("→ ")) if is_current else line("  ")
-    verdict = line((candidate.estimate.verdict, STYLES[candidate.estimate.verdict]))
-    if is_current and plan.errors:
-        verdict = line(("fails", "error"))
-    cells = [
-        line(marker, _mesh(candidate.mesh)),
-        line(size(candidate.estimate.needed)),
-        verdict,
-    ]
+    verdict = _verdict(plan, candidate)
+    needed = line(size(candidate.needed))
+    is_estimated = candidate.compiled is None or candidate.compiled.peak is None
+    if plan.current.compiled and is_estimated:
+        needed = line(dim("~" + size(candidate.needed)))
+    cells = [_marked_mesh(plan, candidate), needed, line((verdict, STYLES[verdict]))]
     if candidate.timing is None:
         return cells
-    if is_current and plan.errors:
+    if verdict == "fails":
         return [*cells, [], [], []]
     mfu = line(f"{candidate.mfu or 0:.0%}")
     return [*cells, line(seconds(candidate.seconds)), mfu, line(_changes(plan, candidate))]
+
+
+def _row_by_compiler(plan: Plan, candidate: Candidate) -> list[Line]:
+    assert candidate.compiled is not None
+    cells = [_marked_mesh(plan, candidate), line(size(candidate.estimate.state))]
+    verdict = line((candidate.verdict, STYLES[candidate.verdict]))
+    if candidate.compiled.peak is None:
+        return [*cells, [], verdict, []]
+    traffic = line(seconds(candidate.compiled.traffic_seconds))
+    return [*cells, line(size(candidate.needed)), verdict, traffic]
 
 
 def _changes(plan: Plan, candidate: Candidate) -> str:
@@ -168,6 +192,8 @@ def legend(plan: Plan, top: int) -> str:
     sentences = ["→ is the configured launch."]
     if plan.topology.slices > 1:
         sentences.append(f"* crosses {plan.topology.slice_word}s.")
+    if plan.current.compiled and plan.workload:
+        sentences.append("~ is an estimate; the others were compiled.")
     if len(plan.launches) > top:
         sentences.append("--top shows more.")
     return " ".join(sentences)

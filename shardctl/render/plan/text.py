@@ -26,8 +26,8 @@ def text(plan: Plan, top: int, columns: int) -> Iterator[Line]:
     yield from _facts("step", tables.step_facts(plan), columns)
     yield []
     limit = "for JAX" if plan.limits.share else "usable"
-    host = tables.on_the_host(plan)
-    yield from memory.bars(tables.parts(plan), plan.limits.device, columns, limit, below=host)
+    below = tables.below_the_total(plan)
+    yield from memory.bars(tables.parts(plan), plan.limits.device, columns, limit, below)
     yield from wrapped([dim(" ".join(advice.caveats(plan)))], columns)
     yield []
     if plan.workload and not plan.errors:
