@@ -13,7 +13,7 @@ RECORD_LAUNCHES := $(QUIET) .envs/maxtext/bin/python scripts/record_launches.py
 
 .PHONY: demo test lint docs test-browser test-jax test-frameworks test-install test-lowest \
 	test-workflow bench calibrate import-maxtext record-maxtext \
-	record-huggingface record-launches record-memory
+	record-huggingface record-launches record-memory record-traces
 
 demo: $(READY)
 	$(BIN)/shardctl show llama3.1-70b -t v5p-128 --mesh fsdp=-1,tensor=4
@@ -81,6 +81,9 @@ record-memory: .envs/maxtext/.ready .envs/maxtext-gpu/.ready
 	$(BIN)/python scripts/memory_cases.py 22 16 gpu largest | \
 		$(QUIET) .envs/maxtext-gpu/bin/python scripts/record_memory.py >> fixtures/peak-memory/held-out.jsonl
 
+record-traces: .envs/jax-newest/.ready .envs/tpu-0.8.3/.ready .envs/gpu/.ready
+	$(QUIET) $(BIN)/python scripts/record_traces.py
+
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
@@ -102,6 +105,7 @@ ENV_transformers := 3.11 transformers==5.27.1 torch
 ENV_gpu := 3.12 'jax[cuda13-local]' nvidia-cuda-nvcc
 # Flax 0.12.12 cannot be imported under JAX 0.12.2, so only ENV_gpu has the very newest.
 ENV_jax-newest := 3.12 'jax[tpu]<0.12.2' flax optax equinox
+ENV_tpu-0.8.3 := 3.11 'jax[tpu]==0.8.3'
 ENV_jax-0.4.33 := 3.10 jax==0.4.33 jaxlib==0.4.33 flax==0.10.4 optax==0.2.5 equinox
 ENV_jax-0.4.38 := 3.10 jax==0.4.38 jaxlib==0.4.38 flax==0.10.4 optax==0.2.5 equinox
 ENV_jax-0.5.3 := 3.11 jax==0.5.3 jaxlib==0.5.3 flax==0.10.6 optax==0.2.9 equinox

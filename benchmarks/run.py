@@ -107,9 +107,13 @@ def settings(model: str, topology: str, slices: int) -> str:
     return f"model_name={model} compile_topology={topology} compile_topology_num_slices={slices}"
 
 
-def against_maxtext(python: str) -> None:
+def base_config(python: str) -> str:
     environment = Path(python).parents[1]
-    base = str(next(environment.glob("lib/*/site-packages/maxtext/configs/base.yml")))
+    return str(next(environment.glob("lib/*/site-packages/maxtext/configs/base.yml")))
+
+
+def against_maxtext(python: str) -> None:
+    base = base_config(python)
     launch = settings("llama3.1-70b", "v5e-16", slices=1)
     dump = [SHARDCTL, "dump", base, *launch.split(), "-o", "a.json"]
 
@@ -137,6 +141,18 @@ def against_maxtext(python: str) -> None:
     goal("MaxText / dump, memory", theirs.mebibytes / ours.mebibytes, least=10)
 
     matrix_against_maxtext(python, base, dump)
+
+
+def trace_against_train_compile(python: str) -> None:
+    launch = settings("llama3.1-70b", "v6e-256", slices=1).split()
+    launch += ["per_device_batch_size=1", "max_target_length=8192", "attention=flash"]
+    module = "maxtext.trainers.pre_train.train_compile"
+    commands = {
+        "trace": [SHARDCTL, "trace", *launch, "--python", python],
+        "MaxText's train_compile, to its end": [python, "-m", module, base_config(python), *launch],
+    }
+    ours, theirs = measure(commands, runs=3)
+    goal("trace / train_compile, time", ours.seconds / theirs.seconds, most=1 / 3)
 
 
 def matrix_against_maxtext(python: str, base: str, dump: Command) -> None:
@@ -237,6 +253,7 @@ def main() -> None:
         by_findings()
         for python in maxtext_pythons:
             against_maxtext(python)
+            trace_against_train_compile(python)
     if missed_goals:
         sys.exit(f"missed: {', '.join(missed_goals)}")
 

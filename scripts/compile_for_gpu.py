@@ -9,15 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax.ad_checkpoint import checkpoint_name
-from maxtext.layers.attention_op import AttentionOp
 from maxtext.trainers.pre_train import train_compile
-from maxtext.utils.max_utils import fill_unspecified_mesh_axes
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from shardctl.core.chips import CHIPS
-from shardctl.probe import backends
+from shardctl.probe import backends, maxtext_gpu
 from shardctl.probe.protocol import Hardware
 
 GPUS_PER_HOST = 8
@@ -25,58 +22,21 @@ GPUS_PER_HOST = 8
 
 def gpu_mesh(config: Any) -> Any:
     """MaxText's own function asks for a real GPU."""
-    hosts = config.compile_topology_num_slices
-    ici = fill_unspecified_mesh_axes(list(config.ici_parallelism), GPUS_PER_HOST, "ICI")
-    dcn = fill_unspecified_mesh_axes(list(config.dcn_parallelism), hosts, "DCN")
     hardware = Hardware(
         platform="gpu",
         chip="H100",
         memory=CHIPS["H100"].memory,
+        slice_devices=GPUS_PER_HOST,
         shape=[],
-        slices=hosts,
-        ici=ici,
-        dcn=dcn,
+        slices=config.compile_topology_num_slices,
+        ici=[],
+        dcn=[],
     )
-    target = backends.choose(dict.fromkeys(config.mesh_axes, 1), hardware, most_cpu_devices=0)
-    if target.backend != "gpu":
-        sys.exit(target.fallback_reason)
-    return target.mesh
-
-
-def shaped_like(array: Any) -> Any:
-    return jax.ShapeDtypeStruct(array.shape, array.dtype)
-
-
-def attention_forward(query: Any, key: Any, value: Any) -> Any:
-    output = jax.ShapeDtypeStruct((*query.shape[:-1], value.shape[-1]), query.dtype)
-    log_sums = jax.ShapeDtypeStruct(query.shape[:-1], "float32")
-    results = jax.ffi.ffi_call("attention", (output, log_sums))(query, key, value)
-    output, log_sums = (checkpoint_name(result, "context") for result in results)
-    return output, (query, key, value, output, log_sums)
-
-
-def attention_backward(residuals: Any, gradient: Any) -> Any:
-    inputs = residuals[:3]
-    workspace = jax.ShapeDtypeStruct(inputs[0].shape, "float32")  # sums the query's gradient
-    shapes = (*map(shaped_like, inputs), workspace)
-    return tuple(jax.ffi.ffi_call("attention_gradient", shapes)(*residuals, gradient)[:3])
-
-
-@jax.custom_vjp
-def attention(query: Any, key: Any, value: Any) -> Any:
-    return attention_forward(query, key, value)[0]
-
-
-def opaque_attention(self: Any, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> Any:
-    spec = self._logical_to_mesh_axes(("activation_batch_attn", None, "activation_heads", None))
-    mapped = jax.shard_map(
-        attention, mesh=self.mesh, in_specs=spec, out_specs=spec, check_vma=False
-    )
-    return mapped(query, key, value)
+    grid = maxtext_gpu.grid(config, backends.devices(hardware))
+    return jax.sharding.Mesh(grid, config.mesh_axes)
 
 
 if __name__ == "__main__":
-    attention.defvjp(attention_forward, attention_backward)
-    AttentionOp.cudnn_flash_attention = opaque_attention
+    maxtext_gpu.stand_in_for_cudnn(stand_ins=[])
     train_compile.get_topology_mesh = gpu_mesh
     train_compile.main(sys.argv)

@@ -49,7 +49,7 @@ def follow(page):
 def pages_with_commands():
     for page in PAGES:
         if "```sh\n" in page.read_text():
-            marks = [pytest.mark.recent_jax] if page.name == "trace.md" else []
+            marks = [pytest.mark.recent_jax] if page.name == "replication.md" else []
             yield pytest.param(page, id=page.name, marks=marks)
 
 

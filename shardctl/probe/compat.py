@@ -22,6 +22,9 @@ VERSION = tuple(int(part) for part in re.findall(r"\d+", jax.__version__)[:3])
 # the devices.
 SUMS_GRADIENTS = VERSION >= (0, 6, 0)
 
+# Their compiler numbers the stack frames anew, and still prints the old table of them.
+MISPLACES_LINES = (0, 8, 2) <= VERSION < (0, 9, 0)
+
 if hasattr(jax, "shard_map"):
     CHECK_KEYWORD = "check_vma"
     _SHARD_MAP_MODULE = "jax._src.shard_map"

@@ -278,6 +278,7 @@ class JaxRelease(TypedDict):
     version: str
     check_keyword: str  # shard_map's name for its replication check
     sums_gradients: bool  # with that check on, autodiff sums the gradient of a replicated value
+    misplaces_lines: bool  # in a compiled program
 
 
 class NamedValue(TypedDict):

@@ -15,6 +15,7 @@ def empty(target: Target) -> StepAnswer:
         version=jax.__version__,
         check_keyword=compat.CHECK_KEYWORD,
         sums_gradients=compat.SUMS_GRADIENTS,
+        misplaces_lines=compat.MISPLACES_LINES,
     )
     return StepAnswer(
         jax=release,

@@ -18,7 +18,7 @@ from shardctl.core.dump import Dump, Layout, build
 from shardctl.core.errors import Note
 from shardctl.core.request import Request
 from shardctl.core.topology import Topology
-from shardctl.probe.protocol import Backend, Depth
+from shardctl.probe.protocol import Backend, Depth, JaxRelease
 from shardctl.sources.live.child import Progress, no_progress
 from shardctl.sources.live.real_step import RealStep
 from shardctl.sources.steps import note_on_fallback, real_step_of
@@ -92,7 +92,7 @@ def analysed(step: RealStep, name: str) -> Trace:
     traffic = None
     if step.reports.program is not None:
         results = outputs.placed(answer["outputs"], step.reports.shardings, step.mesh)
-        flow = Flow(hlo.parse(step.reports.program))
+        flow = _flow(step.reports.program, answer["jax"])
         traffic = collectives.per_step(flow, step.mesh, answer["backend"], _clock(step.topology))
 
     settled = [array._replace(declared=array.spec) for array in inputs]
@@ -122,11 +122,22 @@ def analysed(step: RealStep, name: str) -> Trace:
     return result._replace(findings=sorted(findings, key=lambda finding: finding.severity))
 
 
+def _flow(text: str, jax: JaxRelease) -> Flow:
+    program = hlo.parse(text)
+    if jax["misplaces_lines"]:
+        program = program._replace(frames={})
+    return Flow(program)
+
+
 def _clock(topology: Topology) -> Clock:
     return Clock(topology, efficiencies.MEASURED[efficiencies.measured_relative(topology.chip)])
 
 
 def _notes(step: RealStep) -> Iterator[Note]:
+    jax = step.answer["jax"]
+    if jax["misplaces_lines"] and step.reports.program is not None:
+        message = f"the compiler of JAX {jax['version']} loses source lines, so none is shown"
+        yield Note(message, help="JAX 0.9 keeps them", level="note")
     for part in step.answer["stand_ins"]:
         message = f"{part} needs a device, so a call with the same buffers stands in for it"
         yield Note(message, level="note")

@@ -102,6 +102,7 @@ class Namer:
         life, trail = self._best_trail(held)
         dtype, shape = hlo.array_of(life.type) or (None, None)
         placed = [step for step in trail if self._lines.of(step).is_known]
+        placed = placed or [step for step in trail if "/" in step.operation]
         source = self._lines.of(placed[-1]) if placed else Source()
         operation = placed[-1].operation if placed else ""
 
@@ -147,9 +148,12 @@ class Namer:
         for instruction in trail:
             if instruction.opcode == "fusion":  # it has the line of just one of its operations
                 continue
-            names = self._names.get(_key(hlo.places(self._flow.program, instruction)))
-            if names:
-                return " or ".join(sorted(names))
+            stack = _key(hlo.places(self._flow.program, instruction))
+            # A newer JAX keeps a value's stack only as far as the loop or the remat around it.
+            for depth in range(len(stack), 0, -1):
+                names = self._names.get(stack[:depth])
+                if names:
+                    return " or ".join(sorted(names))
         return ""
 
 
