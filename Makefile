@@ -104,7 +104,7 @@ ENV_axlearn := 3.11 axlearn==0.0.1.post20240213000026 'setuptools<81' sentencepi
 ENV_transformers := 3.11 transformers==5.27.1 torch
 ENV_gpu := 3.12 'jax[cuda13-local]' nvidia-cuda-nvcc
 # Flax 0.12.12 cannot be imported under JAX 0.12.2, so only ENV_gpu has the very newest.
-ENV_jax-newest := 3.12 'jax[tpu]<0.12.2' flax optax equinox
+ENV_jax-newest := 3.12 'jax[tpu]<0.12.2' flax optax equinox keras 'haliax>=1.4.dev0'
 ENV_tpu-0.8.3 := 3.11 'jax[tpu]==0.8.3'
 ENV_jax-0.4.33 := 3.10 jax==0.4.33 jaxlib==0.4.33 flax==0.10.4 optax==0.2.5 equinox
 ENV_jax-0.4.38 := 3.10 jax==0.4.38 jaxlib==0.4.38 flax==0.10.4 optax==0.2.5 equinox

@@ -7,10 +7,36 @@ assert not shardctl.check(dump)
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shardctl.api import Array, Change, Dump, Finding, ShardctlError, check, diff, load, save
+    from shardctl.api import (
+        Array,
+        Change,
+        Dump,
+        Finding,
+        ShardctlError,
+        check,
+        diff,
+        load,
+        plan,
+        save,
+        show,
+        trace,
+    )
 
 __version__ = "0.1.0"
-__all__ = ["Array", "Change", "Dump", "Finding", "ShardctlError", "check", "diff", "load", "save"]
+__all__ = [
+    "Array",
+    "Change",
+    "Dump",
+    "Finding",
+    "ShardctlError",
+    "check",
+    "diff",
+    "load",
+    "plan",
+    "save",
+    "show",
+    "trace",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -2,8 +2,9 @@
 
 import operator
 import os
+import sys
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardctl.analysis.checks import Finding, ignoring, run_checks, unchecked
 from shardctl.analysis.diff import Change, compare
@@ -17,17 +18,33 @@ from shardctl.files import inputs
 from shardctl.files.writing import write_files
 from shardctl.sources.load import load as load_request
 
-__all__ = ["Array", "Change", "Dump", "Finding", "ShardctlError", "check", "diff", "load", "save"]
+if TYPE_CHECKING:
+    from shardctl.results import Plan, Trace
+
+__all__ = [
+    "Array",
+    "Change",
+    "Dump",
+    "Finding",
+    "ShardctlError",
+    "check",
+    "diff",
+    "load",
+    "plan",
+    "save",
+    "show",
+    "trace",
+]
 
 _Path = str | os.PathLike[str]
 
 
 def load(
-    model: _Path,
+    model: object,
     *overrides: str,
     topology: str | None = None,
     slices: int | None = None,
-    mesh: str | Mapping[str, int] | None = None,
+    mesh: object = None,
     rules: _Path | None = None,
     optimizer: str | None = None,
     accumulate: int | None = None,
@@ -35,19 +52,15 @@ def load(
     maxtext: str | None = None,
     live: bool = False,
     mesh_selector: str | None = None,
+    explicit: bool = False,
     python: _Path | None = None,
     timeout: float = 600,
 ) -> Dump:
     """Load any MODEL, with the command line's KEY=VALUE arguments and options.
 
-    Its warnings are in `notes`.
+    It may also be a pytree, a module or a function that is in memory. Warnings are in `notes`.
     """
-    for override in overrides:
-        if not isinstance(override, str):
-            raise _wrong_type("each override", override, 'text such as "weight_dtype=bfloat16"')
-    request = Request(
-        model=_path("model", model),
-        overrides=overrides,
+    request = _request(model, overrides, python)._replace(
         topology=_text("topology", topology, "v5e-16"),
         slices=_count("slices", slices),
         mesh=_mesh(mesh),
@@ -58,7 +71,7 @@ def load(
         maxtext=_text("maxtext", maxtext, "0.2.4"),
         live=_switch("live", live),
         mesh_selector=_text("mesh_selector", mesh_selector, "tpu-v5litepod-256"),
-        python=None if python is None else _path("python", python),
+        explicit=_switch("explicit", explicit),
         timeout=_seconds("timeout", timeout),
     )
     return load_request(request)
@@ -87,6 +100,78 @@ def check(dump: Dump, ignore: Iterable[str] = ()) -> list[Finding]:
     ignores = _texts("ignore", ignore)
     unchecked(dump)
     return ignoring(run_checks(dump), ignores)
+
+
+def show(dump: Dump, filter: str | None = None) -> None:
+    """Print the table of `shardctl show`. In a notebook, a Dump draws it by itself."""
+    from shardctl.analysis.matching import matching_arrays
+    from shardctl.render import show as table
+    from shardctl.render import terminal
+
+    _require_dump("dump", dump)
+    arrays = list(dump.arrays.values())
+    if _text("filter", filter, "mlp"):
+        arrays = matching_arrays(dump, str(filter))
+    terminal.show(table.text(dump, table.View(arrays), run_checks(dump), terminal.columns()))
+    terminal.show_notes(dump.notes)
+
+
+def plan(dump: Dump, *, global_batch: int | None = None) -> "Plan":
+    """Estimate a train step's memory and time, and find what to launch."""
+    from shardctl.analysis.plan import plan as make_plan
+    from shardctl.results import Plan
+
+    _require_dump("dump", dump)
+    global_batch = _count("global_batch", global_batch)
+    if global_batch is not None and global_batch < 1:
+        raise ShardctlError(f"global_batch cannot be {global_batch}", help="give 1 or more")
+    return Plan(make_plan(dump, global_batch))
+
+
+def trace(
+    model: object,
+    *overrides: str,
+    topology: str | None = None,
+    slices: int | None = None,
+    mesh: object = None,
+    device_memory: str | None = None,
+    mesh_selector: str | None = None,
+    explicit: bool = False,
+    compile: bool = True,
+    python: _Path | None = None,
+    timeout: float = 600,
+) -> "Trace":
+    """Ask the real compiler about a train step. `model` may be a function that is in memory."""
+    from shardctl.analysis.trace import trace as make_trace
+    from shardctl.results import Trace
+
+    request = _request(model, overrides, python)._replace(
+        topology=_text("topology", topology, "v5e-16"),
+        slices=_count("slices", slices),
+        mesh=_mesh(mesh),
+        device_memory=_text("device_memory", device_memory, "60GiB"),
+        mesh_selector=_text("mesh_selector", mesh_selector, "tpu-v5litepod-256"),
+        explicit=_switch("explicit", explicit),
+        timeout=_seconds("timeout", timeout),
+    )
+    return Trace(make_trace(request, "assigned" if _switch("compile", compile) else "lowered"))
+
+
+def _request(model: object, overrides: tuple[str, ...], python: _Path | None) -> Request:
+    for override in overrides:
+        if not isinstance(override, str):
+            raise _wrong_type("each override", override, 'text such as "weight_dtype=bfloat16"')
+    if isinstance(model, str | os.PathLike):
+        interpreter = None if python is None else _path("python", python)
+        return Request(_path("model", model), overrides, python=interpreter)
+
+    if model is None or isinstance(model, int | float | bytes | Dump):
+        raise _wrong_type("model", model, "text, a path, a pytree, a module or a function")
+    if python is not None:
+        message = "python does not apply to what is in this interpreter's memory"
+        raise ShardctlError(message, help='name it, as in "model.py:build"')
+    name = getattr(model, "__name__", type(model).__name__)
+    return Request(str(name), overrides, python=sys.executable, in_memory=model)
 
 
 def _wrong_type(name: str, value: object, wanted: str) -> ShardctlError:
@@ -149,6 +234,8 @@ def _seconds(name: str, value: object) -> float:
 
 
 def _mesh(value: object) -> str | None:
+    if hasattr(value, "axis_names"):  # a jax.sharding.Mesh
+        value = getattr(value, "shape", value)
     if isinstance(value, Mapping):
         return spell_sizes(value)
     if value is not None and not isinstance(value, str):

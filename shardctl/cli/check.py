@@ -2,12 +2,12 @@ from collections.abc import Sequence
 
 import typer
 
-from shardctl.analysis.checks import Finding, ignoring, run_checks, unchecked
+from shardctl.analysis.checks import Finding, compiled, ignoring, run_checks, unchecked
 from shardctl.cli import status
 from shardctl.cli.options import CaseFilter, Config, Ignore, loaded, with_request
 from shardctl.cli.output import FailOnFinding, Format, ReportFormat, Severity, print_report
 from shardctl.core.dump import Dump
-from shardctl.core.errors import ShardctlError
+from shardctl.core.errors import ShardctlError, ShardingTypeError
 from shardctl.core.request import Request
 from shardctl.files.reading import STDIN
 from shardctl.render import findings as render
@@ -57,6 +57,17 @@ def _loaded_or_refused(request: Request) -> Dump:
         raise with_all_faults(error, request) from None
 
 
+def _report_alone(fault: ShardingTypeError, request: Request, format: ReportFormat) -> typer.Exit:
+    """It cannot be ignored, since nothing else could be checked."""
+    findings = [compiled.sharding_type(fault.message, fault.at)]
+    print_report(
+        format,
+        build=lambda: render.report_without_a_dump(request.model, findings),
+        as_json=lambda: {"findings": render.as_json(findings)},
+    )
+    return status.exit_with(failed=True)
+
+
 @with_request(needs_model=False)
 def command(
     request: Request,
@@ -88,7 +99,10 @@ def command(
             help="leave out one of the two",
         )
 
-    dump = _loaded_or_refused(request)
+    try:
+        dump = _loaded_or_refused(request)
+    except ShardingTypeError as fault:
+        raise _report_alone(fault, request, format) from None
     terminal.show_notes(unchecked(dump))
     findings, ignored = findings_of(dump, ignore, config)
     print_report(

@@ -40,6 +40,7 @@ Actual = Annotated[
     "accumulate",
     "maxtext",
     "live",
+    "explicit",
     "python",
     "timeout",
     "verbose",

@@ -47,7 +47,9 @@ _OPTIONAL_MODEL = Annotated[
 ]
 _OVERRIDES = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="MaxText settings, as on its command line."),
+    typer.Argument(
+        metavar="[KEY=VALUE]...", help="MaxText settings, or your function's keyword arguments."
+    ),
 ]
 
 # An option of one value is parsed as a list, so that a second value can be refused.
@@ -116,6 +118,11 @@ OPTIONS = {
         "--mesh-selector",
         metavar="TEXT",
         help="AXLearn's mesh selector, in place of the topology's.",
+    ),
+    "explicit": _option(
+        bool,
+        "--explicit",
+        help="Give your function a mesh with Explicit axes, as jax.make_mesh makes them.",
     ),
     "python": _option(
         _TEXT,

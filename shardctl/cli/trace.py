@@ -44,6 +44,7 @@ Output = Annotated[
     "mesh",
     "device_memory",
     "mesh_selector",
+    "explicit",
     "python",
     "timeout",
     "verbose",

@@ -38,6 +38,12 @@ class ShardctlError(Exception):
         return "\n".join(lines)
 
 
+class ShardingTypeError(ShardctlError):
+    """JAX refuses the user's code. There is no state to show, but `check` has a finding."""
+
+    ADVICE = "reshard an operand with jax.sharding.reshard, or give the operation out_sharding"
+
+
 class Note(NamedTuple):
     """Something the user should know about an answer that still stands."""
 

@@ -23,8 +23,10 @@ class Request(NamedTuple):
     live: bool = False
     python: str | None = None
     mesh_selector: str | None = None
+    explicit: bool = False
     timeout: float = 600
     verbose: bool = False
+    in_memory: object = None  # from the Python API: the model or the function that `model` names
 
     def target(self, own: Topology | None = None) -> Topology:
         """The topology to shard on: `-t` and `--slices`, where given, else the source's own."""

@@ -5,7 +5,6 @@ import functools
 import importlib
 import inspect
 import math
-import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,7 +13,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .protocol import Spec
+from .errors import Refusal
+from .protocol import Sizes, Spec
 
 VERSION = tuple(int(part) for part in re.findall(r"\d+", jax.__version__)[:3])
 
@@ -57,19 +57,26 @@ def keep_to_the_cpu() -> None:
     jax.distributed.initialize = do_nothing
 
 
+def cpu_devices() -> list[Any]:
+    """`jax.devices` may have been made to give the target's."""
+    return list(importlib.import_module("jax._src.xla_bridge").devices())
+
+
 def make_mesh(sizes: Mapping[str, int], explicit: bool = False) -> Any:
     """A mesh of CPU devices.
 
     They are slow to make in their thousands. Tracing never tells them apart, so they are repeated.
     """
     shape = tuple(sizes.values())
-    devices: Any = np.resize(np.array(jax.devices()), math.prod(shape)).reshape(shape)
+    devices: Any = np.resize(np.array(cpu_devices()), math.prod(shape)).reshape(shape)
     return mesh_of(devices, sizes, explicit)
 
 
 def mesh_of(devices: Any, axes: Iterable[str], explicit: bool = False) -> Any:
     if not explicit:
         return jax.sharding.Mesh(devices, tuple(axes))
+    if VERSION < (0, 6, 0):
+        raise Refusal(f"JAX {jax.__version__} has no Explicit axes", "leave --explicit out")
     axis_types = (jax.sharding.AxisType.Explicit,) * devices.ndim
     return jax.sharding.Mesh(devices, tuple(axes), axis_types=axis_types)
 
@@ -81,10 +88,35 @@ def mesh_in_force(mesh: Any) -> Any:
     return mesh
 
 
-def allow_set_mesh_while_tracing() -> None:
-    """`jax.set_mesh` refuses to run under a trace, where only the abstract mesh matters."""
+def mesh_set(mesh: Any) -> Any:
+    """A context as a launch has it, in which eager operations run on this mesh too."""
     if hasattr(jax, "set_mesh"):
-        jax.set_mesh = mesh_in_force
+        return jax.set_mesh(mesh)
+    return mesh
+
+
+def has_a_mesh_in_force() -> bool:
+    return hasattr(jax, "set_mesh") and not jax.sharding.get_abstract_mesh().empty
+
+
+def concrete_mesh() -> Any:
+    """The one that `jax.set_mesh` has put in force, or None."""
+    mesh = importlib.import_module("jax._src.mesh").get_concrete_mesh()
+    return mesh if mesh is not None and mesh.axis_names else None
+
+
+def with_devices(mesh: Any, devices: Any) -> Any:
+    if VERSION < (0, 6, 0):
+        return jax.sharding.Mesh(devices, mesh.axis_names)
+    return jax.sharding.Mesh(devices, mesh.axis_names, axis_types=mesh.axis_types)
+
+
+def is_all_explicit(mesh: Any) -> bool:
+    return VERSION >= (0, 6, 0) and set(mesh.axis_types) == {jax.sharding.AxisType.Explicit}
+
+
+def sizes_of(mesh: Any) -> Sizes:
+    return {axis: int(size) for axis, size in mesh.shape.items()}
 
 
 # Specs and paths
@@ -106,8 +138,11 @@ def spec_entries(spec: Any) -> Spec:
     """A PartitionSpec, or a tuple of names, as one flat list per dimension."""
     if isinstance(spec, str):
         return [[spec]]
-    entries = getattr(spec, "partitions", spec)
-    return [axis_names(entry) for entry in entries]
+    return [axis_names(entry) for entry in partitions(spec)]
+
+
+def partitions(spec: Any) -> Any:
+    return getattr(spec, "partitions", spec)
 
 
 def key_name(key: Any) -> str:
@@ -128,15 +163,6 @@ def path_of(keys: Iterable[Any]) -> tuple[str, ...]:
 def flax_module(name: str) -> Any:
     """`linen` or `nnx`, if the user's code has loaded it; else None."""
     return sys.modules.get(f"flax.{name}")
-
-
-def allow_variables_without_a_mesh() -> None:
-    """Newer NNX places an annotated variable as it is made, and wants a mesh and rules by then."""
-    os.environ["FLAX_ALWAYS_SHARD_VARIABLE"] = "false"  # read by a Flax that is imported later
-    flax = sys.modules.get("flax")
-    if flax is not None:
-        with contextlib.suppress(LookupError):  # an older Flax has no such option
-            flax.config.update("flax_always_shard_variable", False)
 
 
 def is_variable(node: Any) -> bool:
@@ -235,12 +261,15 @@ def scan_counts(equation: Any) -> ScanCounts:
     return ScanCounts(constants=len(constants), carry=len(carry))
 
 
+def transforms(equation: Any) -> list[str]:
+    """Those that made this equation, such as vmap and transpose, the outermost first."""
+    stack = equation.source_info.name_stack.stack
+    return [entry.name for entry in stack if type(entry).__name__ == "Transform"]
+
+
 def is_backward(equation: Any) -> bool:
     """Whether autodiff made this equation for the backward pass."""
-    for entry in equation.source_info.name_stack.stack:
-        if type(entry).__name__ == "Transform" and entry.name == "transpose":
-            return True
-    return False
+    return "transpose" in transforms(equation)
 
 
 def frames(equation: Any) -> Sequence[Any]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from traceback import FrameSummary
 
 from .files import is_users
-from .protocol import Crash, Place, Refused
+from .protocol import SHARDING_TYPE_ERRORS, Crash, Place, Refused
 
 _MOST_FRAMES = 8
 _MOST_CHOICES = 8
@@ -45,6 +45,11 @@ def innermost(frames: list[FrameSummary]) -> Place | None:
     if not frames:
         return None
     return Place(file=frames[-1].filename, line=frames[-1].lineno)
+
+
+def is_about_sharding_types(error: BaseException) -> bool:
+    """On Explicit axes, JAX refuses an operation whose operands do not settle its sharding."""
+    return type(error).__name__ in SHARDING_TYPE_ERRORS
 
 
 def describe_crash(error: BaseException, framework: str) -> Crash:

@@ -1,12 +1,13 @@
 """Flattens a pytree, with Flax's boxes and variables in it, to arrays and their annotations."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from . import compat
+from . import compat, keras_objects
 from .protocol import Spec
 
 Path = tuple[str, ...]
@@ -17,6 +18,7 @@ class Leaf(NamedTuple):
     value: Any
     names: Spec | None = None
     logical: bool = False  # the names are known to be logical; otherwise they may be mesh axes
+    is_nnx: bool = False
     trainable: bool = True
     rules: Any = ()
     unread_key: str = ""  # a metadata key with names in it that this Flax does not read
@@ -47,8 +49,15 @@ def _is_box(node: Any) -> bool:
     return linen is not None and isinstance(node, linen.meta.AxisMetadata)
 
 
+def _is_named_array(node: Any) -> bool:
+    haliax = sys.modules.get("haliax")
+    return haliax is not None and isinstance(node, haliax.NamedArray)
+
+
 def _is_wrapper(node: Any) -> bool:
-    return is_graph(node) or _is_box(node) or compat.is_variable(node)
+    if is_graph(node) or _is_box(node) or compat.is_variable(node):
+        return True
+    return _is_named_array(node) or keras_objects.holds_variables(node)
 
 
 def leaves(tree: Any, outer: Leaf = _ROOT) -> Iterator[Leaf]:
@@ -65,6 +74,11 @@ def leaves(tree: Any, outer: Leaf = _ROOT) -> Iterator[Leaf]:
             yield from _leaves_of_box(node, leaf)
         elif compat.is_variable(node):
             yield from _leaves_of_variable(node, leaf)
+        elif _is_named_array(node):
+            names = [[axis.name] for axis in node.axes]
+            yield from leaves(node.array, leaf._replace(names=names, logical=True))
+        elif keras_objects.holds_variables(node):
+            yield from _leaves_of_keras(node, leaf)
         elif is_array(node) and not _is_random(leaf):
             has_gradient = jax.dtypes.issubdtype(node.dtype, np.inexact)
             yield leaf._replace(trainable=leaf.trainable and has_gradient)
@@ -98,6 +112,7 @@ def _leaves_of_variable(variable: Any, leaf: Leaf) -> Iterator[Leaf]:
         return
     metadata = variable.get_metadata()
     leaf = leaf._replace(
+        is_nnx=True,
         trainable=compat.is_parameter(variable),
         rules=metadata.get("sharding_rules", ()),
     )
@@ -108,6 +123,12 @@ def _leaves_of_variable(variable: Any, leaf: Leaf) -> Iterator[Leaf]:
     else:
         leaf = leaf._replace(names=None, unread_key=key_with_names(metadata))
     yield from leaves(compat.variable_value(variable), leaf)
+
+
+def _leaves_of_keras(node: Any, leaf: Leaf) -> Iterator[Leaf]:
+    for path, variable in keras_objects.variables(node):
+        inner = leaf._replace(path=leaf.path + path, trainable=variable.trainable)
+        yield from leaves(variable.value, inner)
 
 
 def key_with_names(metadata: dict[str, Any]) -> str:
@@ -127,6 +148,9 @@ def _bare_if_trainable(node: Any) -> Any:
     if is_graph(node):
         nnx = compat.flax_module("nnx")
         return trainable_tree(nnx.state(node, nnx.Param))
+    if keras_objects.is_layer(node):
+        trained = [leaf for leaf in leaves(node) if leaf.trainable]
+        return {"/".join(leaf.path): _bare_if_trainable(leaf.value) for leaf in trained}
     for leaf in leaves(node):
         if leaf.trainable:
             return jax.ShapeDtypeStruct(leaf.value.shape, leaf.value.dtype)

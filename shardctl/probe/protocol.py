@@ -14,6 +14,7 @@ Answer = TypeVar("Answer")
 REPLY_FILE = "reply.json"
 COMPILER_LOG = "xla.log"
 STAGE_MARK = "\x00stage: "  # in the probe's output, it is followed by what the probe does next
+SHARDING_TYPE_ERRORS = ("ShardingTypeError", "DuplicateSpecError")
 
 
 class Job(Generic[Question, Answer]):
@@ -53,6 +54,17 @@ class RuleEntry(TypedDict):
     axes: list[str]
 
 
+class Hardware(TypedDict):
+    platform: Literal["tpu", "gpu"]
+    chip: str
+    memory: int  # bytes per device
+    slice_devices: int
+    shape: list[int]  # of one TPU slice, in chips
+    slices: int
+    ici: list[int]  # a size for each mesh axis; none where a framework makes its own mesh
+    dcn: list[int]
+
+
 # What goes around every question and every answer
 
 
@@ -89,19 +101,40 @@ class Reply(TypedDict):
 # The state that a Python function returns
 
 
+class Pickled(TypedDict):
+    """A function that was in the memory of the process that asks."""
+
+    function: str  # in base 64
+    search_path: list[str]
+    jax_settings: dict[str, object]
+
+
+class Code(TypedDict):
+    target: str  # file.py:NAME or package.module:NAME; of a pickled function, its name
+    pickled: Pickled | None
+    settings: list[str]  # KEY=VALUE
+    explicit: bool  # the type of the axes of the mesh that it is given
+
+
 class PythonQuestion(TypedDict):
-    target: str  # file.py:NAME or package.module:NAME
+    code: Code
+    hardware: Hardware | None
     mesh: Sizes | None
+    rules: list[RuleEntry] | None  # in place of the model's
     optimizer: str | None  # named as the target is
 
 
 class PythonArray(ArrayEntry):
     logical: bool  # the names are known to be logical; otherwise they may be mesh axes
+    by_nnx: Spec | None  # what NNX makes of the names, for one of its variables
+    is_only_a_shape: bool  # so having no spec says nothing of where it would be
     unread_key: str  # a metadata key with names in it that this Flax does not read, or ""
 
 
 class PythonAnswer(TypedDict):
-    mesh: Sizes | None  # the one that the code itself put its arrays on
+    mesh: Sizes | None  # the one that the code put its arrays on
+    is_its_own_mesh: bool  # and not the one that it was given
+    across_slices: Sizes | None  # how many slices each axis of its own mesh spans
     rules: list[RuleEntry]
     arrays: list[PythonArray]
     optimizer_state: list[ArrayEntry] | None  # of the optimizer in the question
@@ -189,6 +222,7 @@ FaultKind = Literal[
     "differs",  # an output that is declared replicated can differ between devices
     "summed twice",
     "inflated",  # autodiff turned a sum into another sum, of equal values
+    "mixed",  # autodiff summed over the devices what is meant to be each example's gradient
     "no rule",  # for an operation, so nothing is known of its results
     # These three are sound, but the replication check of some JAX versions refuses them.
     "cond",
@@ -196,17 +230,6 @@ FaultKind = Literal[
     "scan",
 ]
 SummedBy = Literal["user", "autodiff", "autodiff of a mean"]
-
-
-class Hardware(TypedDict):
-    platform: Literal["tpu", "gpu"]
-    chip: str
-    memory: int  # bytes per device
-    slice_devices: int
-    shape: list[int]  # of one TPU slice, in chips
-    slices: int
-    ici: list[int]  # a size for each mesh axis; none where a framework makes its own mesh
-    dcn: list[int]
 
 
 Depth = Literal[
@@ -223,7 +246,7 @@ class Compiling(TypedDict):
 
 
 class StepQuestion(TypedDict):
-    target: str
+    code: Code
     mesh: Sizes
     compiling: Compiling
 
@@ -301,6 +324,7 @@ class StepAnswer(TypedDict):
     backend: Backend | None  # None where nothing was compiled
     fallback_reason: str  # why the backend is not the one that was asked for, or ""
     lacks_compiler: bool  # that reason is that it is not installed
+    mesh: Sizes | None  # the one that the user's own step is on
     inputs: list[ArrayEntry]
     outputs: list[ArrayEntry]
     state: list[StateEntry]

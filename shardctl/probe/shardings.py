@@ -1,30 +1,18 @@
-"""The NamedSharding that a traced array would have had, read from the program that makes it.
+"""What the probe asks of a sharding."""
 
-A sharding here is a NamedSharding, None for an array that has none, or UNKNOWN.
-"""
-
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from . import compat
+from .entries import HOST_MEMORY
+from .hollow import HollowArray, internal
 
-UNKNOWN = "unknown"  # computed from sharded arrays, in a way that leaves the result to the compiler
 
-_ELEMENTWISE = {
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "neg",
-    "max",
-    "min",
-    "select_n",
-    "convert_element_type",
-    "copy",
-    "copy_p",
-}
+class Placing(NamedTuple):
+    sharding: Any
+    committed: bool  # JAX's word for an array that may not move to suit an operation
+    is_placed: bool  # the code has chosen its sharding, or it is split
 
 
 def named(sharding: Any) -> Any:
@@ -35,78 +23,80 @@ def named(sharding: Any) -> Any:
 
 
 def of_array(array: Any) -> Any:
+    """None for one that is whole only because nothing has placed it."""
+    if isinstance(array, HollowArray) and not array.is_placed:
+        return None
     return named(getattr(array, "sharding", None))
 
 
-def of_outputs(closed_jaxpr: Any, inputs: Sequence[Any] = ()) -> list[Any]:
-    """The sharding of each output of a program, given those of its inputs."""
-    jaxpr = closed_jaxpr.jaxpr
-    known = dict(zip(jaxpr.invars, inputs, strict=False))
-    for variable, constant in zip(jaxpr.constvars, closed_jaxpr.consts, strict=False):
-        known[variable] = of_array(constant)
-
-    def read(atom: Any) -> Any:
-        if compat.is_literal(atom):
-            return None
-        return known.get(atom)
-
-    for equation in jaxpr.eqns:
-        results = _of_results(equation, [read(atom) for atom in equation.invars])
-        for variable, sharding in zip(equation.outvars, results, strict=True):
-            known[variable] = sharding or _of_type(variable)
-    return [read(atom) for atom in jaxpr.outvars]
+def has_devices(sharding: Any) -> bool:
+    if isinstance(sharding, jax.sharding.NamedSharding):
+        return isinstance(sharding.mesh, jax.sharding.Mesh)
+    return isinstance(sharding, jax.sharding.Sharding)
 
 
-def _may_split(sharding: Any) -> bool:
-    if sharding is None:
+def is_settled(sharding: Any) -> bool:
+    """Whether it leaves nothing to the compiler."""
+    if named(sharding):
+        open_entry = jax.sharding.PartitionSpec.UNCONSTRAINED
+        return all(entry is not open_entry for entry in compat.partitions(sharding.spec))
+    return isinstance(sharding, jax.sharding.Sharding)
+
+
+def splits(sharding: Any) -> bool:
+    """An axis of size 1 counts, since the dump can be put on another mesh."""
+    if isinstance(sharding, jax.sharding.NamedSharding):
+        return any(compat.spec_entries(sharding.spec))
+    return has_devices(sharding) and not sharding.is_fully_replicated
+
+
+def is_on_the_host(sharding: Any) -> bool:
+    return getattr(sharding, "memory_kind", None) == HOST_MEMORY
+
+
+def matters(sharding: Any) -> bool:
+    return splits(sharding) or is_on_the_host(sharding)
+
+
+def on_the_first_device() -> Any:
+    return jax.sharding.SingleDeviceSharding(compat.cpu_devices()[0])
+
+
+def can_compute_on(sharding: Any) -> bool:
+    """A large mesh repeats the CPU's devices, and a real compiler's run nothing."""
+    distinct = sharding.device_set
+    if named(sharding) and len(distinct) < sharding.mesh.size:
         return False
-    return sharding is UNKNOWN or any(compat.spec_entries(sharding.spec))
+    return bool(distinct <= set(compat.cpu_devices()))
 
 
-def _of_type(variable: Any) -> Any:
-    """On an Explicit mesh the sharding is part of the type."""
-    sharding = of_array(variable.aval)
-    if _may_split(sharding):
+def by_name(sharding: Any, mesh: Any) -> Any:
+    """As a NamedSharding on devices, where the mesh allows it."""
+    if mesh is None or (named(sharding) and has_devices(sharding)):
         return sharding
-    return None
+    if named(sharding):
+        return jax.sharding.NamedSharding(mesh, sharding.spec)
+    if hasattr(sharding, "_hlo_sharding") and len(sharding._device_assignment) == mesh.size:
+        parse = internal("sharding_impls").parse_flatten_op_sharding
+        (spec,) = parse(sharding._hlo_sharding, mesh)
+        if hasattr(spec, "get_partition_spec"):  # in an older JAX
+            spec = spec.get_partition_spec()
+        return jax.sharding.NamedSharding(mesh, spec, memory_kind=sharding.memory_kind)
+    return sharding
 
 
-def _of_results(equation: Any, inputs: list[Any]) -> list[Any]:
-    name = equation.primitive.name
-    params = equation.params
-    if name == "device_put":
-        devices = params.get("devices", [params.get("device")])
-        return [named(device) for device in devices]
+def after_device_put(array: Any, destination: Any) -> Placing:
+    """`destination` is a sharding, a layout with one, a device, a kind of memory, or None."""
+    destination = getattr(destination, "sharding", destination)
+    if isinstance(destination, jax.sharding.Sharding):
+        return Placing(destination, committed=True, is_placed=True)
+    if isinstance(destination, jax.Device):
+        return Placing(jax.sharding.SingleDeviceSharding(destination), True, is_placed=False)
 
-    # Many operations carry a sharding that splits nothing. Only a constraint means it.
-    stated = named(params.get("sharding"))
-    if stated is not None and (name == "sharding_constraint" or _may_split(stated)):
-        return [stated]
-
-    if name in ("pjit", "jit"):
-        given = _stated_or(params["in_shardings"], inputs)
-        return _stated_or(params["out_shardings"], of_outputs(params["jaxpr"], given))
-    if name == "shard_map" and "out_specs" in params:
-        return [jax.sharding.NamedSharding(params["mesh"], spec) for spec in params["out_specs"]]
-    return _from_operands(equation, inputs)
-
-
-def _stated_or(stated: Sequence[Any], found: Sequence[Any]) -> list[Any]:
-    """The shardings that a `jax.jit` was given, and the found ones where it was given none."""
-    return [named(own) or other for own, other in zip(stated, found, strict=True)]
-
-
-def _from_operands(equation: Any, inputs: list[Any]) -> list[Any]:
-    split = []
-    for atom, sharding in zip(equation.invars, inputs, strict=True):
-        if _may_split(sharding):
-            split.append((atom, sharding))
-    if not split:
-        return [None for _ in equation.outvars]
-
-    if equation.primitive.name in _ELEMENTWISE:
-        shape = equation.outvars[0].aval.shape
-        _, first = split[0]
-        if all(atom.aval.shape == shape and sharding == first for atom, sharding in split):
-            return [first]
-    return [_of_type(variable) or UNKNOWN for variable in equation.outvars]
+    sharding = getattr(array, "sharding", None) or on_the_first_device()
+    if destination is None:
+        return Placing(sharding, getattr(array, "_committed", False), of_array(array) is not None)
+    memory_kind = getattr(destination, "memory_kind", None)
+    if memory_kind is None:
+        memory_kind = HOST_MEMORY if destination.name == "Host" else "device"
+    return Placing(sharding.with_memory_kind(memory_kind), committed=True, is_placed=True)

@@ -1,5 +1,6 @@
 """Traces a train step, checks its replication, and hands it to the compiler."""
 
+import inspect
 from typing import Any
 
 import jax
@@ -9,8 +10,9 @@ from . import (
     compat,
     compiler,
     errors,
-    imports,
+    keywords,
     named_values,
+    own_code,
     progress,
     replication,
     step_answer,
@@ -18,20 +20,33 @@ from . import (
     step_state,
 )
 from .errors import Refusal
-from .protocol import STEP, Rejection, StepAnswer, StepQuestion
+from .protocol import STEP, Code, Rejection, StepAnswer, StepQuestion
 
 
 @STEP.handler
 def run(question: StepQuestion, scratch: str) -> StepAnswer:
+    compiling = question["compiling"]
     target = backends.Target(compat.make_mesh(question["mesh"]), backend=None)
-    if question["compiling"]["depth"] != "lowered":
-        target = backends.choose(question["mesh"], question["compiling"])
+    if compiling["depth"] != "lowered":
+        target = backends.choose(question["mesh"], compiling)
+    devices = None
+    if target.backend in ("tpu", "gpu"):
+        devices = backends.devices(compiling["hardware"])
+    mesh = compat.mesh_of(target.mesh.devices, question["mesh"], question["code"]["explicit"])
+    target = target._replace(mesh=mesh)
+    own_code.prepare(compiling["hardware"], None, devices)
+
     try:
         # As written first: turning the check off changes what autodiff does.
         return _analyse(question, target, scratch, afresh=False)
     except Refusal:
         raise
     except Exception as error:
+        if errors.is_about_sharding_types(error):
+            answer = step_answer.empty(target._replace(fallback_reason=""))
+            answer["refusals"].append(errors.describe(error, errors.users_frames(error)))
+            return answer
+
         # An error that goes away with the check off came from the check. Any other is a crash.
         try:
             with compat.replication_check_off():
@@ -46,22 +61,28 @@ def run(question: StepQuestion, scratch: str) -> StepAnswer:
 def _analyse(
     question: StepQuestion, target: backends.Target, scratch: str, afresh: bool
 ) -> StepAnswer:
-    step, arguments = _build(question["target"], target.mesh, afresh)
+    step, arguments = _build(question["code"], target.mesh, afresh)
     progress.stage("tracing")
-    with compat.mesh_in_force(target.mesh):
-        program, result = jax.make_jaxpr(step, return_shape=True)(*arguments)
+    traced = step_arrays.trace(step, arguments, target.mesh)
+    jaxpr = traced.program.jaxpr
 
-    shardings = step_arrays.input_shardings(program.jaxpr, arguments)
-    inputs = step_arrays.describe_inputs(step, arguments, program.in_avals, shardings)
+    inputs = step_arrays.describe_inputs(step, arguments, traced.program.in_avals, traced.shardings)
     answer = step_answer.empty(target)
+    answer["mesh"] = compat.sizes_of(traced.mesh)
     answer["inputs"] = inputs
-    answer["outputs"] = step_arrays.describe_outputs(result)
+    answer["outputs"] = step_arrays.describe_outputs(traced.result)
     answer["state"] = step_state.entries(step, arguments)
-    answer["replication"] = replication.analyse(program.jaxpr, [entry["path"] for entry in inputs])
-    if target.backend is not None:
+    answer["replication"] = replication.analyse(jaxpr, [entry["path"] for entry in inputs])
+    if not step_arrays.all_divide(traced):  # JAX would raise, and the finding says more
+        answer["fallback_reason"] = ""
+    elif target.backend is not None and _is_a_pmap(step):
+        answer["backend"] = None
+        answer["fallback_reason"] = "a pmap takes the devices of the machine that it runs on"
+        answer["lacks_compiler"] = False
+    elif target.backend is not None:
         progress.stage("lowering")
-        lowered = _lower(step, arguments, shardings, target.mesh)
-        answer["named_values"] = named_values.find(program.jaxpr)
+        lowered = _lower(step, traced)
+        answer["named_values"] = named_values.find(jaxpr)
         answer["donates"] = step_answer.donates(lowered)
         answer["compilation"] = compiler.compile_step(
             lowered, {}, target.backend, question["compiling"], scratch
@@ -69,23 +90,38 @@ def _analyse(
     return answer
 
 
-def _build(name: str, mesh: Any, afresh: bool) -> tuple[Any, tuple[Any, ...]]:
+def _build(code: Code, mesh: Any, afresh: bool) -> tuple[Any, tuple[Any, ...]]:
     """The step and its arguments, from the user's function."""
-    build = imports.find(name, afresh)
-    compat.allow_variables_without_a_mesh()
-    built = build(mesh)
+    build = own_code.find(code, afresh)
+    built = (
+        own_code.call(build, code, mesh, _mesh_parameter(build, code)) if callable(build) else None
+    )
     if isinstance(built, tuple | list) and len(built) == 2:
         step, arguments = built
         if callable(step) and isinstance(arguments, tuple | list):
             return step, tuple(arguments)
     raise Refusal(
-        f"{name} does not return (fn, args)",
+        f"{code['target']} does not return (fn, args)",
         "return the step and a tuple of its arguments, which may be jax.ShapeDtypeStruct",
     )
 
 
-def _lower(step: Any, arguments: tuple[Any, ...], shardings: list[Any], mesh: Any) -> Any:
+def _mesh_parameter(build: Any, code: Code) -> str:
+    """Its first parameter takes the mesh under any name, unless that has a value already."""
+    parameters = inspect.signature(build).parameters
+    given = {setting.partition("=")[0] for setting in code["settings"]}
+    first = next(iter(parameters.values()), None)
+    if "mesh" in parameters or first is None or first.name in given:
+        return "mesh"
+    return first.name if keywords.is_required(first) else "mesh"
+
+
+def _lower(step: Any, traced: step_arrays.Traced) -> Any:
     if not hasattr(step, "lower"):  # it is not jitted yet
         step = jax.jit(step, keep_unused=True)
-    with compat.mesh_in_force(mesh):
-        return step.lower(*step_arrays.on_the_mesh(arguments, shardings, mesh))
+    with step_arrays.in_force(traced.mesh):
+        return step.lower(*step_arrays.on_the_mesh(traced))
+
+
+def _is_a_pmap(step: Any) -> bool:
+    return "pmap" in getattr(getattr(step, "lower", None), "__qualname__", "").lower()

@@ -22,6 +22,7 @@ def empty(target: Target) -> StepAnswer:
         backend=target.backend,
         fallback_reason=target.fallback_reason,
         lacks_compiler=target.lacks_compiler,
+        mesh=None,
         inputs=[],
         outputs=[],
         state=[],

@@ -1,32 +1,131 @@
 """The arguments and results of a step: their paths, shapes and shardings."""
 
+import contextlib
 import inspect
+import math
 from collections.abc import Sequence
 from inspect import Parameter
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
-from . import compat, shardings
+from . import compat, nnx_rules, shardings
 from .entries import describe
-from .leaves import Path, is_random_key
+from .errors import Refusal
+from .leaves import Leaf, Path, is_array, is_random_key
+from .leaves import leaves as annotated_leaves
 from .protocol import ArrayEntry
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
 
-def input_shardings(jaxpr: Any, arguments: tuple[Any, ...]) -> list[Any]:
-    """For each leaf of the arguments, its own, or else the one that the step's jit gives it."""
+class Traced(NamedTuple):
+    program: Any
+    result: Any
+    arguments: tuple[Any, ...]  # with each array as a shape, and its sharding if it has one
+    shardings: list[Any]  # of each leaf of the arguments, or None
+    mesh: Any  # the one that they are on
+
+
+def is_a_step(result: Any) -> bool:
+    """Whether this is `(fn, args)`. A model can be called too, but it is no function."""
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        return False
+    step, arguments = result
+    is_a_function = inspect.isroutine(step) or hasattr(step, "__wrapped__") or hasattr(step, "func")
+    return callable(step) and is_a_function and isinstance(arguments, tuple | list)
+
+
+def trace(step: Any, arguments: tuple[Any, ...], given_mesh: Any) -> Traced:
+    leaves, structure = jax.tree_util.tree_flatten(arguments)
+    placed = [shardings.of_array(leaf) for leaf in leaves]
+    mesh = _mesh_of(placed, given_mesh)
+    placed = [own and shardings.by_name(own, mesh) for own in placed]
+    if mesh is not None:
+        placed = _with_annotations(placed, arguments, mesh)
+
+    with in_force(mesh):
+        abstract = structure.unflatten(map(_abstract, leaves, placed))
+        program, result = jax.make_jaxpr(step, return_shape=True)(*abstract)
+    placed = _with_those_of_jit(placed, program.jaxpr)
+    abstract = structure.unflatten(map(_abstract, leaves, placed))
+    return Traced(program, result, abstract, placed, _mesh_of(placed, mesh))
+
+
+def in_force(mesh: Any) -> Any:
+    """Unless the code has put a mesh in force itself."""
+    if mesh is None or compat.has_a_mesh_in_force():
+        return contextlib.nullcontext()
+    return compat.mesh_in_force(mesh)
+
+
+def _mesh_of(placed: Sequence[Any], given: Any) -> Any:
+    for sharding in placed:
+        if sharding is not None and shardings.has_devices(sharding):
+            return sharding.mesh
+    if compat.has_a_mesh_in_force():
+        return compat.concrete_mesh() or given
+    return given
+
+
+def _abstract(leaf: Any, sharding: Any) -> Any:
+    if not is_array(leaf):
+        return leaf
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+
+def _with_annotations(placed: list[Any], arguments: tuple[Any, ...], mesh: Any) -> list[Any]:
+    """A Flax variable that has axis names and no sharding is where its names would put it."""
+    leaves, structure = jax.tree_util.tree_flatten(arguments)
+    markers = [_abstract(leaf, None) for leaf in leaves]
+    index_of = {id(marker): index for index, marker in enumerate(markers)}
+
+    found = list(placed)
+    for leaf in annotated_leaves(structure.unflatten(markers)):
+        index = index_of.get(id(leaf.value))
+        if leaf.names and index is not None and found[index] is None:
+            found[index] = _by_its_names(leaf, mesh)
+    return found
+
+
+def _by_its_names(leaf: Leaf, mesh: Any) -> Any:
+    spec = leaf.names or []
+    linen = compat.flax_module("linen")
+    if leaf.is_nnx:
+        spec = nnx_rules.spec_of(spec, nnx_rules.rules_of(spec, leaf.rules))
+    elif leaf.logical and linen and (leaf.rules or linen.get_logical_axis_rules()):
+        names = [entry[0] if entry else None for entry in spec]
+        spec = compat.spec_entries(linen.logical_to_mesh_axes(names, leaf.rules or None))
+    elif leaf.logical:
+        return None
+
+    unknown = [axis for axes in spec for axis in axes if axis not in mesh.axis_names]
+    if unknown:
+        raise Refusal(
+            f"{'/'.join(leaf.path[1:])} has the axis name {unknown[0]}, which is not in the mesh",
+            "name it in --mesh, or give it a rule",
+        )
+    entries = [tuple(axes) or None for axes in spec]
+    return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*entries))
+
+
+def _with_those_of_jit(placed: Sequence[Any], jaxpr: Any) -> list[Any]:
     given_by_jit = {}
     for equation in jaxpr.eqns:
         stated = equation.params.get("in_shardings", ())
         for atom, sharding in zip(equation.invars, stated, strict=False):
             given_by_jit[id(atom)] = shardings.named(sharding)  # a literal cannot be hashed
+    pairs = zip(placed, jaxpr.invars, strict=True)
+    return [own or given_by_jit.get(id(variable)) for own, variable in pairs]
 
-    found = []
-    for leaf, variable in zip(jax.tree_util.tree_leaves(arguments), jaxpr.invars, strict=True):
-        found.append(shardings.of_array(leaf) or given_by_jit.get(id(variable)))
-    return found
+
+def all_divide(traced: Traced) -> bool:
+    for aval, sharding in zip(traced.program.in_avals, traced.shardings, strict=True):
+        spec = compat.spec_entries(sharding.spec) if sharding else []
+        for size, axes in zip(aval.shape, spec, strict=False):
+            if size % math.prod(sharding.mesh.shape[axis] for axis in axes):
+                return False
+    return True
 
 
 def describe_inputs(
@@ -51,19 +150,12 @@ def describe_outputs(result: Any) -> list[ArrayEntry]:
     return [describe_array(("out", *compat.path_of(keys)), leaf, None) for keys, leaf in leaves]
 
 
-def on_the_mesh(arguments: tuple[Any, ...], placed: Sequence[Any], mesh: Any) -> Any:
-    """The arguments, with each array as a shape and a sharding.
-
-    One with no sharding is replicated, so that the compiler sees the whole mesh.
-    """
-    replicated = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
-    leaves, structure = jax.tree_util.tree_flatten(arguments)
-    abstract = []
-    for leaf, sharding in zip(leaves, placed, strict=True):
-        if hasattr(leaf, "shape"):
-            leaf = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding or replicated)
-        abstract.append(leaf)
-    return structure.unflatten(abstract)
+def on_the_mesh(traced: Traced) -> Any:
+    """An argument with no sharding is replicated, so that the compiler sees the whole mesh."""
+    replicated = jax.sharding.NamedSharding(traced.mesh, jax.sharding.PartitionSpec())
+    leaves, structure = jax.tree_util.tree_flatten(traced.arguments)
+    placed = [shardings.by_name(own or replicated, traced.mesh) for own in traced.shardings]
+    return structure.unflatten(map(_abstract, leaves, placed))
 
 
 def parameter_names(step: Any) -> list[str]:
@@ -84,4 +176,4 @@ def describe_array(path: Path, array: Any, sharding: Any) -> ArrayEntry:
     spec = None
     if sharding is not None:
         spec = compat.spec_entries(sharding.spec)
-    return describe("/".join(path), array, spec=spec)
+    return describe("/".join(path), array, spec=spec, host=shardings.is_on_the_host(sharding))

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from . import compat
+from . import compat, keras_objects
 from .errors import Refusal
 from .leaves import Leaf, Path, is_array, is_graph, leaves
 
@@ -28,6 +28,12 @@ def parts_of(result: Any) -> Parts:
     if type(result) is tuple:
         result = _from_tuple(result)
 
+    if keras_objects.is_layer(result) and getattr(result, "optimizer", None) is not None:
+        result = {"params": result, "opt_state": result.optimizer}  # it has been compiled
+    if isinstance(result, dict) and keras_objects.is_optimizer(result.get("opt_state")):
+        slots = keras_objects.slots(result["opt_state"], result["params"])
+        result = {**result, "opt_state": slots}
+
     if not is_train_state(result):
         if is_graph(result) and is_optimizer(result):
             raise Refusal("an nnx.Optimizer does not hold its model", "return (model, optimizer)")
@@ -48,13 +54,17 @@ def parts_of(result: Any) -> Parts:
 
 
 def _from_tuple(result: tuple[Any, ...]) -> Any:
-    # nnx.split puts a GraphDef or a NodeDef first.
-    members = tuple(member for member in result if "Def" not in type(member).__name__)
+    members = tuple(member for member in result if not _is_graph_definition(member))
     if len(members) == 1:
         return members[0]
     if len(members) == 2 and is_optimizer(members[1]):
         return {"params": members[0], "opt_state": members[1]}
     return members
+
+
+def _is_graph_definition(node: Any) -> bool:
+    """What nnx.split puts first. It has been called GraphDef and NodeDef."""
+    return type(node).__module__.startswith("flax.") and type(node).__name__.endswith("Def")
 
 
 def _fields(node: Any) -> dict[str, Any]:
@@ -77,9 +87,11 @@ def is_train_state(node: Any) -> bool:
 
 
 def is_optimizer(node: Any) -> bool:
-    """Whether this is an nnx.Optimizer, or the state of an optax one."""
+    """Whether this is an optimizer of NNX or Keras, or the state of an optax one."""
     nnx = compat.flax_module("nnx")
     if nnx is not None and isinstance(node, nnx.Optimizer):
+        return True
+    if keras_objects.is_optimizer(node):
         return True
     if type(node) is tuple:  # the state of a chain
         return any(is_optimizer(member) for member in node)

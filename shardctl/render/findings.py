@@ -66,6 +66,11 @@ def report(dump: Dump, findings: Sequence[Finding], ignored: int) -> Report:
     return Report(command="check", items=items, closing=closing)
 
 
+def report_without_a_dump(model: str, findings: Sequence[Finding]) -> Report:
+    items = [item(finding, None) for finding in findings]
+    return Report(command="check", items=items, closing=tally(findings, model))
+
+
 def _what_was_checked(dump: Dump) -> str:
     checked, left = coverage(dump)
     sentences = f" Checked: {listed(checked)}."

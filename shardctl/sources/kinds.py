@@ -38,7 +38,7 @@ def is_python(model: str) -> bool:
 
 
 def is_code(request: Request) -> bool:
-    return is_python(request.model)
+    return request.in_memory is not None or is_python(request.model)
 
 
 def is_dump(document: Table) -> bool:

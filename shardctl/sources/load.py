@@ -42,12 +42,9 @@ _GOLDENS = Source("MaxText's dumps", "goldens", _MAXTEXT_ONLY)
 
 # In each table the first test that holds decides. A name comes before a file of that name.
 _BY_NAME: list[tuple[Callable[[Request], bool], Source]] = [
+    (kinds.is_code, Source("Python code", "live.python", ("maxtext", "mesh_selector"))),
     (kinds.is_preset, Source("a MaxText config", "preset", ("mesh_selector",))),
     (kinds.is_axlearn, Source("AXLearn", "live.axlearn", ("overrides", "maxtext"))),
-    (
-        kinds.is_code,
-        Source("Python code", "live.python", ("overrides", "maxtext", "mesh_selector")),
-    ),
 ]
 _BY_CONTENT: list[tuple[Callable[[Table], bool], Source]] = [
     (kinds.is_dump, Source("a dump", "dumps", _MAXTEXT_ONLY)),
@@ -70,11 +67,17 @@ def load(request: Request) -> Dump:
 
             rules = read_rules(expanded(request.rules))
         source, documents = identify(request)
-        request.reject(source.title, *source.refuses)
+        refuse_options(request, source)
         reader = import_module(f"shardctl.sources.{source.module}")
         found: Found = reader.read(Given(request, rules, documents))
         dump = finish(found, request, rules)
     return dump._replace(inputs=tuple(files.items()))
+
+
+def refuse_options(request: Request, source: Source) -> None:
+    request.reject(source.title, *source.refuses)
+    if source.module != "live.python":
+        request.reject(source.title, "explicit")
 
 
 def runs_code(request: Request) -> bool:

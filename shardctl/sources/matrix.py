@@ -19,7 +19,17 @@ from shardctl.sources.project import Project
 
 _COUNT_OPTIONS = ["accumulate", "timeout"]
 _TEXT_OPTIONS = ["mesh", "rules", "optimizer", "maxtext", "python", "mesh_selector"]
-_KEYS = ["name", "models", "topologies", "slices", "set", "live", *_COUNT_OPTIONS, *_TEXT_OPTIONS]
+_KEYS = [
+    "name",
+    "models",
+    "topologies",
+    "slices",
+    "set",
+    "live",
+    "explicit",
+    *_COUNT_OPTIONS,
+    *_TEXT_OPTIONS,
+]
 
 _HEADER = r"\s*\[\[[\w.]*matrix\]\]"  # [[matrix]] or [[tool.shardctl.matrix]]
 _UNSAFE_IN_A_FILE_NAME = r"[^\w.=,+-]+"
@@ -61,7 +71,7 @@ class _Matrix:
 
     def options(self) -> dict[str, Any]:
         """The keys that go into each request as they are."""
-        options: dict[str, Any] = {}
+        options: dict[str, Any] = {"explicit": self.switch("explicit")}
         for key in _TEXT_OPTIONS:
             if key in self._table:
                 options[key] = self._text(key)

@@ -7,7 +7,7 @@ from shardctl.core.request import Request
 from shardctl.files.documents import Table
 from shardctl.probe.protocol import STEP, Depth, StepQuestion
 from shardctl.sources import load, preset
-from shardctl.sources.live import axlearn, child, environment, installing, maxtext, real_step
+from shardctl.sources.live import axlearn, child, code, environment, installing, maxtext, real_step
 from shardctl.sources.live.child import Progress
 from shardctl.sources.live.real_step import RealStep
 
@@ -20,7 +20,7 @@ def real_step_of(request: Request, depth: Depth, progress: Progress) -> RealStep
     request.reject("the real step, which its own code defines", *_NOT_IN_THE_STEP)
     source, documents = load.identify(request._replace(live=True))  # a fork has its own presets
     request = request._replace(live=False)
-    request.reject(source.title, *source.refuses)
+    load.refuse_options(request, source)
 
     if source.module == "live.python":
         return _of_python(request, depth, progress)
@@ -41,10 +41,13 @@ def _of_python(request: Request, depth: Depth, progress: Progress) -> RealStep:
     topology = load.with_memory(request.target(), request)
     mesh = MeshPlan(parse_sizes(request.mesh or _DEFAULT_MESH)).on(topology)
     compiling = real_step.compiling(topology, depth, mesh)
-    question = StepQuestion(target=request.model, mesh=dict(mesh.sizes), compiling=compiling)
+    question = StepQuestion(code=code.of(request), mesh=dict(mesh.sizes), compiling=compiling)
     devices = real_step.cpu_devices(topology, depth)
     with child.asking(request, STEP, question, devices, progress, depth != "lowered") as answer:
-        return RealStep(answer, real_step.reports(answer), topology, mesh)
+        reports = real_step.reports(answer)
+    if answer["mesh"] is not None and answer["mesh"] != mesh.sizes:  # the code has made its own
+        mesh = MeshPlan(answer["mesh"]).on(topology)
+    return RealStep(answer, reports, topology, mesh)
 
 
 def _of_maxtext(

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 
 # Importing a module registers its checks, and the docs list them in this order.
-from shardctl.analysis.checks import devices, rules, copies, specs, launch, steps, compiled  # isort: skip
+from shardctl.analysis.checks import devices, rules, copies, specs, names, launch, steps, compiled  # isort: skip
 from typing import NamedTuple
 
 from shardctl.analysis.checks.causes import traced_to_causes
@@ -25,6 +25,7 @@ __all__ = [
     "launch",
     "launch_errors",
     "launch_warnings",
+    "names",
     "rules",
     "run_checks",
     "specs",

@@ -7,7 +7,7 @@ from shardctl.analysis.subject import Subject
 from shardctl.core.dump import Dump
 
 # Each can bring about those after it.
-WASTEFUL = ["unknown-axis", "unused-rule", "blocked-rule", "no-rule", "replicated"]
+WASTEFUL = ["shifted-names", "unknown-axis", "unused-rule", "blocked-rule", "no-rule", "replicated"]
 _CHAIN = [*WASTEFUL, "sharding-tolerance", "exceeds-memory"]
 _MOST_TRIED = 4  # each try places every array again
 

@@ -9,6 +9,7 @@ from shardctl.analysis.checks.steps import origins_of
 from shardctl.core import secrets
 from shardctl.core.arrays import Array, Shape
 from shardctl.core.dump import Dump
+from shardctl.core.errors import ShardingTypeError
 from shardctl.core.origin import Origin
 from shardctl.core.rules import Spec, spell_spec
 from shardctl.core.units import size
@@ -37,6 +38,17 @@ def refused(refusal: Crash, framework: str) -> Finding:
         "--verbose shows all that it printed",
         origins=origins_of(refusal["at"]),
     )
+
+
+@described("sharding-type", "error")
+def sharding_type(error: str, at: Origin | None) -> Finding:
+    """On Explicit axes, JAX refuses an operation whose operands are split in ways that clash.
+
+    It is also raised where they leave the result's sharding open, as in a product over a dimension
+    that both have split.
+    """
+    message = _quoted(error.partition(": ")[2])
+    return Finding(message, ShardingTypeError.ADVICE, origins=(at,) if at else ())
 
 
 @described("resharded-state", "warning")

@@ -287,6 +287,9 @@ def _unknown_axis(subject: Subject, axis: str, at: Origin | None, arrays: list[A
     advice = f"remove it, add it to the mesh, or write {listed(dump.mesh.sizes, 'or', 16)}"
     if meant:
         advice, fix = _pasteable(subject, f"write {meant[0]}", fix)
+    if dump.layout.rules and axis in (arrays[0].logical or ()):
+        message = f"{axis} has no rule, so NNX takes it for a mesh axis, and raises"
+        advice = f"add a rule for {axis}; ({axis!r}, None) leaves it whole"
     found = finding(message, advice, arrays, at or arrays[0].origin, cost=cost, fix=fix)
     if habits.drops_unknown_axes:
         return found._replace(severity="warning")

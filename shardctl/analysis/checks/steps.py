@@ -170,8 +170,30 @@ def _inflated(answer: StepAnswer, fault: FaultEntry, count: int) -> Finding:
         f"the gradient is {count} times too large, unless the loss was divided by {count} for it: "
         f"autodiff turns this sum over {fault['axis']} into another, of equal values"
     )
-    advice = f"divide these gradients by {count}, or take jax.grad outside shard_map"
+    advice = (
+        f"take jax.lax.pmean(grads, {fault['axis']!r}) for a parameter that every device has "
+        f"whole; divide by {count} only for one that is split over {fault['axis']}"
+    )
     return _finding(answer, fault, message, advice, severity="warning")
+
+
+@described("mixed-examples", "error")
+def mixed_examples(answer: StepAnswer, fault: FaultEntry, mesh: Mesh) -> Finding:
+    """Gradients of single examples are summed over the devices before they are used.
+
+    With `check_vma` on, autodiff sums the gradient of a replicated parameter, under `vmap` too. So
+    each row holds the sum of one example from every device, and clipping it bounds nothing.
+    """
+    axis = fault["axis"]
+    message = (
+        f"autodiff sums these per-example gradients over {axis}, "
+        f"so each is that of {mesh.sizes[axis]} examples"
+    )
+    advice = (
+        f"mark the parameters as varying before jax.grad, with jax.lax.pcast(params, {axis!r}, "
+        f"to='varying') or pvary; or {_turn_the_check_off(answer)}"
+    )
+    return _finding(answer, fault, message, advice)
 
 
 @described("jax-limitation", "error")
@@ -226,6 +248,7 @@ _REPORTERS: dict[FaultKind, Callable[[StepAnswer, FaultEntry, Mesh], Finding]] =
     "differs": not_replicated,
     "summed twice": double_sum,
     "inflated": double_sum,
+    "mixed": mixed_examples,
     "no rule": not_analysed,
 }
 
@@ -236,11 +259,24 @@ def of_replication(answer: StepAnswer, mesh: Mesh) -> Iterator[Finding]:
     if rejection is not None and answer["jax"]["sums_gradients"]:
         faults = [fault for fault in faults if not _only_with_the_check_off(fault)]
 
-    yield from _merged(_REPORTERS[fault["kind"]](answer, fault, mesh) for fault in faults)
+    shown = [fault for fault in faults if not _is_cleared_with_another(fault, faults)]
+    yield from _merged(_REPORTERS[fault["kind"]](answer, fault, mesh) for fault in shown)
 
     # Where an output does differ, JAX was right to refuse the step.
     if rejection is not None and not any(fault["kind"] == "differs" for fault in faults):
         yield jax_limitation(answer, rejection, mesh)
+
+
+def _is_cleared_with_another(fault: FaultEntry, faults: list[FaultEntry]) -> bool:
+    """The pmean that makes a gradient the same on all devices also undoes its inflation."""
+    if fault["kind"] != "inflated":
+        return False
+    averaged = set()
+    for other in faults:
+        is_a_gradient_that_differs = other["kind"] == "differs" and other["gradient"]
+        if is_a_gradient_that_differs and other["axis"] == fault["axis"]:
+            averaged.update(other["outputs"])
+    return averaged.issuperset(fault["outputs"])
 
 
 def _only_with_the_check_off(fault: FaultEntry) -> bool:

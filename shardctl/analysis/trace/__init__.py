@@ -19,6 +19,7 @@ from shardctl.core.errors import Note
 from shardctl.core.request import Request
 from shardctl.core.topology import Topology
 from shardctl.probe.protocol import Backend, Depth, JaxRelease
+from shardctl.sources.live import answers
 from shardctl.sources.live.child import Progress, no_progress
 from shardctl.sources.live.real_step import RealStep
 from shardctl.sources.steps import note_on_fallback, real_step_of
@@ -175,7 +176,10 @@ def _resharded_state(
 def _findings(step: RealStep, result: Trace) -> Iterator[Finding]:
     answer = step.answer
     for refusal in answer["refusals"]:
-        yield compiled.refused(refusal, step.framework)
+        if step.framework:
+            yield compiled.refused(refusal, step.framework)
+        else:
+            yield compiled.sharding_type(refusal["message"], answers.origin(refusal["at"]))
     yield from step_checks.of_replication(answer, step.mesh)
     yield from _of_the_compiler(step, result)
     if result.resharded:

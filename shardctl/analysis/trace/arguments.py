@@ -60,9 +60,23 @@ def findings(arguments: Arguments) -> list[Finding]:
     if not arguments.state.mesh.sizes:
         return []
     found = run_checks(arguments.state) if arguments.state.arrays else []
-    found += run_checks(arguments.others, _OF_ANY_INPUT)
+    found += [
+        _of_a_batch(each, arguments.others) for each in run_checks(arguments.others, _OF_ANY_INPUT)
+    ]
     renamed = []
     for finding in found:
         paths = tuple(arguments.own_paths[path] for path in finding.paths)
         renamed.append(finding._replace(paths=paths))
     return renamed
+
+
+def _of_a_batch(finding: Finding, inputs: Dump) -> Finding:
+    """Another mesh would only move the fault to another batch."""
+    array = inputs.arrays[finding.paths[0]]
+    if not array.shape or not array.spec:
+        return finding
+    ways = inputs.mesh.ways(array.spec[0])
+    if array.shape[0] % ways == 0:
+        return finding
+    advice = f"pad the batch to a multiple of {ways}, or drop the last batch if it is a short one"
+    return finding._replace(help=advice, fix=None)

@@ -11,7 +11,7 @@ from shardctl.core.rules import Axes
 from shardctl.sources.traces import StoredArray, StoredCollective, StoredTrace
 
 _NOISE = 0.001  # a compiler's figures move by this much when only a name changes
-_STOPPING = ("refused", "does-not-compile")
+_STOPPING = ("refused", "does-not-compile", "sharding-type", "indivisible")
 
 
 class Route(NamedTuple):

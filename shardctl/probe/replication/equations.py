@@ -53,6 +53,28 @@ def written_as(equation: Any, *functions: str) -> bool:
     return False
 
 
+def is_of_each_example(autodiffs_sum: Any, index: int, scope: Scope) -> bool:
+    """Whether this is in a vmap of grad that maps the data, and not the parameter.
+
+    The parameter was marked as varying on the way in, and then had no such dimension.
+    """
+    if compat.transforms(autodiffs_sum)[:1] != ["vmap"]:
+        return False
+    shape = autodiffs_sum.invars[index].aval.shape
+    for equation in scope.jaxpr.eqns:
+        is_forward_mark = equation.primitive.name in RETYPES and compat.transforms(equation) == ["vmap", "jvp"]
+        if is_forward_mark and any(atom.aval.shape == shape for atom in equation.invars):
+            return False
+    return True
+
+
+def measures(equation: Any) -> bool:
+    """Whether it squares or clips, as is done to each example's gradient."""
+    if equation.primitive.name == "mul":
+        return equation.invars[0] is equation.invars[1]
+    return equation.primitive.name in ("integer_pow", "square", "abs", "clamp", "max", "min")
+
+
 def reduces(equation: Any) -> bool:
     """Whether it contracts its operands, or makes something smaller of them."""
     if equation.primitive.name == "dot_general":

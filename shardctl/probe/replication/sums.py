@@ -29,6 +29,10 @@ class Sums:
             if axis in value.varies:
                 self._needed.add(this_sum)
                 summed[axis] = _summed_by(equation, value, axis, scope)
+                if summed[axis] == "autodiff" and equations.is_of_each_example(
+                    equation, index, scope
+                ):
+                    value = value._replace(of_examples={**value.of_examples, axis: equation})
                 if value.gradient and not scope.backward:
                     self.averages_gradients = True
             elif self.settled and this_sum not in self._needed:
@@ -41,6 +45,13 @@ class Sums:
         if not scope.backward and equations.written_as(equation, "pmean"):
             value = self._deflated(value, axes)
         return value.alike_over(axes)._replace(summed=summed)
+
+    def used_apart(self, value: Value, axes: Collection[str]) -> Value:
+        """Gradients of single examples may be mixed only if they are then added up anyway."""
+        for axis, equation in value.of_examples.items():
+            if axis in axes:
+                value = self._log.blame(value, Fault("mixed", equation, axis, gradient=True))
+        return value
 
     def after_scaling(
         self, equation: Any, operands: list[Value], result: Value, scope: Scope

@@ -29,6 +29,7 @@ class Value(NamedTuple):
     varies: Mapping[str, Cause] = {}  # the axes along which it may differ between devices
     summed: Mapping[str, SummedBy] = {}  # the axes that it has been summed over
     of_a_mean: frozenset[str] = frozenset()  # a cotangent that came back through a psum over these
+    of_examples: Mapping[str, Any] = {}  # the sum that mixed each device's per-example gradients
     gradient: bool = False
     faults: frozenset[int] = frozenset()  # their numbers in the log
     name: str = ""  # of an input that it is computed from
@@ -60,6 +61,7 @@ def join(values: Sequence[Value]) -> Value:
     varies: dict[str, Cause] = {}
     summed: dict[str, SummedBy] = {}
     of_a_mean: frozenset[str] = frozenset()
+    of_examples: dict[str, Any] = {}
     faults: frozenset[int] = frozenset()
     gradient = False
     name = ""
@@ -67,6 +69,7 @@ def join(values: Sequence[Value]) -> Value:
         varies.update(value.varies)
         summed.update(value.summed)
         of_a_mean |= value.of_a_mean
+        of_examples.update(value.of_examples)
         faults |= value.faults
         gradient |= value.gradient
         if value.name:
@@ -75,6 +78,7 @@ def join(values: Sequence[Value]) -> Value:
         varies=varies,
         summed=_still_sums(summed, varies),
         of_a_mean=of_a_mean,
+        of_examples=of_examples,
         gradient=gradient,
         faults=faults,
         name=name,

@@ -102,8 +102,11 @@ class Walk:
             return result
         if name in ("mul", "div"):
             result = self.sums.after_scaling(equation, operands, result, scope)
+        if equations.measures(equation):
+            result = self.sums.used_apart(result, scope.sizes)
         if result.summed and equations.reduces(equation):
-            return result._replace(summed={})  # a norm of summed gradients is not a gradient
+            # A norm of summed gradients is not a gradient.
+            return result._replace(summed={}, of_examples={})
         return result
 
     def _shard_map(self, equation: Any, operands: list[Value], scope: Scope) -> list[Value]:
@@ -127,7 +130,8 @@ class Walk:
             declared_replicated = own_sizes.keys() - split_over
             for axis in sorted(declared_replicated & value.varies.keys()):
                 value = self.log.blame(value, _differs(value, axis, equation))
-            results.append(value.alike_over(own_sizes)._replace(summed={}))
+            value = self.sums.used_apart(value, split_over)
+            results.append(value.alike_over(own_sizes)._replace(summed={}, of_examples={}))
         return results
 
     def _cond(self, equation: Any, operands: list[Value], scope: Scope) -> list[Value]:

@@ -71,7 +71,7 @@ def asking(
         if reply["refused"] is not None:
             raise ShardctlError(reply["refused"]["message"], help=reply["refused"]["help"])
         if reply["crash"] is not None:
-            raise failures.crashed(python, reply["crash"])
+            raise failures.crashed(python, reply["crash"], request)
         yield cast(Answer, reply["answer"])  # Job.handler holds the other side to the same type
 
 

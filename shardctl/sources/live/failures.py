@@ -1,10 +1,12 @@
 """What to tell the user when the probe gives no answer."""
 
+import re
 import signal
 
 from shardctl.core import secrets
-from shardctl.core.errors import ShardctlError
-from shardctl.probe.protocol import Crash
+from shardctl.core.errors import ShardctlError, ShardingTypeError
+from shardctl.core.request import Request
+from shardctl.probe.protocol import SHARDING_TYPE_ERRORS, Crash
 from shardctl.sources.live import answers, installing
 
 # A framework's error can quote a whole config. These are in characters, but for the count of lines.
@@ -12,6 +14,12 @@ _LONGEST_MESSAGE = 500
 _LONGEST_DETAIL_LINE = 300
 _MOST_DETAIL_LINES = 8
 _LONGEST_OUTPUT = 2000
+
+# What JAX's errors say.
+_WANTS_EXPLICIT = r"of type Auto|AxisType\.Auto|out_sharding.*Auto"
+_WANTS_AUTO = r"only refer to Auto axes"
+_WANTS_A_HYBRID_MESH = r"several slices|multi-slice"
+_WANTS_A_MESH = r"non-empty mesh|not under a mesh context|set_mesh"
 
 
 def timed_out(seconds: float) -> ShardctlError:
@@ -37,8 +45,11 @@ def died(python: str, status: int, last_output: str) -> ShardctlError:
     )
 
 
-def crashed(python: str, crash: Crash) -> ShardctlError:
+def crashed(python: str, crash: Crash, request: Request) -> ShardctlError:
     at = answers.origin(crash["at"])
+    if crash["message"].startswith(SHARDING_TYPE_ERRORS):
+        message = " ".join(crash["message"].split())[:_LONGEST_MESSAGE]
+        return ShardingTypeError(message, at=at, help=ShardingTypeError.ADVICE)
     if crash["missing_module"]:
         return ShardctlError(
             f"{python} has no module {crash['missing_module']}",
@@ -50,9 +61,17 @@ def crashed(python: str, crash: Crash) -> ShardctlError:
     message, *more = secrets.redact(crash["message"]).strip().splitlines()
     explanation = "\n".join(line[:_LONGEST_DETAIL_LINE] for line in more[:_MOST_DETAIL_LINES])
     detail = "\n".join(part for part in (explanation, crash["frames"]) if part)
-    return ShardctlError(
-        message[:_LONGEST_MESSAGE],
-        at=at,
-        help="--verbose shows all that the code printed",
-        detail=detail,
-    )
+    advice = _advice(crash["message"], request)
+    return ShardctlError(message[:_LONGEST_MESSAGE], at=at, help=advice, detail=detail)
+
+
+def _advice(message: str, request: Request) -> str:
+    if request.mesh and not request.explicit and re.search(_WANTS_EXPLICIT, message):
+        return "add --explicit, so that the mesh has Explicit axes"
+    if request.explicit and re.search(_WANTS_AUTO, message):
+        return "leave --explicit out, so that the mesh has Auto axes"
+    if re.search(_WANTS_A_HYBRID_MESH, message):
+        return "over several slices or nodes, use mesh_utils.create_hybrid_device_mesh"
+    if not request.mesh and re.search(_WANTS_A_MESH, message):
+        return "give one, as in --mesh fsdp=-1"
+    return "--verbose shows all that the code printed"

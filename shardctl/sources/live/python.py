@@ -1,16 +1,16 @@
-"""`file.py:NAME` and `package.module:NAME`."""
+"""`file.py:NAME`, `package.module:NAME`, and a model or a function that is in memory."""
+
+from collections.abc import Iterator
 
 from shardctl.core.arrays import Array, owners
 from shardctl.core.dump import Layout, build
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.errors import Note
 from shardctl.core.mesh import Mesh, MeshPlan, parse_sizes
 from shardctl.core.origin import Origin
 from shardctl.core.request import Request
-from shardctl.core.rules import Rule
-from shardctl.core.wording import listed
-from shardctl.files import fields
-from shardctl.probe.protocol import PYTHON, PythonAnswer, PythonArray, PythonQuestion
-from shardctl.sources.live import answers, child
+from shardctl.core.wording import plural
+from shardctl.probe.protocol import PYTHON, PythonAnswer, PythonArray, PythonQuestion, RuleEntry
+from shardctl.sources.live import annotations, child, code, real_step
 from shardctl.sources.live.optimizer import laid_out
 from shardctl.sources.slots import following
 from shardctl.sources.source import Found, Given, Placing
@@ -18,19 +18,27 @@ from shardctl.sources.source import Found, Given, Placing
 
 def read(given: Given) -> Found:
     request = given.request
-    plan, answer = _ask(request)
+    plan, answer = _ask(request, given.rules)
 
     mesh_axes = set(answer["mesh"] or ())
     if plan is not None:
         mesh_axes.update(plan.sizes)
     # A mesh that the code made for itself counts, unless --mesh resizes those same axes.
+    is_its_own = answer["is_its_own_mesh"]
     if answer["mesh"] and (plan is None or list(answer["mesh"]) != list(plan.sizes)):
-        plan = MeshPlan(answer["mesh"])
+        plan = _own_plan(answer["mesh"], answer["across_slices"])
+    else:
+        is_its_own = is_its_own and plan is not None and plan.sizes == answer["mesh"]
 
-    arrays, rules = _arrays_and_rules(answer, given.rules, mesh_axes, Origin(request.model))
-    name = request.model.rpartition(":")[2]
-    dump = build(name, _with_slots_following(arrays), Layout(plan, rules), None, Mesh({}))
-    dump = dump.noting(*_unread_keys(answer["arrays"]))
+    at = Origin(request.model)
+    arrays, rules = annotations.arrays_and_rules(answer, given.rules, mesh_axes, at)
+    arrays, assumed = _with_slots_placed(arrays, answer["arrays"], given.rules)
+    # JAX has laid out the code's own mesh, so nothing is left to refuse it.
+    layout = Layout(plan, rules, allow_split_physical_axes=is_its_own)
+    dump = build(request.model.rpartition(":")[2], arrays, layout, None, Mesh({}))
+    dump = dump.noting(*_unread_keys(answer["arrays"]), *_on_names_alone(answer))
+    if assumed and not request.optimizer:
+        dump = dump.noting(_on_assumed_slots(assumed))
 
     def optimizer_state(params: list[Array]) -> list[Array]:
         return laid_out(answer["optimizer_state"] or [], params)
@@ -41,102 +49,92 @@ def read(given: Given) -> Found:
     return found._replace(optimizer_state=optimizer_state)
 
 
-def _ask(request: Request) -> tuple[MeshPlan | None, PythonAnswer]:
+def _ask(request: Request, given: Layout) -> tuple[MeshPlan | None, PythonAnswer]:
     """The plan of `--mesh`, and what the code returns when it is given that mesh."""
-    question = PythonQuestion(target=request.model, mesh=None, optimizer=None)
+    plan = None
+    if request.mesh is not None:
+        plan = MeshPlan(parse_sizes(request.mesh))
+    if request.in_memory is not None:
+        from shardctl.sources.live import in_memory
+
+        if not in_memory.is_function(request.in_memory):
+            return plan, in_memory.described(request)
+
+    question = PythonQuestion(
+        code=code.of(request), hardware=None, mesh=None, rules=None, optimizer=None
+    )
     if request.optimizer and ":" in request.optimizer:  # the built-in ones need no probe
         question["optimizer"] = request.optimizer
+    if given.rules is not None:
+        question["rules"] = [
+            RuleEntry(name=rule.name, axes=list(rule.axes)) for rule in given.rules
+        ]
 
     topology = None
     devices = 1
     if request.topology is not None or request.slices is not None:
         topology = request.target()
+        question["hardware"] = real_step.hardware(topology)
         devices = topology.devices
-
-    plan = None
-    if request.mesh is not None:
-        plan = MeshPlan(parse_sizes(request.mesh))
+    if plan is not None:
         mesh = plan.on(topology) if topology else plan.alone()
         question["mesh"] = dict(mesh.sizes)
         devices = mesh.devices
-
     return plan, child.ask(request, PYTHON, question, devices)
 
 
-def _arrays_and_rules(
-    answer: PythonAnswer, given: Layout, mesh_axes: set[str], at: Origin
-) -> tuple[list[Array], tuple[Rule, ...] | None]:
-    rules = given.rules
-    if rules is None and answer["rules"]:
-        rules = tuple(Rule(rule["name"], tuple(rule["axes"]), at) for rule in answer["rules"])
-
-    # `with_partitioning` takes mesh axes and logical names alike. They are logical if a rule
-    # mentions any of them.
-    ambiguous = _ambiguous_names(answer["arrays"])
-    ruled = {rule.name for rule in rules or ()}
-    are_logical = not ambiguous.isdisjoint(ruled)
-    if rules and are_logical:
-        # Flax lets a name that has no rule through as a mesh axis.
-        let_through = (ambiguous & mesh_axes) - ruled
-        rules += tuple(Rule(axis, (axis,), at) for axis in sorted(let_through))
-    elif not given.path_rules:
-        _require_some_in_the_mesh(ambiguous, mesh_axes, at)
-
-    arrays = [_array(entry, are_logical, rules, at) for entry in answer["arrays"]]
-    has_logical_names = any(array.logical for array in arrays)
-    if given.rules is not None and not given.path_rules and not has_logical_names:
-        raise ShardctlError(
-            "the model has no logical names that these rules mention", at=at, help="use path_rules"
-        )
-    return arrays, rules
+def _own_plan(sizes: dict[str, int], across_slices: dict[str, int] | None) -> MeshPlan:
+    if across_slices is None:
+        return MeshPlan(sizes)
+    return MeshPlan(
+        {axis: size // across_slices[axis] for axis, size in sizes.items()}, across_slices
+    )
 
 
-def _ambiguous_names(entries: list[PythonArray]) -> set[str]:
-    """Those that may be either logical names or mesh axes."""
-    names = set()
-    for entry in entries:
-        if not entry["logical"]:
-            for dimension in entry["names"] or ():
-                names.update(dimension)
-    return names
+def _with_slots_placed(
+    arrays: list[Array], entries: list[PythonArray], given: Layout
+) -> tuple[list[Array], int]:
+    """Also gives the number of slots that are only taken to follow their parameters.
 
-
-def _require_some_in_the_mesh(names: set[str], mesh_axes: set[str], at: Origin) -> None:
-    if names and mesh_axes and names.isdisjoint(mesh_axes):
-        raise ShardctlError(
-            f"the model's axis names ({listed(sorted(names))}) are not in the mesh, "
-            "and no rule mentions them",
-            at=at,
-            help="name them in --mesh, or map them to its axes with --rules",
-        )
-
-
-def _array(
-    entry: PythonArray, are_logical: bool, rules: tuple[Rule, ...] | None, at: Origin
-) -> Array:
-    array = answers.array(entry)._replace(origin=at)
-    if entry["names"] is None:
-        return array
-    if entry["logical"] or are_logical:
-        array = array._replace(logical=fields.logical_names(entry["names"], at))
-        if rules is not None:  # they decide, whatever sharding the array has had so far
-            array = array._replace(declared=None)
-    elif array.declared is None:
-        array = array._replace(declared=fields.spec(entry["names"], at))
-    return array
-
-
-def _with_slots_following(arrays: list[Array]) -> list[Array]:
-    """`zeros_like` keeps a sharding when it runs, but not when it is traced."""
+    That is so where the code made only a slot's shape, or did not place the parameter either.
+    """
     array_at = {array.path: array for array in arrays}
+    entry_at = dict(zip(array_at, entries, strict=False))
     owner_of = owners(array_at)
     result = []
+    assumed = 0
     for array in arrays:
         is_bare = array.logical is None and array.declared is None
         if is_bare and array.path in owner_of:
-            array = following(array, array_at[owner_of[array.path]])
+            owner = array_at[owner_of[array.path]]
+            is_overruled = given.rules is not None and owner.logical is not None
+            is_placed = entry_at[owner.path]["spec"] is not None and not is_overruled
+            if is_placed and not entry_at[array.path]["is_only_a_shape"]:
+                array = array._replace(declared=())
+            else:
+                array = following(array, owner)
+                assumed += bool(array.logical or any(array.declared or ()) or given.path_rules)
         result.append(array)
-    return result
+    return result, assumed
+
+
+def _on_assumed_slots(count: int) -> Note:
+    message = f"the code does not place {plural(count, 'optimizer slot')}"
+    advice = "in the launch, give opt.init out_shardings: under a plain jax.jit they come out whole"
+    return Note(f"{message}, so each is taken to follow its parameter", help=advice, level="note")
+
+
+def _on_names_alone(answer: PythonAnswer) -> Iterator[Note]:
+    """Code that places some arrays may have forgotten the others."""
+    entries = answer["arrays"]
+    unplaced = [each for each in entries if each["spec"] is None and any(each["names"] or ())]
+    unplaced = [each for each in unplaced if not each["is_only_a_shape"]]
+    if unplaced and any(any(each["spec"] or ()) for each in entries):
+        message = (
+            f"the code leaves {plural(len(unplaced), 'array')} whole, such as "
+            f"{unplaced[0]['path']}; what is shown is where the axis names would put each"
+        )
+        yield Note(message, help="place them with jax.device_put or out_shardings")
 
 
 def _unread_keys(entries: list[PythonArray]) -> list[Note]:

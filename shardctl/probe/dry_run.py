@@ -1,0 +1,195 @@
+"""Lets code run eagerly, just as it would on devices, while nothing is computed or allocated.
+
+Tracing would not do: under a trace `zeros_like` forgets a sharding, `x.sharding` does not exist,
+and `jit(f)(x)` cannot be told from `f(x)`. All eager work goes through a few of JAX's functions,
+and these are replaced with ones that give hollow arrays.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.api_util
+import numpy as np
+
+from . import hollow, propagation, shardings
+from .hollow import HollowArray, internal
+from .leaves import is_random_key
+
+
+class _Mode:
+    is_real = False  # while a value that the code reads is being computed
+    key_type: Any = None  # the class of a typed random key, which JAX does not publish
+
+
+def begin() -> None:
+    """It lasts as long as the process."""
+    hollow.register()
+    _Mode.key_type = type(jax.random.wrap_key_data(np.zeros(2, "uint32"), impl="threefry2x32"))
+    _replace_jit()
+    _replace_device_put()
+    _replace_full()
+    _replace_assembly()
+    internal("interpreters.mlir").register_constant_handler(HollowArray, _as_a_constant)
+
+
+@contextlib.contextmanager
+def _for_real() -> Iterator[None]:
+    propagation.forget_what_was_compiled()
+    with mock.patch.object(_Mode, "is_real", True), jax.ensure_compile_time_eval():
+        yield
+
+
+def _unless_for_real(original: Callable[..., Any], replacement: Callable[..., Any]) -> Any:
+    @functools.wraps(original)
+    def either(*arguments: Any, **options: Any) -> Any:
+        return (original if _Mode.is_real else replacement)(*arguments, **options)
+
+    return either
+
+
+def _data_of(array: Any) -> Any:
+    """A random key wraps an array of integers."""
+    return getattr(array, "_base_array", array)
+
+
+def _real(array: Any) -> Any:
+    data = _data_of(array)
+    if not isinstance(data, HollowArray):
+        return array
+    if data is array:
+        return data.real()
+    return type(array)(array.dtype._impl, data.real())
+
+
+def _hollow(like: Any, placing: shardings.Placing, compute: Callable[[], Any]) -> Any:
+    def checked() -> Any:
+        if not shardings.can_compute_on(placing.sharding):
+            raise hollow.unreadable(like, "is on more devices than are here")
+        with _for_real():
+            return _data_of(compute())
+
+    if not is_random_key(like):
+        return HollowArray(like, *placing, checked)
+    generator = like.dtype._impl
+    data = jax.ShapeDtypeStruct((*like.shape, *generator.key_shape), "uint32")
+    return _Mode.key_type(generator, HollowArray(data, *placing, checked))
+
+
+# jax.jit, and with it every eager operation
+
+
+def _replace_jit() -> None:
+    pjit = internal("pjit")
+    original = pjit._pjit_call_impl_python
+
+    # Beside the results it returns the executable, and in some releases more.
+    with mock.patch.object(pjit, "_pjit_call_impl_python", wraps=original) as spy:
+        jax.jit(lambda: 0)()
+    extras: list[Any] = [None, None, []]
+    nothing_else = extras[: len(original(**spy.call_args.kwargs)) - 1]
+
+    def call(*arguments: Any, **params: Any) -> Any:
+        @functools.cache
+        def results() -> Any:
+            kept = (False,) * len(arguments)
+            return original(*map(_real, arguments), **{**params, "donated_invars": kept})[0]
+
+        def result(index: int) -> Any:
+            return results()[index]
+
+        placings = propagation.of_call(original, arguments, params)
+        made = []
+        for index, aval in enumerate(params["jaxpr"].out_avals):
+            made.append(_hollow(aval, placings[index], functools.partial(result, index)))
+        return (made, *nothing_else)
+
+    pjit._pjit_call_impl_python = _unless_for_real(original, call)
+
+
+def _as_a_constant(array: HollowArray, *others: Any, **options: Any) -> Any:
+    """For a jitted function that closes over it."""
+    value = np.broadcast_to(np.zeros((), array.dtype), array.shape)
+    if not propagation.is_compiling():  # a step's compiler may fold it, so its value counts
+        value = _value_or_noise(array)
+    handlers = internal("interpreters.mlir")._constant_handlers
+    return handlers[np.ndarray](value, *others, **options)
+
+
+def _value_or_noise(array: HollowArray) -> Any:
+    if shardings.can_compute_on(array.sharding):
+        return np.asarray(array)
+    return np.resize(np.arange(2, 9).astype(array.dtype), array.shape)
+
+
+# jax.device_put
+
+
+def _replace_device_put() -> None:
+    dispatch = internal("dispatch")
+
+    def put_all(*arrays: Any, devices: Sequence[Any], **_others: Any) -> list[Any]:
+        return [_put(array, device) for array, device in zip(arrays, devices, strict=True)]
+
+    replacement = _unless_for_real(dispatch._batched_device_put_impl, put_all)
+    dispatch._batched_device_put_impl = replacement
+    dispatch.device_put_p.def_impl(replacement)
+
+
+def _put(array: Any, destination: Any) -> Any:
+    placing = shardings.after_device_put(_data_of(array), destination)
+    like = jax.api_util.shaped_abstractify(array)
+
+    def compute() -> Any:
+        return jax.device_put(_real(array), placing.sharding if placing.committed else None)
+
+    return _hollow(like, placing, compute)
+
+
+# The functions that make an array shard by shard
+
+
+def _replace_full() -> None:
+    """It is behind `zeros_like`, and behind `zeros` with a `device`."""
+    lax = internal("lax.lax")
+    original = lax.full
+
+    def full(shape: Any, fill_value: Any, dtype: Any = None, *, sharding: Any = None) -> Any:
+        if not shardings.has_devices(sharding):
+            return original(shape, fill_value, dtype, sharding=sharding)
+        whole = original(shape, fill_value, dtype)
+        if isinstance(whole, jax.core.Tracer):
+            return original(shape, fill_value, dtype, sharding=sharding)
+        made = _put(whole, sharding)
+        if isinstance(made, HollowArray):  # it may only have copied an unplaced array's sharding
+            made.is_placed = shardings.splits(sharding)
+        return made
+
+    lax.full = jax.lax.full = _unless_for_real(original, full)
+
+
+def _replace_assembly() -> None:
+    """With these, code loads a checkpoint or a batch."""
+    array = internal("array")
+
+    def from_callback(shape: Any, sharding: Any, data_callback: Any, dtype: Any = None) -> Any:
+        placing = shardings.after_device_put(None, sharding)
+        if dtype is None:
+            first_shard = tuple(map(slice, placing.sharding.shard_shape(tuple(shape))))
+            dtype = data_callback(first_shard).dtype
+        like = jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))
+        return _hollow(like, placing, lambda: by_callback(shape, sharding, data_callback))
+
+    def from_shards(shape: Any, sharding: Any, arrays: Sequence[Any], **_others: Any) -> Any:
+        like = jax.ShapeDtypeStruct(shape, arrays[0].dtype)
+        placing = shardings.after_device_put(None, sharding)
+        return _hollow(like, placing, lambda: by_shards(shape, sharding, list(map(_real, arrays))))
+
+    by_callback = array.make_array_from_callback
+    by_shards = array.make_array_from_single_device_arrays
+    for module in (jax, array):
+        module.make_array_from_callback = _unless_for_real(by_callback, from_callback)
+        module.make_array_from_single_device_arrays = _unless_for_real(by_shards, from_shards)

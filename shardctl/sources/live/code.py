@@ -1,0 +1,18 @@
+"""How the probe is told which function of the user's to call."""
+
+from shardctl.core.request import Request
+from shardctl.probe.protocol import Code
+
+
+def of(request: Request) -> Code:
+    code = Code(
+        target=request.model,
+        pickled=None,
+        settings=list(request.overrides),
+        explicit=request.explicit,
+    )
+    if request.in_memory is not None:
+        from shardctl.sources.live import in_memory
+
+        code["pickled"] = in_memory.pickled(request)
+    return code
