@@ -165,11 +165,6 @@ def model():
         ("def model(): return 'text'", "returned no arrays"),
         ("raise SystemExit(0)", "called exit(0)"),
         ("import os; os.kill(os.getpid(), 9)", "killed by signal 9"),
-        (
-            "def model(mesh):\n"
-            "    return jax.device_put(jnp.ones((8, 8)), NamedSharding(mesh, P('x'))).T",
-            "only the compiler knows",
-        ),
     ],
 )
 def test_failures_are_exit_2_with_the_users_frames(source, said):

@@ -275,3 +275,63 @@ def test_the_real_gpu_compiler(topology):
     assert result["backend"] == "gpu"
     assert totals(result)["reduce-scatter", "fsdp"] == FSDP_WEIGHTS // 8
     assert_a_plausible_peak(result)
+
+
+@pytest.mark.recent_jax
+@pytest.mark.parametrize(
+    ("use", "prepare", "found"),
+    [
+        ("jax.lax.psum(jnp.clip(rows, -1, 1).sum(0), 'data')", "w", ["mixed-examples"]),
+        ("jax.lax.psum(jnp.clip(rows, -1, 1).sum(0), 'data')", "w + 0 * x[0]", []),
+        ("rows.mean(0)", "w", []),  # they are only added up, as microbatches are
+    ],
+)
+def test_per_example_gradients(use, prepare, found):
+    body = f"""\
+def f(w, x):
+    own = {prepare}
+    rows = jax.vmap(lambda row: jax.grad(lambda w: w @ row)(own))(x)
+    return {use}
+step = jax.shard_map(f, mesh=mesh, in_specs=(P(), P("data")), out_specs=P())
+return step, (array(mesh, (4,)), array(mesh, (16, 4), "data"))
+"""
+    reported = codes(trace(step(body), "-t", "8xH100", "--no-compile"))
+    assert [code for code in reported if code == "mixed-examples"] == found
+
+
+def test_a_gradient_through_a_psum_gets_one_fix():
+    body = """\
+def f(x):
+    return jax.grad(lambda w: jax.lax.psum(jnp.sum(w * w * x), "data"))(1.0)
+return manual(f, mesh)
+"""
+    (finding,) = trace(step(body), "-t", "8xH100", "--no-compile")["findings"]
+    assert "pmean" in finding["help"]
+
+
+def test_a_batch_that_does_not_divide_is_a_finding():
+    body = "return (lambda x: x.sum()), (array(mesh, (19, 4), 'data'),)"
+    (finding,) = trace(step(body), "-t", "8xH100")["findings"]
+    assert finding["code"] == "indivisible"
+    assert finding["help"].startswith("pad the batch to a multiple of 8")
+
+
+def test_a_step_that_only_gathers_has_no_state_to_reshard():
+    body = """\
+whole = NamedSharding(mesh, P())
+return (lambda x: jax.lax.with_sharding_constraint(x, whole)), (array(mesh, (8,), "data"),)
+"""
+    assert codes(trace(step(body), "-t", "8xH100")) == []
+
+
+def test_a_loop_is_counted_from_its_start_in_its_steps():
+    body = """\
+def f(x):
+    def turn(carry):
+        return carry[0] + 2, jax.lax.psum(carry[1] + x, "data")
+    return jax.lax.while_loop(lambda carry: carry[0] < 10, turn, (4, jnp.zeros(1)))[1]
+return manual(f, mesh)
+"""
+    (collective,) = trace(step(body), "-t", "v5e-8")["collectives"]
+    assert collective["calls"] == 3
+    assert collective["exact"]

@@ -81,11 +81,20 @@ def mesh_of(devices: Any, axes: Iterable[str], explicit: bool = False) -> Any:
     return jax.sharding.Mesh(devices, tuple(axes), axis_types=axis_types)
 
 
-def mesh_in_force(mesh: Any) -> Any:
-    """A context in which a bare PartitionSpec, or a shard_map with no mesh, means this mesh."""
-    if hasattr(jax, "set_mesh"):
-        return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
-    return mesh
+@contextlib.contextmanager
+def mesh_in_force(mesh: Any) -> Iterator[None]:
+    """In here a bare PartitionSpec, or a shard_map with no mesh, means this mesh.
+
+    Much code still looks for the older `with mesh:`, and skips its constraints without it.
+    """
+    with contextlib.ExitStack() as stack:
+        if not hasattr(jax, "set_mesh"):
+            stack.enter_context(mesh)
+        else:
+            if hasattr(mesh, "__enter__") and mesh.are_all_axes_auto:
+                stack.enter_context(mesh)
+            stack.enter_context(jax.sharding.use_abstract_mesh(mesh.abstract_mesh))
+        yield
 
 
 def mesh_set(mesh: Any) -> Any:

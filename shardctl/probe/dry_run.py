@@ -25,6 +25,9 @@ class _Mode:
     key_type: Any = None  # the class of a typed random key, which JAX does not publish
 
 
+meshes_used: set[Any] = set()
+
+
 def begin() -> None:
     """It lasts as long as the process."""
     hollow.register()
@@ -61,8 +64,8 @@ def _real(array: Any) -> Any:
     if not isinstance(data, HollowArray):
         return array
     if data is array:
-        return data.real()
-    return type(array)(array.dtype._impl, data.real())
+        return data.computed()
+    return type(array)(array.dtype._impl, data.computed())
 
 
 def _hollow(like: Any, placing: shardings.Placing, compute: Callable[[], Any]) -> Any:
@@ -72,6 +75,8 @@ def _hollow(like: Any, placing: shardings.Placing, compute: Callable[[], Any]) -
         with _for_real():
             return _data_of(compute())
 
+    if shardings.named(placing.sharding):
+        meshes_used.add(placing.sharding.mesh)
     if not is_random_key(like):
         return HollowArray(like, *placing, checked)
     generator = like.dtype._impl

@@ -64,7 +64,7 @@ class HollowArray(jax.Array):  # type: ignore[misc]
         self._compute = compute
         self._real: Any = None
 
-    def real(self) -> Any:
+    def computed(self) -> Any:
         if self._real is None:
             if self.size * self.dtype.itemsize > _LARGEST_COMPUTED:
                 raise unreadable(self, "is too large to compute here")
@@ -72,25 +72,25 @@ class HollowArray(jax.Array):  # type: ignore[misc]
         return self._real
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        return np.asarray(self.real(), dtype)
+        return np.asarray(self.computed(), dtype)
 
     def __bool__(self) -> bool:
-        return bool(self.real())
+        return bool(self.computed())
 
     def __int__(self) -> int:
-        return int(self.real())
+        return int(self.computed())
 
     def __float__(self) -> float:
-        return float(self.real())
+        return float(self.computed())
 
     def __index__(self) -> int:
-        return int(self.real().__index__())
+        return int(self.computed().__index__())
 
     def __format__(self, format: str) -> str:
-        return self.real().__format__(format) if format else repr(self)
+        return self.computed().__format__(format) if format else repr(self)
 
     def tolist(self) -> Any:
-        return self.real().tolist()
+        return self.computed().tolist()
 
     def __len__(self) -> int:
         if not self.shape:

@@ -69,9 +69,12 @@ def call(function: Any, code: Code, mesh: Any, mesh_parameter: str = "mesh") -> 
 
     try:
         with compat.mesh_set(mesh):
-            return function(**values)
+            result = function(**values)
     except Exception as error:
-        try:  # it may make a mesh of its own, or have names that only --rules knows
+        try:  # it may have names that only --rules knows
             return function(**values)
         except Exception:
             raise error from None
+    if any(used.shape != mesh.shape for used in dry_run.meshes_used):
+        return function(**values)  # it has a mesh of its own, which ours has disturbed
+    return result

@@ -7,6 +7,7 @@ from typing import Any
 from unittest import mock
 
 import jax
+import numpy as np
 
 from . import compat, shardings
 from .hollow import internal
@@ -144,16 +145,27 @@ def _stopping_after_the_compile() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _without_random_numbers() -> Iterator[None]:
-    """The cipher takes most of the compiler's time. A sum passes shardings on just as it does."""
-    from jax.extend.random import threefry2x32_p
-
-    def sums(first_key: Any, second_key: Any, first: Any, second: Any) -> Any:
-        total = first_key + second_key + first + second
-        return total, total + first
+    """They take most of the compiler's time. What stands in passes shardings on just as they do."""
+    from jax.extend.core import primitives
 
     mlir = internal("interpreters.mlir")
+    stand_ins = {
+        primitives.random_bits_p: _bits,
+        primitives.erf_inv_p: lambda array: array,
+    }
     with contextlib.ExitStack() as stack:
         for platform in ("cpu", "tpu", "cuda"):
             stack.enter_context(mock.patch.dict(mlir._platform_specific_lowerings[platform]))
-            mlir.register_lowering(threefry2x32_p, mlir.lower_fun(sums), platform=platform)
+            for primitive, stand_in in stand_ins.items():
+                rule = mlir.lower_fun(stand_in, multiple_results=False)
+                mlir.register_lowering(primitive, rule, platform=platform)
         yield
+
+
+def _bits(keys: Any, *, bit_width: int, shape: tuple[int, ...], **_others: Any) -> Any:
+    """Keys under vmap may be split, and then so are their bits."""
+    dtype = f"uint{bit_width}"
+    if not keys.shape:
+        return jax.lax.broadcast(np.zeros((), dtype), shape)
+    words = jax.random.key_data(keys)[..., 0].astype(dtype)
+    return jax.lax.broadcast_in_dim(words, (*keys.shape, *shape), range(keys.ndim))

@@ -136,6 +136,8 @@ def finish(found: Found, request: Request, rules: Layout) -> Dump:
     """Applies each option that the source has left."""
     if found.took_logical_rules:
         rules = rules._replace(rules=None)
+    if found.took_mesh:
+        request = request._replace(mesh=None)
     if found.slices is not None:
         request = request._replace(slices=found.slices)
     dump = options.with_rules(found.dump, rules)

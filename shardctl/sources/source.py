@@ -35,6 +35,7 @@ class Found(NamedTuple):
     dump: Dump
     placing: Placing
     took_logical_rules: bool = False
+    took_mesh: bool = False
     took_optimizer: bool = False
     optimizer_state: TracedState | None = None  # of `--optimizer`, if the source traced it too
     slices: int | None = None  # in place of `--slices`

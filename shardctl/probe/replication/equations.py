@@ -62,7 +62,10 @@ def is_of_each_example(autodiffs_sum: Any, index: int, scope: Scope) -> bool:
         return False
     shape = autodiffs_sum.invars[index].aval.shape
     for equation in scope.jaxpr.eqns:
-        is_forward_mark = equation.primitive.name in RETYPES and compat.transforms(equation) == ["vmap", "jvp"]
+        is_forward_mark = equation.primitive.name in RETYPES and compat.transforms(equation) == [
+            "vmap",
+            "jvp",
+        ]
         if is_forward_mark and any(atom.aval.shape == shape for atom in equation.invars):
             return False
     return True

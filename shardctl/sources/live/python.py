@@ -25,6 +25,8 @@ def read(given: Given) -> Found:
         mesh_axes.update(plan.sizes)
     # A mesh that the code made for itself counts, unless --mesh resizes those same axes.
     is_its_own = answer["is_its_own_mesh"]
+    has_rules = given.rules.rules is not None or bool(given.rules.path_rules)
+    is_unused = is_its_own and not has_rules and _has_other_axes(plan, answer["mesh"])
     if answer["mesh"] and (plan is None or list(answer["mesh"]) != list(plan.sizes)):
         plan = _own_plan(answer["mesh"], answer["across_slices"])
     else:
@@ -37,13 +39,16 @@ def read(given: Given) -> Found:
     layout = Layout(plan, rules, allow_split_physical_axes=is_its_own)
     dump = build(request.model.rpartition(":")[2], arrays, layout, None, Mesh({}))
     dump = dump.noting(*_unread_keys(answer["arrays"]), *_on_names_alone(answer))
+    if is_unused:
+        message = "the code makes a mesh of its own, with other axes, so --mesh is not used"
+        dump = dump.noting(Note(message, help="let it take the argument `mesh`"))
     if assumed and not request.optimizer:
         dump = dump.noting(_on_assumed_slots(assumed))
 
     def optimizer_state(params: list[Array]) -> list[Array]:
         return laid_out(answer["optimizer_state"] or [], params)
 
-    found = Found(dump, Placing.NEEDED, took_logical_rules=True)
+    found = Found(dump, Placing.NEEDED, took_logical_rules=True, took_mesh=is_unused)
     if answer["optimizer_state"] is None:
         return found
     return found._replace(optimizer_state=optimizer_state)
@@ -81,6 +86,10 @@ def _ask(request: Request, given: Layout) -> tuple[MeshPlan | None, PythonAnswer
         question["mesh"] = dict(mesh.sizes)
         devices = mesh.devices
     return plan, child.ask(request, PYTHON, question, devices)
+
+
+def _has_other_axes(plan: MeshPlan | None, own: dict[str, int] | None) -> bool:
+    return plan is not None and set(plan.sizes).isdisjoint(own or ())
 
 
 def _own_plan(sizes: dict[str, int], across_slices: dict[str, int] | None) -> MeshPlan:
