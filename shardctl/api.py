@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from shardctl.analysis.checks import Finding, ignoring, run_checks, unchecked
+from shardctl.analysis.checks import Finding, ignoring, may_restore, run_checks, unchecked
 from shardctl.analysis.diff import Change, compare
 from shardctl.core.arrays import Array
 from shardctl.core.dump import Dump
@@ -91,7 +91,9 @@ def diff(before: Dump, after: Dump) -> list[Change]:
     return list(compare(before, after).changes)
 
 
-def check(dump: Dump, ignore: Iterable[str] = ()) -> list[Finding]:
+def check(
+    dump: Dump, ignore: Iterable[str] = (), *, restore: _Path | None = None, remote: bool = False
+) -> list[Finding]:
     """Errors first, then warnings.
 
     `ignore` holds `CODE` or `CODE:PATTERN`. shardctl.toml is not read.
@@ -99,7 +101,14 @@ def check(dump: Dump, ignore: Iterable[str] = ()) -> list[Finding]:
     _require_dump("dump", dump)
     ignores = _texts("ignore", ignore)
     unchecked(dump)
-    return ignoring(run_checks(dump), ignores)
+    findings = run_checks(dump)
+    checkpoint = None if restore is None else _path("restore", restore)
+    request = Request(dump.model, restore=checkpoint, remote=_switch("remote", remote))
+    if may_restore(dump, request):
+        from shardctl.analysis.restore import check_restore
+
+        findings += check_restore(dump, request).findings
+    return ignoring(sorted(findings, key=lambda finding: finding.severity), ignores)
 
 
 def show(dump: Dump, filter: str | None = None) -> None:

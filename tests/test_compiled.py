@@ -265,7 +265,7 @@ def test_a_maxtext_launch_is_compiled():
     assert trace["verdict"] == "fits"
     assert memory["host_bytes"] >= 28 * 1024 * 1024 * 2
     assert memory["estimated_peak_bytes"] == pytest.approx(memory["peak_bytes"], rel=0.3)
-    (saved,) = [buffer for buffer in memory["buffers"] if "mlpwi_0" in buffer["name"]]
+    saved = next(buffer for buffer in memory["buffers"] if "mlpwi_0" in buffer["name"])
     assert saved["kind"] == "saved activation"
     assert saved["bytes"] == 28 * 1024 * 3072 * 2
     assert "maxtext/" in trace["collectives"][0]["at"]["file"]

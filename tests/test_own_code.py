@@ -301,7 +301,7 @@ import keras
 def build():
     mesh = keras.distribution.DeviceMesh((1, 8), ["batch", "model"])
     layouts = keras.distribution.LayoutMap(mesh)
-    layouts["up/kernel"] = (None, "model")
+    layouts[".*up/kernel"] = (None, "model")
     keras.distribution.set_distribution(keras.distribution.ModelParallel(layout_map=layouts))
     layers = [keras.layers.Dense(64, name="up"), keras.layers.BatchNormalization(name="norm")]
     model = keras.Sequential([keras.Input((32,)), *layers])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from shardctl.analysis.checks import Finding, ignoring, run_checks, unchecked
+from shardctl.analysis.checks import Finding, ignoring, may_restore, run_checks, unchecked
 from shardctl.core.dump import Dump
 from shardctl.core.errors import Note, ShardctlError
 from shardctl.core.origin import Origin
@@ -45,6 +45,12 @@ def check_case(case: Case, project: Project, ignores: Sequence[str]) -> Checked:
             dump = load(case.request)
             notes = [*dump.notes, *unchecked(dump)]
             findings = run_checks(dump)
+            if may_restore(dump, case.request):
+                from shardctl.analysis.restore import check_restore
+
+                restore = check_restore(dump, case.request)
+                findings += restore.findings
+                notes += restore.notes
     except ShardctlError as error:
         _relocate_error(error, folder)
         return Checked(case.name, error=error)

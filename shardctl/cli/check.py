@@ -1,8 +1,9 @@
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
-from shardctl.analysis.checks import Finding, compiled, ignoring, run_checks, unchecked
+from shardctl.analysis.checks import Finding, compiled, ignoring, may_restore, run_checks, unchecked
 from shardctl.cli import status
 from shardctl.cli.options import CaseFilter, Config, Ignore, loaded, with_request
 from shardctl.cli.output import FailOnFinding, Format, ReportFormat, Severity, print_report
@@ -13,6 +14,14 @@ from shardctl.files.reading import STDIN
 from shardctl.render import findings as render
 from shardctl.render import terminal
 from shardctl.sources.project import find_project
+
+RestorePath = Annotated[
+    str | None,
+    typer.Option("--restore", metavar="PATH", help="Check the launch against this checkpoint."),
+]
+Remote = Annotated[
+    bool, typer.Option("--remote", help="Also read the gs:// checkpoints that the config names.")
+]
 
 
 def _entries(ignore: Sequence[str] | None) -> list[str]:
@@ -72,6 +81,8 @@ def _report_alone(fault: ShardingTypeError, request: Request, format: ReportForm
 def command(
     request: Request,
     pattern: CaseFilter = "",
+    restore: RestorePath = None,
+    remote: Remote = False,
     ignore: Ignore = None,
     config: Config = None,
     fail_on: FailOnFinding = Severity.error,
@@ -88,7 +99,11 @@ def command(
       shardctl check qwen3-14b -t v5p-64 --fail-on warning
       shardctl check qwen3-14b -t v5p-64 --ignore replicated:token_embedder
       shardctl check -k llama --format github
+      shardctl check model.py:state -t 32xH100 --mesh fsdp=-1 --restore ckpt
     """
+    request = request._replace(restore=restore, remote=remote)
+    if restore == "":  # a script's unset variable must not pass for no checkpoint
+        raise ShardctlError("--restore is empty", help="name a checkpoint, or leave it out")
     if not request.model:
         from shardctl.cli import check_matrix  # one model starts sooner without it
 
@@ -104,10 +119,21 @@ def command(
     except ShardingTypeError as fault:
         raise _report_alone(fault, request, format) from None
     terminal.show_notes(unchecked(dump))
-    findings, ignored = findings_of(dump, ignore, config)
+    found = run_checks(dump)
+    summary = None
+    if may_restore(dump, request):
+        from shardctl.analysis.restore import check_restore  # it is slow to import
+
+        with terminal.spinner("Reading the checkpoint", wanted=bool(remote or restore)):
+            restoring = check_restore(dump, request)
+        terminal.show_notes(restoring.notes)
+        found = sorted([*restoring.findings, *found], key=lambda finding: finding.severity)
+        summary = restoring.summary
+
+    findings, ignored = not_ignored(found, ignore, config)
     print_report(
         format,
-        build=lambda: render.report(dump, findings, ignored),
-        as_json=lambda: {"findings": render.as_json(findings)},
+        build=lambda: render.report(dump, findings, ignored, summary),
+        as_json=lambda: render.report_as_json(findings, summary),
     )
     raise exit_status(findings, fail_on)

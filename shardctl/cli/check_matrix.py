@@ -14,7 +14,7 @@ from shardctl.render import matrix_findings, terminal
 from shardctl.sources.matrix import Case
 from shardctl.sources.project import Project, find_project
 
-_OPTIONS_FOR_ALL_CASES = ("python", "verbose")
+_OPTIONS_FOR_ALL_CASES = ("python", "verbose", "remote")
 _MODEL_OR_MATRIX = (
     "name one, as in `shardctl check llama3.1-8b -t v5e-16`, or write a [[matrix]] in "
     'shardctl.toml with models = ["llama3.1-8b"] and topologies = ["v5e-16"]'

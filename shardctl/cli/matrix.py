@@ -17,14 +17,14 @@ def cases_of(project: Project, options: Request) -> list[Case]:
 
 
 def _with_options(case: Case, options: Request) -> Case:
-    """The case with the command line's --python and --verbose."""
+    """The case with the command line's --python, --verbose and --remote."""
     python = options.python
     if not python:
         python = case.request.python
     elif "/" in python:
         # A case runs in the config's folder, where a relative path would mean another file.
         python = str(Path(python).absolute())
-    request = case.request._replace(python=python, verbose=options.verbose)
+    request = case.request._replace(python=python, verbose=options.verbose, remote=options.remote)
     return case._replace(request=request)
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from importlib import import_module
 from itertools import islice, pairwise
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from shardctl.core import limits
 from shardctl.core.arrays import Array, Role, Shape, path_order, role_by_path
@@ -15,6 +15,9 @@ from shardctl.core.origin import Origin
 from shardctl.core.rules import Choice, Names, PathRule, Rule, Spec, first_matches, resolve
 from shardctl.core.step import Step
 from shardctl.core.topology import Topology
+
+if TYPE_CHECKING:
+    from shardctl.core.checkpoint import Loader
 
 
 class Layout(NamedTuple):
@@ -48,6 +51,7 @@ class Dump(NamedTuple):
     inputs: tuple[tuple[str, bool], ...] = ()  # the files that it was read from
     activations: Mapping[str, Array] | None = None  # None where the source says nothing of them
     step: Step | None = None  # only a config has one; a stored dump has just the activations
+    loader: "Loader | None" = None  # the framework's way to restore a checkpoint
 
     @property
     def parameters(self) -> int | None:

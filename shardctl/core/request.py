@@ -24,6 +24,8 @@ class Request(NamedTuple):
     python: str | None = None
     mesh_selector: str | None = None
     explicit: bool = False
+    restore: str | None = None
+    remote: bool = False
     timeout: float = 600
     verbose: bool = False
     in_memory: object = None  # from the Python API: the model or the function that `model` names

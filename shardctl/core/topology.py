@@ -57,6 +57,15 @@ class Topology(NamedTuple):
         return f"{chip.name}-{chips * chip.counted_per_chip}"
 
     @property
+    def host_devices(self) -> int:
+        """On Google Cloud's machines. A v5e or v6e slice of eight chips is one host."""
+        if self.chip.platform == "gpu":
+            return min(self.slice_devices, 4 if self.chip.name.startswith("GB") else 8)
+        if self.chip.name in ("v5e", "v6e") and self.slice_devices == 8:
+            return 8
+        return min(self.slice_devices, 4 * self.chip.devices_per_chip)
+
+    @property
     def slice_word(self) -> str:
         if self.chip.platform == "tpu":
             return "slice"

@@ -17,7 +17,7 @@ STDIN = "-"
 
 _CHUNK_BYTES = 2**20
 _MOST_SIBLINGS = 5000  # that are searched for a similar name
-_NOT_FOR_CHECKPOINTS = "shardctl reads configs and dumps, not checkpoints"
+_NOT_FOR_CHECKPOINTS = "for a checkpoint, name its folder or its .safetensors file"
 
 _GZIP_START = b"\x1f\x8b"
 _DOS_END_OF_FILE = "\x1a"

@@ -22,6 +22,7 @@ from shardctl.maxtext.config.settings import Settings
 from shardctl.maxtext.config.unmodelled import unmodelled_settings
 from shardctl.maxtext.config.validate import validate_mesh, validate_model
 from shardctl.maxtext.family import Family
+from shardctl.maxtext.restore import MaxTextLoader
 from shardctl.maxtext.state import train_state
 from shardctl.maxtext.step.judge import MaxTextStep
 from shardctl.maxtext.step.trial import Changes, Model
@@ -76,7 +77,7 @@ def load_launch(
     dump = build(settings.text("model_name"), state, placement.layout, placement.topology, mesh)
     reload = partial(_reloaded, config, request, given, foreign)
     step = MaxTextStep(Model(settings, family, arch), mesh, vintage, given.rules is None, reload)
-    dump = dump._replace(step=step)
+    dump = dump._replace(step=step, loader=MaxTextLoader(settings, True, reload))
     if vintage.is_current:  # the names of older activations have not been compared
         dump = dump._replace(activations=step.activations(dump) or None)
     return Launch(dump.noting(*report.notes), settings, family, arch)

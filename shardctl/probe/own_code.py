@@ -14,11 +14,15 @@ from .errors import Refusal
 from .protocol import Code, Hardware, Pickled, RuleEntry
 from .target import Target
 
+_OLDEST_JAX = (0, 4, 33)
+
 
 def prepare(
     hardware: Hardware | None, rules: Sequence[RuleEntry] | None, devices: Any = None
 ) -> Target | None:
     """Before any of the user's code is imported, since its top level may make a mesh or a model."""
+    if compat.VERSION < _OLDEST_JAX:
+        raise Refusal(f"JAX {jax.__version__} is too old for a dry run", "use JAX 0.4.33 or later")
     dry_run.begin()
     nnx_rules.watch(rules)
     if hardware is None:

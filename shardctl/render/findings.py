@@ -1,7 +1,7 @@
 """Findings as a report and as JSON."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardctl.analysis import fold
 from shardctl.analysis.checks import Finding, coverage
@@ -10,6 +10,9 @@ from shardctl.core.wording import listed, plural
 from shardctl.render import notation
 from shardctl.render.report import Detail, Item, Report, under_label
 from shardctl.render.spans import Line, dim, joined, line
+
+if TYPE_CHECKING:
+    from shardctl.analysis.restore.summary import Summary
 
 
 def path_details(paths: Sequence[str], most: int = 3, label: str = "arrays") -> list[Detail]:
@@ -26,7 +29,7 @@ def item(finding: Finding, dump: Dump | None) -> Item:
     """With no dump, the finding's paths are those of a traced step."""
     are_outputs = dump is None and all(path.startswith("out") for path in finding.paths)
     details = path_details(finding.paths, label="outputs" if are_outputs else "arrays")
-    if dump and finding.paths:
+    if dump and finding.paths and not finding.code.startswith("restore"):
         example = dump.array_at(finding.paths[0])
         details.append(("layout", notation.sharding(example, dump.mesh)))
     if finding.origins:
@@ -58,12 +61,26 @@ def tally(findings: Sequence[Finding], subject: str, ignored: int = 0) -> Line:
     return line(joined(" and ", counts), ending, ".")
 
 
-def report(dump: Dump, findings: Sequence[Finding], ignored: int) -> Report:
+def report(
+    dump: Dump, findings: Sequence[Finding], ignored: int, restored: "Summary | None" = None
+) -> Report:
     closing = tally(findings, notation.model_on_topology(dump), ignored)
     if all(finding.severity != "error" for finding in findings):
         closing = line(closing, dim(_what_was_checked(dump)))
     items = [item(finding, dump) for finding in findings]
+    if restored is not None:
+        from shardctl.render import restore
+
+        items.append(restore.item(restored))
     return Report(command="check", items=items, closing=closing)
+
+
+def report_as_json(findings: Sequence[Finding], restored: "Summary | None") -> dict[str, Any]:
+    if restored is None:
+        return {"findings": as_json(findings)}
+    from shardctl.render import restore
+
+    return {"findings": as_json(findings), "restore": restore.as_json(restored)}
 
 
 def report_without_a_dump(model: str, findings: Sequence[Finding]) -> Report:

@@ -13,6 +13,7 @@ from shardctl.maxtext.config import keys, presets
 from shardctl.maxtext.goldens import LOGICAL, NAMED
 
 _PYTHON = r"(.+\.py|[^\W\d]\w*(\.\w+)*):[^\W\d][\w.]*"
+_SAFETENSORS = (".safetensors", ".safetensors.index.json")
 _FILE_ENDINGS = (".yml", ".yaml", ".json", ".gz", ".py")
 
 
@@ -39,6 +40,18 @@ def is_python(model: str) -> bool:
 
 def is_code(request: Request) -> bool:
     return request.in_memory is not None or is_python(request.model)
+
+
+def is_checkpoint(request: Request) -> bool:
+    """A folder with a config.json stands for that config, whatever lies beside it."""
+    model = request.model
+    if re.match(r"[a-z][a-z0-9]+://", model) or model.endswith(_SAFETENSORS):
+        return True
+    if not os.path.isdir(model):
+        return False
+    return not any(
+        os.path.exists(os.path.join(model, name)) for name in ("config.json", NAMED, LOGICAL)
+    )
 
 
 def is_dump(document: Table) -> bool:
@@ -75,11 +88,7 @@ def golden_files_in(folder: str) -> list[Table]:
 
 def document_at(model: str) -> Table:
     if os.path.isdir(model):
-        config = os.path.join(model, "config.json")
-        if not os.path.exists(config):
-            message = f"the folder has no config.json, {NAMED} or {LOGICAL}"
-            raise ShardctlError(message, at=Origin(model), help="name a file in it")
-        return read_table(config, "a config")
+        return read_table(os.path.join(model, "config.json"), "a config")
     if model != STDIN and not os.path.exists(model):
         raise _not_found(model)
     if model.endswith(".py"):

@@ -45,6 +45,7 @@ _BY_NAME: list[tuple[Callable[[Request], bool], Source]] = [
     (kinds.is_code, Source("Python code", "live.python", ("maxtext", "mesh_selector"))),
     (kinds.is_preset, Source("a MaxText config", "preset", ("mesh_selector",))),
     (kinds.is_axlearn, Source("AXLearn", "live.axlearn", ("overrides", "maxtext"))),
+    (kinds.is_checkpoint, Source("a checkpoint", "checkpoints", _MAXTEXT_ONLY)),
 ]
 _BY_CONTENT: list[tuple[Callable[[Table], bool], Source]] = [
     (kinds.is_dump, Source("a dump", "dumps", _MAXTEXT_ONLY)),

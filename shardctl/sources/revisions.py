@@ -36,7 +36,7 @@ def _git(*arguments: str, stdin: bytes = b"") -> bytes | None:
 def is_revision(side: str) -> bool:
     """Whether a side is `REV:path`. A revision that git knows beats a module of that name."""
     revision, colon, _ = side.partition(":")
-    if not colon or not revision or os.path.exists(side):
+    if not colon or not revision or os.path.exists(side) or "://" in side:
         return False
     if revision.startswith("-") or revision.endswith(".py"):
         return False

@@ -10,6 +10,11 @@ from shardctl.maxtext.goldens import LOGICAL, NAMED
 
 DUMP_ENDINGS = (".json", ".json.gz")
 _GOLDEN_FILES = (NAMED, LOGICAL)
+_SIGNS_OF_A_CHECKPOINT = (
+    "*.safetensors",
+    *(f"{above}_*METADATA" for above in ("", "*/", "*/*/", "checkpoints/*/*/")),
+    *(f"{above}gda" for above in ("", "step_*/", "checkpoints/step_*/")),
+)
 
 
 def is_tree(path: str) -> bool:
@@ -17,7 +22,9 @@ def is_tree(path: str) -> bool:
     if not os.path.isdir(path):
         return False
     signs_of_one_model = (*_GOLDEN_FILES, "config.json")
-    return not any(os.path.exists(Path(path, name)) for name in signs_of_one_model)
+    if any(os.path.exists(Path(path, name)) for name in signs_of_one_model):
+        return False
+    return not any(any(Path(path).glob(pattern)) for pattern in _SIGNS_OF_A_CHECKPOINT)
 
 
 def cases(root: Path) -> dict[str, Path]:

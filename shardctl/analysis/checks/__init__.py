@@ -1,17 +1,27 @@
 """Each check is one function. Its docstring is what `shardctl list checks` and the docs say."""
 
 from collections.abc import Collection, Iterable
-
-# Importing a module registers its checks, and the docs list them in this order.
-from shardctl.analysis.checks import devices, rules, copies, specs, names, launch, steps, compiled  # isort: skip
 from typing import NamedTuple
 
+# Importing a module registers its checks, and the docs list them in this order.
+from shardctl.analysis.checks import (
+    compiled,
+    copies,
+    devices,
+    launch,
+    names,
+    restoring,
+    rules,
+    specs,
+    steps,
+)  # isort: skip
 from shardctl.analysis.checks.causes import traced_to_causes
 from shardctl.analysis.checks.finding import CHECKS, Finding
 from shardctl.analysis.checks.ignoring import ignoring
 from shardctl.analysis.subject import Subject
 from shardctl.core.dump import Dump
 from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.request import Request
 from shardctl.core.wording import listed
 
 __all__ = [
@@ -25,7 +35,9 @@ __all__ = [
     "launch",
     "launch_errors",
     "launch_warnings",
+    "may_restore",
     "names",
+    "restoring",
     "rules",
     "run_checks",
     "specs",
@@ -42,6 +54,11 @@ def run_checks(dump: Dump, codes: Collection[str] | None = None) -> list[Finding
         if codes is None or code in codes:
             findings += check.findings(subject)
     return sorted(traced_to_causes(dump, findings), key=_importance)
+
+
+def may_restore(dump: Dump, request: Request) -> bool:
+    """Whether the launch names a checkpoint, or a folder that may hold one."""
+    return request.restore is not None or bool(dump.loader and dump.loader.wishes(None))
 
 
 def _importance(finding: Finding) -> tuple[bool, bool, int]:

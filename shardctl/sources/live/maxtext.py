@@ -19,6 +19,7 @@ from shardctl.maxtext.config.parse import read_chain, swallowed_settings
 from shardctl.maxtext.config.report import Report
 from shardctl.maxtext.config.settings import Settings
 from shardctl.maxtext.habits import HABITS
+from shardctl.maxtext.restore import MaxTextLoader
 from shardctl.probe.protocol import (
     MAXTEXT,
     MAXTEXT_STEP,
@@ -54,7 +55,7 @@ def load(config: Table | None, request: Request) -> Dump:
     refusal = HABITS.refusal(dump.layout._replace(zero1=False), dump.mesh, None)
     if refusal:
         raise refusal
-    return dump
+    return dump._replace(loader=MaxTextLoader(launch.settings, is_pretraining=True))
 
 
 def step(config: Table | None, request: Request, depth: Depth, progress: Progress) -> RealStep:

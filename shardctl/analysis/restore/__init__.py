@@ -1,0 +1,87 @@
+"""Will it restore? The launch's own loader says what it asks for, and this holds that up."""
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from shardctl.analysis.checks import Finding
+from shardctl.analysis.checks.restoring import restore_fails, restore_partial
+from shardctl.analysis.restore import problems
+from shardctl.analysis.restore.plain import PlainLoader
+from shardctl.analysis.restore.summary import Summary, summary_of
+from shardctl.core.checkpoint import Checkpoint, Loader, NoCheckpoint, Problem, Wish
+from shardctl.core.dump import Dump
+from shardctl.core.errors import Note
+from shardctl.core.request import Request
+from shardctl.files.paths import expanded
+from shardctl.sources.checkpoints.finding import Nothing, find
+from shardctl.sources.checkpoints.stores import is_remote
+
+
+class Restore(NamedTuple):
+    findings: list[Finding]
+    notes: list[Note]
+    summary: Summary | None = None  # where it would go through
+
+
+def check_restore(dump: Dump, request: Request) -> Restore:
+    loader: Loader = dump.loader or PlainLoader()
+    wishes = loader.wishes(request.restore)
+    is_named = any(not wish.is_its_own for wish in wishes)
+    notes = []
+    for position, wish in enumerate(wishes):
+        reason = _why_unread(wish, request)
+        if reason:
+            if not wish.is_its_own or (is_named and is_remote(wish.path)):
+                notes.append(reason)
+            continue
+        try:
+            checkpoint = find(expanded(wish.path), request)
+        except NoCheckpoint as error:
+            if wish.is_its_own and isinstance(error, Nothing):
+                continue
+            message = f"{error.at or wish.path}: {error.message}"
+            return Restore([_finding(Problem(True, message, error.help), wish)], notes)
+        restore = _with(checkpoint, wish, dump, loader)
+        ignored = list(_passed_over(wishes[position + 1 :], checkpoint))
+        return restore._replace(findings=restore.findings + ignored, notes=notes)
+    return Restore([], notes[-1:])
+
+
+def _why_unread(wish: Wish, request: Request) -> Note | None:
+    if wish.path == request.restore:
+        return None
+    what = wish.path
+    if wish.is_its_own:
+        what = f"{wish.path}, where a checkpoint of this run would win,"
+    if is_remote(wish.path) and not request.remote:
+        message = f"{what} is remote, so the restore was not checked"
+        return Note(message, wish.origin, "--remote reads its metadata", "note")
+    if not is_remote(wish.path) and not os.path.exists(expanded(wish.path)):
+        message = f"{what} is not on this machine, so the restore was not checked"
+        return Note(message, wish.origin, "--restore names a copy of it", "note")
+    return None
+
+
+def _with(checkpoint: Checkpoint, wish: Wish, dump: Dump, loader: Loader) -> Restore:
+    pairing = loader.pair(dump, wish, checkpoint)
+    found = problems.of(pairing, problems.Attempt(loader, wish, checkpoint))
+    if wish.is_its_own:
+        lead = f"the run resumes from {checkpoint.location}, and "
+        found = [problem._replace(message=lead + problem.message) for problem in found]
+    findings = [_finding(problem, wish) for problem in found]
+    if any(problem.is_fatal for problem in found):
+        return Restore(findings, [])
+    return Restore(findings, [], summary_of(pairing, checkpoint, dump))
+
+
+def _finding(problem: Problem, wish: Wish) -> Finding:
+    make = restore_fails if problem.is_fatal else restore_partial
+    return make(problem, wish.origin)
+
+
+def _passed_over(wishes: list[Wish], checkpoint: Checkpoint) -> Iterator[Finding]:
+    for wish in wishes:
+        message = f"the run resumes from its own {checkpoint.location}, so {wish.path} is not read"
+        advice = "to start from it, give the run another name; to resume, leave the path out"
+        yield _finding(Problem(False, message, advice), wish)

@@ -1,0 +1,192 @@
+"""Why a model and a checkpoint do not pair up, as a few causes in place of many arrays."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from shardctl.core.arrays import PARAMS, Array, owners
+from shardctl.core.checkpoint import Cause, Pairing
+from shardctl.core.wording import listed, plural
+
+_NUMBER = re.compile(r"[_/](\d+)(?=/)")  # of a layer, as in layers_3/ and layers/3/
+_MOST_PARTS = 3
+
+
+class Mismatch(NamedTuple):
+    """Of the parameters, and of the rest of the state where no parameter explains it."""
+
+    missing: list[Array]
+    extra: list[Array]
+    reshaped: list[tuple[Array, Array]]  # as it is wanted, and as it is stored
+
+
+def mismatch_of(pairing: Pairing) -> Mismatch:
+    wanted = pairing.wanted
+    offered = pairing.offered
+    missing = [path for path in wanted if path not in offered]
+    extra = [path for path in offered if path not in wanted]
+    reshaped = []
+    for path, array in wanted.items():
+        if path in offered and offered[path].shape != array.shape:
+            reshaped.append(path)
+
+    explained = set(owners([*missing, *extra, *reshaped]))
+    return Mismatch(
+        [wanted[path] for path in missing if path not in explained],
+        [offered[path] for path in extra if path not in explained],
+        [(wanted[path], offered[path]) for path in reshaped if path not in explained],
+    )
+
+
+def of(mismatch: Mismatch, pairing: Pairing) -> Iterator[Cause]:
+    """Each array is under one cause. One on the stacking of layers hides all others."""
+    stacking = _stacking(mismatch.missing, mismatch.extra)
+    if stacking is not None:
+        yield stacking
+        return
+    yield from of_shapes(mismatch.reshaped)
+    yield from of_absence(mismatch.missing, pairing, "missing")
+    yield from of_absence(mismatch.extra, pairing, "extra")
+
+
+def _paths(arrays: Sequence[Array]) -> tuple[str, ...]:
+    return tuple(array.path for array in arrays)
+
+
+def _unnumbered(path: str) -> str:
+    """Whatever a scan calls its stack, the path within a layer stays."""
+    return "/".join(re.sub(r"_\d+$", "", part) for part in path.split("/")[-2:])
+
+
+def _stacking(missing: Sequence[Array], extra: Sequence[Array]) -> Cause | None:
+    ranks = {_unnumbered(array.path): len(array.shape or ()) for array in extra}
+    more = []
+    for array in missing:
+        if _unnumbered(array.path) in ranks:
+            more.append(ranks[_unnumbered(array.path)] - len(array.shape or ()))
+    if 2 * len(more) <= len(missing):
+        return None
+    if sum(more) > len(more) / 2:
+        return Cause(
+            "stacked", "the checkpoint stacks its layers and this run does not", _paths(missing)
+        )
+    if sum(more) < -len(more) / 2:
+        return Cause(
+            "unstacked", "this run stacks its layers and the checkpoint does not", _paths(missing)
+        )
+    return None
+
+
+def of_shapes(pairs: Sequence[tuple[Array, Array]]) -> Iterator[Cause]:
+    moved = {wanted.path: _place_of_the_layers(wanted, stored) for wanted, stored in pairs}
+    places = set(moved.values())
+    if len(places) == 1 and None not in places:
+        message = "the layers are stacked along another dimension in the checkpoint"
+        yield Cause("order", message, tuple(moved), stored=places.pop() or 0)
+        return
+
+    groups: dict[tuple[str, object, object], list[Array]] = defaultdict(list)
+    for wanted, stored in pairs:
+        groups[_difference(wanted, stored)].append(wanted)
+    for (name, here, there), arrays in groups.items():
+        if not isinstance(there, int):
+            message = (
+                f"{_short(arrays[0].path)} is {there} in the checkpoint, and {here} in this run"
+            )
+            yield Cause("size", message, _paths(arrays))
+        elif "layers" in name:
+            yield _of_layers(here, there, arrays)
+        else:
+            what = name or f"a dimension of {_short(arrays[0].path)}"
+            message = f"{what} is {there:,} in the checkpoint, and {here:,} in this run"
+            yield Cause("size", message, _paths(arrays), name, there)
+
+
+def _place_of_the_layers(wanted: Array, stored: Array) -> int | None:
+    """Where the stored array has them, if that is all that differs."""
+    shape = list(wanted.shape or ())
+    position = next(
+        (index for index in range(len(shape)) if "layers" in wanted.name_of(index)), None
+    )
+    if position is None:
+        return None
+    layers = shape.pop(position)
+    for place in range(len(shape) + 1):
+        if (*shape[:place], layers, *shape[place:]) == stored.shape:
+            return place
+    return None
+
+
+def _difference(wanted: Array, stored: Array) -> tuple[str, object, object]:
+    """The first dimension that differs, with both its sizes; or else both shapes."""
+    here = wanted.shape or ()
+    there = stored.shape or ()
+    if len(here) != len(there) or sorted(here) == sorted(there):
+        return "", _spelt(here), _spelt(there)
+    index = next(index for index in range(len(here)) if here[index] != there[index])
+    return wanted.name_of(index).partition("_vocab")[0], here[index], there[index]
+
+
+def _spelt(shape: Sequence[int]) -> str:
+    return "×".join(map(str, shape)) or "a scalar"
+
+
+def _of_layers(here: object, there: int, arrays: Sequence[Array]) -> Cause:
+    message = f"the checkpoint has {plural(there, 'layer')}, and this run has {here}"
+    return Cause("layers", message, _paths(arrays), stored=there)
+
+
+def of_absence(arrays: Sequence[Array], pairing: Pairing, kind: str) -> Iterator[Cause]:
+    """`kind` is missing, for arrays that only the run has, or else extra."""
+    other_side = pairing.offered if kind == "missing" else pairing.wanted
+    patterns = {_NUMBER.sub("#", path) for path in other_side if _NUMBER.search(path)}
+    of_layers: list[Array] = []
+    others: list[Array] = []
+    for array in arrays:
+        is_of_a_layer = array.is_parameter and _NUMBER.sub("#", array.path) in patterns
+        (of_layers if is_of_a_layer else others).append(array)
+
+    here = _count_of_layers(pairing.wanted)
+    there = _count_of_layers(pairing.offered)
+    if of_layers and here != there:
+        yield _of_layers(here, there, of_layers)
+    else:
+        others += of_layers
+    if not others:
+        return
+    parts = listed(_parts(others, other_side), most=_MOST_PARTS)
+    if kind == "missing":
+        yield Cause("missing", f"the checkpoint has no {parts}", _paths(others))
+    else:
+        yield Cause("extra", f"the checkpoint has {parts}, and this run does not", _paths(others))
+
+
+def _count_of_layers(arrays: Mapping[str, Array]) -> int:
+    layers = set()
+    for path in arrays:
+        number = _NUMBER.search(path)
+        if number and path.startswith(PARAMS):
+            layers.add(path[: number.end()])
+    return len(layers)
+
+
+def _parts(arrays: Sequence[Array], other_side: Mapping[str, Array]) -> list[str]:
+    """The name of each largest subtree that the other side lacks."""
+    known: set[str] = set()
+    for path in other_side:
+        parts = path.split("/")
+        known.update("/".join(parts[:depth]) for depth in range(1, len(parts)))
+    names = []
+    for array in arrays:
+        parts = array.path.split("/")
+        depth = next(
+            (n for n in range(1, len(parts)) if "/".join(parts[:n]) not in known), len(parts)
+        )
+        start = depth - 2 if depth == len(parts) or parts[depth - 1].isdigit() else depth - 1
+        names.append("/".join(parts[max(start, 0) : depth]))
+    return list(dict.fromkeys(names))
+
+
+def _short(path: str) -> str:
+    return path.removeprefix(PARAMS)

@@ -1,0 +1,74 @@
+"""MaxText's loaders: the trainer's, and from_pretrained, which post-training and decoding use."""
+
+import os
+from collections.abc import Callable, Mapping
+
+from shardctl.core.checkpoint import Cause, Checkpoint, Pairing, Wish
+from shardctl.core.dump import Dump
+from shardctl.core.errors import ShardctlError
+from shardctl.core.origin import COMMAND_LINE
+from shardctl.maxtext.config.settings import Settings
+
+PARAMETERS = "load_parameters_path"
+FULL_STATE = "load_full_state_path"
+
+
+class MaxTextLoader:
+    def __init__(
+        self,
+        settings: Settings,
+        is_pretraining: bool,
+        reload: Callable[[Mapping[str, str]], Dump] | None = None,
+    ) -> None:
+        self._settings = settings
+        self._is_pretraining = is_pretraining
+        self._reload = reload
+
+    def wishes(self, given: str | None) -> list[Wish]:
+        settings = self._settings
+        is_whole_state = self._is_pretraining and bool(settings.text(FULL_STATE))
+        key = FULL_STATE if is_whole_state else PARAMETERS
+        named = []
+        if given is not None:
+            named.append(Wish(given, COMMAND_LINE, is_whole_state))
+        elif settings.text(key):
+            named.append(Wish(settings.text(key), settings.origin(key), is_whole_state))
+        if not self._is_pretraining or not settings.flag("enable_checkpointing"):
+            return named
+        return [*self._its_own(), *named]
+
+    def _its_own(self) -> list[Wish]:
+        settings = self._settings
+        folder = settings.text("checkpoint_dir") if settings.is_set("checkpoint_dir") else ""
+        if not folder and settings.text("run_name") and settings.text("base_output_directory"):
+            run = os.path.join(settings.text("base_output_directory"), settings.text("run_name"))
+            folder = os.path.join(run, "checkpoints")
+        if not folder:
+            return []
+        return [Wish(folder, settings.origin("run_name"), is_whole_state=True, is_its_own=True)]
+
+    def pair(self, dump: Dump, wish: Wish, checkpoint: Checkpoint) -> Pairing:
+        from shardctl.maxtext.restore import pairing
+
+        if self._is_pretraining:
+            return pairing.by_the_trainer(dump, wish, checkpoint, self._settings)
+
+        # from_pretrained stacks the layers as the checkpoint does, unless the launch says how.
+        saved = checkpoint.custom.get("scan_layers")
+        is_open = isinstance(saved, bool) and not self._settings.is_overridden("scan_layers")
+        if is_open and saved != self._settings.flag("scan_layers"):
+            dump = self.changed({"scan_layers": str(saved).lower()}) or dump
+        return pairing.by_from_pretrained(dump, checkpoint, self._settings)
+
+    def guess(self, cause: Cause) -> Mapping[str, str]:
+        from shardctl.maxtext.restore import guesses
+
+        return guesses.for_cause(cause, self._settings)
+
+    def changed(self, settings: Mapping[str, str]) -> Dump | None:
+        if self._reload is None:
+            return None
+        try:
+            return self._reload(settings)
+        except ShardctlError:
+            return None

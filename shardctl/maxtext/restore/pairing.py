@@ -1,0 +1,245 @@
+"""Which arrays each of MaxText's loaders asks for, and where in a checkpoint it looks."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from shardctl.core.arrays import OPT_STATE, PARAMS, Array
+from shardctl.core.checkpoint import Checkpoint, Keys, Pairing, Problem, Stretch, Wish
+from shardctl.core.dump import Dump
+from shardctl.core.stored_paths import as_array, state_of
+from shardctl.core.wording import plural
+from shardctl.maxtext.config.settings import Settings
+
+_ITEM = "items"
+# These keep the router's bias apart from the parameters.
+_BIAS_APART = ("deepseek3", "deepseek4", "kimi-k2", "ming", "hy4", "kimi-k3")
+_STARTS_AFRESH = re.compile(r"lora_[ab]|_(scale|amax_history)$")  # adapters, and fp8's scales
+_PADDED_WITH_ZEROS = ("mlp_moe", "mlp_moe_out", "activation_mlp")
+
+
+def by_the_trainer(dump: Dump, wish: Wish, checkpoint: Checkpoint, settings: Settings) -> Pairing:
+    obstacle = _of_another_format(checkpoint, settings)
+    if obstacle is None and not wish.is_its_own:
+        obstacle = _at_another_level(checkpoint, takes_a_step=True)
+    if obstacle is not None:
+        return obstacle
+
+    weights = _weights(checkpoint)
+    if not weights:
+        message = "the checkpoint has nothing under params/params, where the trainer looks"
+        advice = "what generate_param_only_checkpoint writes is for decoding; load its source"
+        return _failing(message, advice)
+    if wish.is_whole_state:
+        return _whole_state(dump, checkpoint, settings, weights)
+    offered = _without_fresh_starts(_apart(checkpoint) | weights)
+    return Pairing(_parameters(dump), offered)
+
+
+def by_from_pretrained(dump: Dump, checkpoint: Checkpoint, settings: Settings) -> Pairing:
+    obstacle = _of_another_format(checkpoint, settings)
+    obstacle = obstacle or _at_another_level(checkpoint, takes_a_step=False)
+    if obstacle is not None:
+        return obstacle
+    stored = {array.path: array for array in state_of(checkpoint) if array.path.startswith(PARAMS)}
+    return Pairing(_parameters(dump), _without_fresh_starts(stored), stretch=_stretch)
+
+
+def _failing(message: str, advice: str) -> Pairing:
+    return Pairing(problems=[Problem(True, message, advice)])
+
+
+def _of_another_format(checkpoint: Checkpoint, settings: Settings) -> Pairing | None:
+    if settings.text("source_checkpoint_layout") != "orbax":
+        return Pairing(remarks=["MaxText converts it as it loads, under names of its own."])
+    if checkpoint.format == "Orbax":
+        return None
+    advice = "convert it with MaxText's to_maxtext"
+    if checkpoint.format == "safetensors":
+        advice += ", or set source_checkpoint_layout=safetensors_dynamic"
+    return _failing(f"MaxText reads Orbax, and this checkpoint is {checkpoint.format}", advice)
+
+
+def _at_another_level(checkpoint: Checkpoint, takes_a_step: bool) -> Pairing | None:
+    if checkpoint.level == "item":
+        return None
+    item = _ITEM if _ITEM in checkpoint.items else next(iter(checkpoint.items), "")
+    advice = f"name {checkpoint.location}/{item}".rstrip("/")
+    if checkpoint.level != "step":
+        return _failing(
+            "this folder holds the steps, and MaxText does not look for the newest", advice
+        )
+    if takes_a_step and item == _ITEM:
+        return None
+    return _failing("this is the folder of a step, and the loader wants that of its arrays", advice)
+
+
+def _without_fresh_starts(arrays: dict[str, Array]) -> dict[str, Array]:
+    return {path: array for path, array in arrays.items() if not _STARTS_AFRESH.search(path)}
+
+
+def _parameters(dump: Dump) -> dict[str, Array]:
+    arrays = {path: array for path, array in dump.arrays.items() if path.startswith(PARAMS)}
+    return _without_fresh_starts(arrays)
+
+
+def _under(checkpoint: Checkpoint, prefix: Keys) -> dict[str, Array]:
+    arrays = []
+    for stored in checkpoint.arrays:
+        if stored.keys[: len(prefix)] == prefix and "rngs" not in stored.keys:
+            arrays.append(as_array(stored, ("params", *stored.keys[len(prefix) :])))
+    return {array.path: array for array in arrays}
+
+
+def _weights(checkpoint: Checkpoint) -> dict[str, Array]:
+    return _under(checkpoint, ("params", "params"))
+
+
+def _apart(checkpoint: Checkpoint) -> dict[str, Array]:
+    """The model's variables that are no parameters. Before NNX each kind had a collection."""
+    if any(stored.keys[0] == "nnx_aux" for stored in checkpoint.arrays):
+        return _under(checkpoint, ("nnx_aux", "model"))
+    found: dict[str, Array] = {}
+    for collection in {each.keys[:2] for each in checkpoint.arrays if each.keys[0] == "params"}:
+        if collection != ("params", "params"):
+            found |= _under(checkpoint, collection)
+    return found
+
+
+def _is_apart(path: str, settings: Settings) -> bool:
+    keeps_the_bias_apart = settings.text("model_name").startswith(_BIAS_APART)
+    if path.endswith("/gate/bias"):
+        return keeps_the_bias_apart or settings.text("decoder_block") == "glm5"
+    return _STARTS_AFRESH.search(path) is not None
+
+
+def _whole_state(
+    dump: Dump, checkpoint: Checkpoint, settings: Settings, weights: dict[str, Array]
+) -> Pairing:
+    """Only the parameters are required. Whatever else is absent keeps its initial value."""
+    problems = list(_of_the_steps(checkpoint, settings))
+    wanted = dict(dump.arrays)
+    offered = {path: array for path, array in weights.items() if not _is_apart(path, settings)}
+    offered |= {
+        path: array for path, array in _apart(checkpoint).items() if _is_apart(path, settings)
+    }
+
+    misplaced = [path for path in weights if path in wanted and path not in offered]
+    if misplaced:
+        message = (
+            "the router's bias is stored among the parameters, and a full state is searched for "
+            "it only in nnx_aux, so it goes back to zero"
+        )
+        advice = "load_parameters_path finds it in both, but starts the optimizer afresh"
+        problems.append(Problem(False, message, advice, tuple(misplaced)))
+        wanted = {path: array for path, array in wanted.items() if path not in misplaced}
+
+    rest = {
+        array.path: array for array in state_of(checkpoint) if not array.path.startswith(PARAMS)
+    }
+    on_the_optimizer = _of_the_optimizer(wanted, rest, checkpoint)
+    if on_the_optimizer is not None:
+        problems.append(on_the_optimizer)
+        wanted = {path: array for path, array in wanted.items() if path.startswith(PARAMS)}
+    else:
+        offered |= rest
+    optional = {path for path in wanted if not path.startswith(PARAMS) or _is_apart(path, settings)}
+    return Pairing(wanted, offered, frozenset(optional), problems=problems)
+
+
+def _of_the_steps(checkpoint: Checkpoint, settings: Settings) -> Iterator[Problem]:
+    steps = settings.integer("steps", least=-1)
+    if steps == -1:
+        steps = settings.integer("learning_rate_schedule_steps", least=-1)
+    done = checkpoint.read_step()
+    if done is not None and 0 <= steps <= done:
+        message = f"the checkpoint has done {plural(done, 'step')}, and steps is {steps:,}"
+        yield Problem(True, message, f"set steps above {done}, since it counts from the start")
+
+
+def _of_the_optimizer(
+    wanted: dict[str, Array], stored: dict[str, Array], checkpoint: Checkpoint
+) -> Problem | None:
+    """Orbax raises where two containers clash, and passes over keys that only one side has."""
+    slots = [path for path in wanted if path.startswith(OPT_STATE)]
+    stored_slots = [path for path in stored if path.startswith(OPT_STATE)]
+    only_the_weights = "load_parameters_path takes the weights alone"
+    if ("opt_state",) in checkpoint.empty:
+        message = "the checkpoint has only weights, and an empty opt_state, as the converters write"
+        return Problem(True, message, "name it in load_parameters_path")
+    if not stored_slots:
+        message = "the checkpoint has no optimizer state, so the optimizer starts afresh"
+        return Problem(False, message, "name it in load_parameters_path, if that is meant")
+
+    theirs = _optimizer_of(stored_slots)
+    ours = _optimizer_of(slots)
+    advice = f"set {theirs}; or {only_the_weights}"
+    if _containers_clash(slots, stored_slots, checkpoint):
+        return Problem(
+            True, f"the checkpoint was trained with {theirs}, and this run has {ours}", advice
+        )
+    if set(slots).isdisjoint(path for path in stored_slots if stored[path].shape):
+        message = (
+            f"the checkpoint was trained with {theirs}, and this run has {ours}, "
+            "so the step is restored and the optimizer starts afresh"
+        )
+        return Problem(False, message, advice)
+    return None
+
+
+def _optimizer_of(paths: Iterable[str]) -> str:
+    """As the settings that give these slots."""
+    text = "\n".join(paths)
+    name = "sgd"
+    if "/muon/" in text:
+        name = "muon"
+    elif re.search(r"/0/nu/", text):
+        name = "adamw"
+    elif "/nu/" in text:
+        name = "adam_pax"
+    words = f"opt_type={name}"
+    if "/is_skipped" in text:
+        words += " skip_step_on_spikes=true"
+    if "/inner_states/trainable/" in text:
+        words += " and a trainable_parameters_mask"
+    return words
+
+
+def _containers(paths: Iterable[str]) -> dict[Keys, int | None]:
+    """The length of each list, and None for each dictionary. No chain ends with an empty state."""
+    found: dict[Keys, int | None] = {}
+    for path in paths:
+        keys = tuple(path.split("/"))
+        for depth, key in enumerate(keys[1:], start=1):
+            if keys[depth - 1] in ("mu", "nu"):  # the model's own tree begins
+                break
+            length = max(found.get(keys[:depth]) or 0, int(key) + 1) if key.isdigit() else None
+            found[keys[:depth]] = length
+    return found
+
+
+def _containers_clash(slots: list[str], stored_slots: list[str], checkpoint: Checkpoint) -> bool:
+    stored = _containers(stored_slots)
+    for keys, length in _containers(slots).items():
+        if keys in stored and length != checkpoint.lists.get(keys):
+            return True
+    return False
+
+
+def _stretch(wanted: Array, stored: Array) -> Stretch:
+    """from_pretrained fills a larger dimension, which is right only for KV heads and experts."""
+    here = wanted.shape or ()
+    there = stored.shape or ()
+    if len(here) != len(there):
+        return "refused"
+    if len(here) == 2 and here == there[::-1]:
+        return "right"
+    outcome: Stretch = "right"
+    for index, (size, stored_size) in enumerate(zip(here, there, strict=True)):
+        name = wanted.name_of(index)
+        if size == stored_size or (name in _PADDED_WITH_ZEROS and size > stored_size):
+            continue
+        if not stored_size or size % stored_size:
+            return "refused"
+        if name != "kv_heads":
+            outcome = "repeats"
+    return outcome

@@ -1,0 +1,189 @@
+"""Works out what a path holds: a run, the root of its steps, a step, an item, or a file."""
+
+import os
+import re
+from typing import Any
+
+from shardctl.core.checkpoint import Checkpoint, Level, NoCheckpoint, Stored
+from shardctl.core.origin import Origin
+from shardctl.core.request import Request
+from shardctl.files.reading import no_such_file
+from shardctl.sources.checkpoints import axlearn, orbax, parsing, safetensors
+from shardctl.sources.checkpoints.stores import Store, is_remote, open_store
+
+_STEP = "_CHECKPOINT_METADATA"
+_COMMITTED = "commit_success.txt"
+_UNFINISHED = ".orbax-checkpoint-tmp"
+_STEP_NAME = re.compile(r"(?:\w*_)?(\d+)")
+_OF_A_RUN = "checkpoints"
+_BUCKET_SECONDS = 60
+
+
+class Nothing(NoCheckpoint):
+    """There is no finished step, as in the folder of a run that has not saved one."""
+
+
+def find(path: str, request: Request) -> Checkpoint:
+    seconds = request.timeout
+    if request.timeout == Request._field_defaults["timeout"]:
+        seconds = _BUCKET_SECONDS
+    path = path.rstrip("/") or "/"
+    folder, _, name = path.rpartition("/")
+    if name.endswith((safetensors.ENDING, safetensors.INDEX_ENDING)):
+        return safetensors.read(
+            open_store(folder or os.path.dirname(path), seconds), [name], folder
+        )
+    if not is_remote(path) and not os.path.exists(path):
+        raise no_such_file(path)
+    if not is_remote(path) and not os.path.isdir(path):
+        raise NoCheckpoint("this file is no checkpoint", at=Origin(path), help="name its folder")
+    if _UNFINISHED in "/".join(path.split("/")[-2:]):
+        raise _unfinished(path)
+    return _Finder(open_store(path, seconds), path).anything()
+
+
+def _unfinished(path: str) -> NoCheckpoint:
+    message = "this checkpoint is unfinished: it is still being written, or its job has died"
+    return NoCheckpoint(message, at=Origin(path), help="use an earlier step")
+
+
+class _Finder:
+    def __init__(self, store: Store, path: str) -> None:
+        self._store = store
+        self._path = path
+
+    def _shown(self, folder: str) -> str:
+        return parsing.joined(self._path, folder)
+
+    def _has(self, folder: str, name: str) -> bool:
+        return self._store.read(parsing.joined(folder, name)) is not None
+
+    def anything(self) -> Checkpoint:
+        # Files are asked for by name first, since a bucket can list only all that is below.
+        found = self._item() or self._step("")
+        if found is not None:
+            return found
+        names = self._store.names("")
+        indexes = [name for name in names if name.endswith(safetensors.INDEX_ENDING)]
+        files = indexes[:1] or [name for name in names if name.endswith(safetensors.ENDING)]
+        if files:
+            return safetensors.read(self._store, files, self._path)
+        if _OF_A_RUN in names:
+            return self._newest(_OF_A_RUN, "run")
+        return self._newest("", "root")
+
+    def _item(self) -> Checkpoint | None:
+        item = orbax.read_item(self._store, "", self._path)
+        if item is None:
+            return None
+        step = self._store.above()
+        if not self._is_finished("") and step.read(_COMMITTED) is None:
+            raise _unfinished(self._path)
+        metadata = _step_metadata(self._store.read(_STEP) or step.read(_STEP), self._path)
+        return item._replace(custom=metadata.get("custom_metadata") or {})
+
+    def _is_finished(self, folder: str) -> bool:
+        """On a disk it is renamed when it is whole. In a bucket it has its name from the start."""
+        return not is_remote(self._path) or self._has(folder, _COMMITTED)
+
+    def _step(self, folder: str) -> Checkpoint | None:
+        shown = self._shown(folder)
+        found = axlearn.read_step(self._store, folder, shown)
+        if found is not None:
+            return found
+
+        content = self._store.read(parsing.joined(folder, _STEP))
+        metadata = _step_metadata(content, shown)
+        names = metadata.get("item_handlers")
+        if not isinstance(names, dict):
+            names = self._store.names(folder)
+        items = {}
+        for name in sorted(names):
+            if content is None and _STEP_NAME.fullmatch(name.partition(_UNFINISHED)[0]):
+                continue  # that is a step of a root
+            if item := self._item_at(parsing.joined(folder, name)):
+                items[name] = item
+        if not items and folder and (item := self._item_at(folder)):  # it is a step and an item
+            items[""] = item
+        if not items:
+            return None
+        if not self._is_finished(folder):
+            raise _unfinished(shown)
+        return _as_a_step(items, shown)._replace(custom=metadata.get("custom_metadata") or {})
+
+    def _item_at(self, folder: str) -> Checkpoint | None:
+        return orbax.read_item(self._store, folder, self._shown(folder))
+
+    def _newest(self, root: str, level: Level) -> Checkpoint:
+        names = self._store.names(root)
+        numbered = [
+            (int(match[1]), match[0]) for match in map(_STEP_NAME.fullmatch, names) if match
+        ]
+        folders = [parsing.joined(root, name) for _number, name in sorted(numbered, reverse=True)]
+        finished = [folder for folder in folders if self._is_a_finished_step(folder)]
+        if finished:
+            found = self._step(finished[0])
+            if found is None:
+                raise self._foreign(finished[0], self._store.names(finished[0]))
+            return found._replace(level=level, steps=len(finished))
+        if any(_UNFINISHED in name for name in names) or any(map(self._is_begun, folders)):
+            message = "no step here is finished: one is still being written, or its job has died"
+            raise Nothing(
+                message, at=Origin(self._shown(root)), help="wait for one, or name another"
+            )
+        raise self._foreign(root, names)
+
+    def _is_a_finished_step(self, folder: str) -> bool:
+        names = self._store.names(folder)
+        if "gda" in names:
+            return axlearn.INDEX in names
+        if is_remote(self._path):
+            return _COMMITTED in names
+        return bool(names)
+
+    def _is_begun(self, folder: str) -> bool:
+        return bool(self._store.names(folder))
+
+    def _foreign(self, folder: str, names: list[str]) -> NoCheckpoint:
+        at = Origin(self._shown(folder))
+        if not names:
+            return Nothing("there is nothing here", at=at, help="check the path")
+        if "gda" in names:
+            return _unfinished(self._shown(folder))
+        if any(name.endswith((".bin", ".pt", ".pth", ".distcp")) for name in names):
+            message = "this is a PyTorch checkpoint, which cannot be read without running it"
+            return NoCheckpoint(message, at=at, help="convert it to safetensors")
+        if any(re.fullmatch(r"checkpoint(_\d+)?|.*\.msgpack", name) for name in names):
+            message = "this is a msgpack checkpoint of Flax or an early Orbax, with no metadata"
+            return NoCheckpoint(message, at=at, help="restore it, and save it again with Orbax")
+        if not {_STEP, "manifest.ocdbt", "_sharding"}.isdisjoint(names):
+            message = f"this Orbax checkpoint has no {orbax.ITEM} of any arrays"
+            return NoCheckpoint(message, at=at, help="copy it again, with all its files")
+        message = "this folder holds no Orbax, safetensors or AXLearn checkpoint"
+        return Nothing(message, at=at, help="name a step, or the folder that holds the steps")
+
+
+def _step_metadata(content: bytes | None, shown: str) -> dict[str, Any]:
+    if not content:
+        return {}
+    file = parsing.joined(shown, _STEP)
+    with parsing.understood(file):
+        metadata = dict(parsing.parsed(content, file))
+        metadata["custom_metadata"] = dict(metadata.get("custom_metadata") or {})
+    return metadata
+
+
+def _as_a_step(items: dict[str, Checkpoint], shown: str) -> Checkpoint:
+    """Several items become the parts of one tree."""
+    first = next(iter(items.values()))
+    step = first._replace(level="step", location=shown, items=list(items))
+    if len(items) == 1:
+        return step
+
+    mesh = next((item.mesh for item in items.values() if item.mesh), {})
+    arrays = []
+    for name, item in items.items():
+        for array in item.arrays:
+            spec = array.spec if item.mesh == mesh else None
+            arrays.append(Stored((name, *array.keys), array.shape, array.dtype, spec))
+    return Checkpoint("Orbax", "step", shown, arrays, list(items), mesh)
