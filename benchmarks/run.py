@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 SHARDCTL = str(Path(sys.executable).with_name("shardctl"))
 MAXTEXT_SCRIPT = str(Path(__file__).resolve().with_name("maxtext_states.py"))
+CHECKPOINT_SCRIPT = str(Path(__file__).resolve().with_name("write_checkpoint.py"))
 LOWERING_SCRIPT = str(Path(__file__).resolve().parents[1] / "scripts/record_launches.py")
 
 # The matrix that `verify` is timed on.
@@ -243,6 +244,20 @@ def by_findings() -> None:
     goal("5,000 / 500 findings, time", many.seconds / few.seconds, most=12)
 
 
+def against_orbax() -> None:
+    run_once([sys.executable, CHECKPOINT_SCRIPT, "checkpoint", "10000"])
+    script = (
+        "import orbax.checkpoint as ocp; from etils import epath; "
+        "ocp.PyTreeCheckpointHandler().metadata(epath.Path('checkpoint').resolve())"
+    )
+    commands = {
+        "dump of a checkpoint of 10,000 arrays": shardctl("dump checkpoint"),
+        "Orbax, reading its metadata": [sys.executable, "-c", script],
+    }
+    ours, theirs = measure(commands, runs=5)
+    goal("dump / Orbax, time", ours.seconds / theirs.seconds, most=1 / 3)
+
+
 def main() -> None:
     maxtext_pythons = [os.path.abspath(path) for path in sys.argv[1:]]
     with tempfile.TemporaryDirectory() as scratch:
@@ -251,6 +266,7 @@ def main() -> None:
         slowest_plans()
         by_arrays()
         by_findings()
+        against_orbax()
         for python in maxtext_pythons:
             against_maxtext(python)
             trace_against_train_compile(python)

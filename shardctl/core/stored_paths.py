@@ -18,8 +18,9 @@ def state_of(checkpoint: Checkpoint) -> list[Array]:
     if all(each.keys[-1] == "value" or len(each.keys) == 1 for each in stored):
         stored = [each._replace(keys=without_value(each.keys)) for each in stored]
 
+    is_of_nnx = any(each.keys[0] == "nnx_aux" for each in checkpoint.arrays)
     found: dict[str, Array] = {}
-    for array in _as_a_state(stored):
+    for array in _as_a_state(stored, is_of_nnx):
         found.setdefault(array.path, array)
     return list(found.values())
 
@@ -37,14 +38,13 @@ def _is_random(keys: Keys) -> bool:
     return any(key.endswith("rngs") for key in keys) or keys[-1].endswith(("prng_key", "rng"))
 
 
-def _as_a_state(stored: Sequence[Stored]) -> Iterator[Array]:
+def _as_a_state(stored: Sequence[Stored], is_of_nnx: bool) -> Iterator[Array]:
     model = next((name for name in _MODEL if any(each.keys[0] == name for each in stored)), None)
     if model is None:  # it is a model and nothing else
         yield from (as_array(each, ("params", *each.keys)) for each in stored)
         return
 
     has_collections = any(each.keys[:2] == (model, "params") and each.keys[2:] for each in stored)
-    is_of_nnx = any(each.keys[0] == "nnx_aux" for each in stored)
     for each in stored:
         part, *within = each.keys
         if part == model and has_collections:

@@ -81,6 +81,8 @@ READ_FOR_ALL = frozenset(
     sa_block_q_dkv sa_block_kv_dkv sa_block_kv_dkv_compute sa_block_q_dq sa_block_kv_dq
     capacity_factor use_ring_of_experts use_ragged_sort num_moe_token_chunks
     sliding_window_size chunk_attn_window_size
+
+    load_parameters_path load_full_state_path enable_checkpointing
     """.split()  # noqa: SIM905
 )
 

@@ -14,6 +14,7 @@ _ITEM = "items"
 # These keep the router's bias apart from the parameters.
 _BIAS_APART = ("deepseek3", "deepseek4", "kimi-k2", "ming", "hy4", "kimi-k3")
 _STARTS_AFRESH = re.compile(r"lora_[ab]|_(scale|amax_history)$")  # adapters, and fp8's scales
+_SKIPS_SPIKES = "skip_step_on_spikes=true"
 _PADDED_WITH_ZEROS = ("mlp_moe", "mlp_moe_out", "activation_mlp")
 
 
@@ -173,11 +174,15 @@ def _of_the_optimizer(
     theirs = _optimizer_of(stored_slots)
     ours = _optimizer_of(slots)
     advice = f"set {theirs}; or {only_the_weights}"
+    if _SKIPS_SPIKES in ours and _SKIPS_SPIKES not in theirs:
+        advice = f"set {theirs} skip_step_on_spikes=false; or {only_the_weights}"
     if _containers_clash(slots, stored_slots, checkpoint):
         return Problem(
             True, f"the checkpoint was trained with {theirs}, and this run has {ours}", advice
         )
-    if set(slots).isdisjoint(path for path in stored_slots if stored[path].shape):
+    if theirs != ours and set(slots).isdisjoint(
+        path for path in stored_slots if stored[path].shape
+    ):
         message = (
             f"the checkpoint was trained with {theirs}, and this run has {ours}, "
             "so the step is restored and the optimizer starts afresh"
@@ -198,7 +203,7 @@ def _optimizer_of(paths: Iterable[str]) -> str:
         name = "adam_pax"
     words = f"opt_type={name}"
     if "/is_skipped" in text:
-        words += " skip_step_on_spikes=true"
+        words += f" {_SKIPS_SPIKES}"
     if "/inner_states/trainable/" in text:
         words += " and a trainable_parameters_mask"
     return words

@@ -22,7 +22,7 @@ def read(given: Given) -> Found:
     mesh = Mesh({})
     if checkpoint.mesh:
         plan = MeshPlan(dict(checkpoint.mesh))
-        layout = Layout(plan)
+        layout = Layout(plan, omits_size_one_axes=True)  # JAX may have cut them from the specs
         mesh = plan.alone()
     # Its name is not the folder's, which would make the dump depend on where that is.
     dump = build(f"{checkpoint.format} checkpoint", arrays, layout, None, mesh)

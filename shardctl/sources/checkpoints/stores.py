@@ -3,7 +3,8 @@
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 from shardctl.core.checkpoint import NoCheckpoint
@@ -14,6 +15,7 @@ from shardctl.files import inputs
 REMOTE = "gs://"
 _CACHE_BYTES = 2**28  # without it, each read of an OCDBT database fetches its index again
 _MOST_RETRIES = 2
+_STDERR = 2
 
 
 class Store(Protocol):
@@ -176,6 +178,23 @@ def _unreadable(path: str, error: Exception) -> ShardctlError:
     return ShardctlError(f"cannot read: {reason}", at=Origin(path), help="check its permissions")
 
 
+@contextmanager
+def _without_its_log() -> Iterator[None]:
+    """On its first request tensorstore logs an error for each place that has no credentials."""
+    try:
+        kept = os.dup(_STDERR)
+    except OSError:  # the shell has closed it
+        yield
+        return
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), _STDERR)
+    try:
+        yield
+    finally:
+        os.dup2(kept, _STDERR)
+        os.close(kept)
+
+
 class _Bucket(_Tensorstore):
     def __init__(self, folder: str, seconds: float) -> None:
         super().__init__(folder, seconds)
@@ -188,6 +207,12 @@ class _Bucket(_Tensorstore):
         return {"driver": "gcs", "bucket": bucket, "path": path, "gcs_request_retries": retries}
 
     def read(self, path: str, start: int = 0, end: int | None = None) -> bytes | None:
+        if not self._opened:
+            with _without_its_log():
+                return self._read(path, start, end)
+        return self._read(path, start, end)
+
+    def _read(self, path: str, start: int, end: int | None) -> bytes | None:
         files = self.kvstore("", in_ocdbt=False)
         if end is None:
             return _content(self.wait(files.read(path)))

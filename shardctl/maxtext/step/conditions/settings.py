@@ -21,6 +21,7 @@ def faults(trial: Trial) -> Iterator[Fault]:
     yield from _optimizer(trial)
     yield from _layers_outside_the_stack(trial)
     yield from _kernel(trial)
+    yield from _checkpoints(trial)
 
 
 def _unknown_values(trial: Trial) -> Iterator[Fault]:
@@ -102,3 +103,15 @@ def _kernel(trial: Trial) -> Iterator[Fault]:
         tokamax = {"attention": "flash", "use_tokamax_splash": True}
         choices = [tokamax, plain] if trial.is_on_tpu else [plain]
         yield refuse("indexer", message, *choices)
+
+
+def _checkpoints(trial: Trial) -> Iterator[Fault]:
+    settings = trial.settings
+    if not settings.text("load_full_state_path"):
+        return
+    if settings.text("load_parameters_path"):
+        message = "MaxText refuses load_parameters_path together with load_full_state_path"
+        yield trial.fault(CODE, "two checkpoints", message, {"load_parameters_path": ""})
+    if not settings.flag("enable_checkpointing"):
+        message = "MaxText loads a full state only with enable_checkpointing"
+        yield trial.fault(CODE, "no checkpointing", message, {"enable_checkpointing": True})
