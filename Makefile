@@ -13,7 +13,7 @@ RECORD_LAUNCHES := $(QUIET) .envs/maxtext/bin/python scripts/record_launches.py
 
 .PHONY: demo test lint docs test-browser test-jax test-frameworks test-install test-lowest \
 	test-workflow bench calibrate import-maxtext record-maxtext \
-	record-huggingface record-launches record-memory record-traces
+	record-huggingface record-launches record-memory record-traces record-everyday record-serving
 
 demo: $(READY)
 	$(BIN)/shardctl show llama3.1-70b -t v5p-128 --mesh fsdp=-1,tensor=4
@@ -61,6 +61,14 @@ calibrate: $(READY)
 record-maxtext: .envs/maxtext/.ready
 	$(BIN)/python scripts/maxtext_cases.py 2 300 | \
 		$(QUIET) .envs/maxtext/bin/python scripts/record_maxtext.py fixtures/maxtext-states.jsonl.xz
+
+record-everyday: .envs/maxtext/.ready
+	$(BIN)/python scripts/listed_cases.py scripts/everyday_cases.txt | \
+		$(QUIET) .envs/maxtext/bin/python scripts/record_maxtext.py fixtures/maxtext-everyday.jsonl.xz
+
+record-serving: .envs/maxtext/.ready
+	$(BIN)/python scripts/listed_cases.py scripts/serving_cases.txt | \
+		$(QUIET) .envs/maxtext/bin/python scripts/record_serving.py fixtures/maxtext-serving.jsonl.xz
 
 record-launches: .envs/maxtext/.ready
 	mkdir -p build

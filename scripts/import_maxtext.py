@@ -65,9 +65,38 @@ def other_keys(in_base):
             keys[name] = plain_default(field)
         kind = field.annotation
         if isinstance(kind, type) and issubclass(kind, pydantic.BaseModel):
-            for inner in kind.model_fields:
-                keys[f"{name}.{inner}"] = None
+            for inner, inner_field in kind.model_fields.items():
+                keys[f"{name}.{inner}"] = plain_default(inner_field)
     return dict(sorted(keys.items()))
+
+
+def keys_of_rl():
+    """Those that only the config of the RL trainer has."""
+    fields = types.RLConfig.model_fields
+    own = sorted(fields.keys() - types.MaxTextConfig.model_fields.keys())
+    return {name: without_prose(plain_default(fields[name])) for name in own}
+
+
+def without_prose(value):
+    """Prompts and templates decide no array."""
+    if isinstance(value, dict):
+        return {key: without_prose(item) for key, item in value.items()}
+    if isinstance(value, str) and " " in value:
+        return ""
+    return value
+
+
+def configs():
+    """The configs for post-training and inference, and the modules that LoRA adapts."""
+    files = {}
+    for folder in ("post_train", "inference"):
+        for file in sorted((CONFIGS / folder).glob("*.yml")):
+            entry = described(file)
+            entry["values"] = without_prose(entry["values"])
+            if parent := OmegaConf.load(file).get("base_config"):
+                entry["values"]["base_config"] = parent
+            files[entry["file"]] = entry
+    return {"lora": files.pop("post_train/lora_module_path.yml")["values"], "files": files}
 
 
 def models():
@@ -127,10 +156,12 @@ def main(folder):
         "release": version("maxtext"),
         "base": dict(sorted(base.items())),
         "other": other,
+        "rl": keys_of_rl(),
         "guarded": guarded_keys({*base, *other}),
         "retired": retired_keys({*base, *other, RULES}),
     }
-    for name, content in {"keys": keys, "models": models(), "rules": rule_sets}.items():
+    contents = {"keys": keys, "models": models(), "rules": rule_sets, "configs": configs()}
+    for name, content in contents.items():
         (folder / f"{name}.json").write_text(as_text(content) + "\n")
 
 

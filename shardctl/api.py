@@ -4,7 +4,7 @@ import operator
 import os
 import sys
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from shardctl.analysis.checks import Finding, ignoring, may_restore, run_checks, unchecked
 from shardctl.analysis.diff import Change, compare
@@ -13,7 +13,7 @@ from shardctl.core.dump import Dump
 from shardctl.core.dumpfile import encode
 from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import spell_sizes
-from shardctl.core.request import Request
+from shardctl.core.request import Job, Request
 from shardctl.files import inputs
 from shardctl.files.writing import write_files
 from shardctl.sources.load import load as load_request
@@ -50,6 +50,8 @@ def load(
     accumulate: int | None = None,
     device_memory: str | None = None,
     maxtext: str | None = None,
+    serve: bool = False,
+    job: Job | None = None,
     live: bool = False,
     mesh_selector: str | None = None,
     explicit: bool = False,
@@ -69,6 +71,8 @@ def load(
         accumulate=_count("accumulate", accumulate),
         device_memory=_text("device_memory", device_memory, "60GiB"),
         maxtext=_text("maxtext", maxtext, "0.2.4"),
+        serve=_switch("serve", serve),
+        job=cast(Job, _text("job", job, "sft")),
         live=_switch("live", live),
         mesh_selector=_text("mesh_selector", mesh_selector, "tpu-v5litepod-256"),
         explicit=_switch("explicit", explicit),

@@ -39,6 +39,8 @@ Actual = Annotated[
     "optimizer",
     "accumulate",
     "maxtext",
+    "serve",
+    "job",
     "live",
     "explicit",
     "python",

@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Annotated
 
@@ -104,6 +105,14 @@ def _commands_to_load(arguments: Sequence[str]) -> Sequence[str]:
     return COMMANDS
 
 
+def _with_a_pasted_command(arguments: Sequence[str]) -> AbstractContextManager[list[str]]:
+    if "--" not in arguments:
+        return nullcontext(list(arguments))
+    from shardctl.cli import pasted
+
+    return pasted.in_place_of_a_model(arguments)
+
+
 def run(arguments: Sequence[str]) -> int:
     """Runs one command line, and gives its exit status."""
     secrets.remember_arguments(arguments)
@@ -111,7 +120,8 @@ def run(arguments: Sequence[str]) -> int:
     with streams.guarded(), inputs.recording():
         try:
             app = application(_commands_to_load(arguments))
-            app(args=list(arguments), prog_name="shardctl")
+            with _with_a_pasted_command(arguments) as rewritten:
+                app(args=rewritten, prog_name="shardctl")
         except SystemExit as stop:
             return int(stop.code or status.FINE)
         except Exception as error:

@@ -108,6 +108,17 @@ OPTIONS = {
         metavar="VERSION",
         help="The MaxText version whose logical axis names to use, such as 0.2.4 or 2026-01.",
     ),
+    "serve": _option(
+        bool,
+        "--serve",
+        help="Count the weights and the KV cache of decoding, with no optimizer.",
+    ),
+    "job": _option(
+        _TEXT,
+        "--job",
+        metavar="KIND",
+        help="train, sft, dpo, distill, rl or serve. A pasted command says it by its entry point.",
+    ),
     "live": _option(
         bool,
         "--live",

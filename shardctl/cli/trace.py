@@ -45,6 +45,7 @@ Output = Annotated[
     "device_memory",
     "mesh_selector",
     "explicit",
+    "job",
     "python",
     "timeout",
     "verbose",

@@ -14,6 +14,7 @@ from shardctl.core.units import nbytes
 Shape = tuple[int, ...]
 PARAMS = "params/"
 OPT_STATE = "opt_state/"
+CACHE = "cache/"
 
 
 class Role(StrEnum):
@@ -119,6 +120,8 @@ def role_by_path(array: Array) -> Role:
         return Role.PARAMETER
     if array.path.startswith(OPT_STATE):
         return Role.OPTIMIZER_SLOT
+    if array.path.startswith(CACHE):
+        return Role.CACHE
     if array.shape == ():
         return Role.COUNTER
     return Role.BUFFER

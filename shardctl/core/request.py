@@ -1,10 +1,12 @@
 """What the user asked to load."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from shardctl.core.errors import ShardctlError
 from shardctl.core.topology import Topology
 from shardctl.core.topology_names import parse_topology
+
+Job = Literal["train", "sft", "dpo", "distill", "rl", "serve"]
 
 
 class Request(NamedTuple):
@@ -24,6 +26,8 @@ class Request(NamedTuple):
     python: str | None = None
     mesh_selector: str | None = None
     explicit: bool = False
+    serve: bool = False
+    job: Job | None = None
     restore: str | None = None
     remote: bool = False
     timeout: float = 600

@@ -137,5 +137,6 @@ class Workload(NamedTuple):
     narrower_gradients: Mapping[str, str]  # the settings for that, if they could be any narrower
     # Offloading one of these may make the compiler copy a whole offloaded tensor on the device.
     copied_if_offloaded: tuple[str, ...]
+    adapters: int  # bytes on each device that are trained beside the state, with all their slots
     missing: tuple[str, ...]  # what takes memory in this launch, and is not counted
     uncalibrated: tuple[str, ...]  # what is counted, but was never compared with a compiler

@@ -50,6 +50,14 @@ class DeltaNet(NamedTuple):
     embed_name: str
 
 
+class SmallGemma(NamedTuple):
+    global_layers: frozenset[int]
+    first_borrower: int  # from here on a layer uses the keys and values of an earlier one
+    doubles_the_mlp: bool  # of such a layer
+    input_width: int  # of each layer's own embedding of the tokens
+    input_vocab: int
+
+
 class Experts(NamedTuple):
     """The defaults are those of a model without experts."""
 
@@ -125,5 +133,6 @@ class Arch(NamedTuple):
     global_attention: Attention | None = None  # where full attention is sized apart from local
     latent: Latent | None = None
     delta_net: DeltaNet | None = None
+    small_gemma: SmallGemma | None = None
 
     tokens: Tokens | None = None  # with these, the blocks yield their activations too

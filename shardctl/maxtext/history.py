@@ -11,6 +11,7 @@ from shardctl.core.wording import listed
 from shardctl.files.documents import Table
 from shardctl.maxtext import fp8, model
 from shardctl.maxtext.arch import Arch
+from shardctl.maxtext.config import presets
 from shardctl.maxtext.config.parse import rules_of
 from shardctl.maxtext.config.report import Problem
 from shardctl.maxtext.config.settings import LIVE, Settings
@@ -115,12 +116,14 @@ class Vintage(NamedTuple):
 def vintage_of(settings: Settings, version: str | None) -> Vintage:
     """That of `--maxtext`, else the one that the root config's rules show."""
     if version is not None:
-        return _on(_date_of(version))
+        return _on(date_of(version))
     root = settings.layers[0]
     if not _is_whole(root):
         return _on(_STEPS[-1].date)
     ruled = {rule.name for rule in rules_of(root)}
     newest = max((step.date for step in _STEPS if step.rule in ruled), default="")
+    if newest != _STEPS[-1].date and presets.has_stock_rules(rules_of(root)):
+        return _on(_STEPS[-1].date)
     taken = [step.rule for step in _STEPS if step.date < newest or step.rule in ruled]
     return Vintage(frozenset(taken))
 
@@ -129,7 +132,7 @@ def _on(date: str) -> Vintage:
     return Vintage(frozenset(step.rule for step in _STEPS if step.date <= date))
 
 
-def _date_of(version: str) -> str:
+def date_of(version: str) -> str:
     release = version.removeprefix("v")
     if release in _RELEASES:
         return _RELEASES[release]
@@ -163,15 +166,14 @@ def validate_vintage(
     vintage: Vintage, settings: Settings, version: str | None
 ) -> Iterator[Problem]:
     if version is not None:
-        if _date_of(version) < _PAIRED_BY_NAME and _reorders_axes(settings):
+        if date_of(version) < _PAIRED_BY_NAME and _reorders_axes(settings):
             yield settings.error("mesh_axes", f"MaxText {version} {_BY_POSITION}", LIVE)
         return
     if not vintage.steps and _reorders_axes(settings):
         yield settings.warning("mesh_axes", f"{vintage} {_BY_POSITION}", LIVE)
     if not vintage.is_current:
-        advice = "if your MaxText is newer than this file, say so with --maxtext VERSION"
-        at = settings.layers[0].origin()
-        yield Note(f"using the logical names of {vintage}", at, advice, "note")
+        message = f"using the logical names of {vintage}; --maxtext says otherwise"
+        yield Note(message, level="note")
 
 
 def built_otherwise(
@@ -190,6 +192,7 @@ def built_otherwise(
         keys.append("mtp_num_layers")
     if fp8.keeps_scales(settings):
         keys.append("quantization")
+    keys += [key for key in ("use_multimodal", "lora.enable_lora") if settings.flag(key)]
     if arch.pipeline:
         has_layers_outside = arch.pipeline.layers < arch.layers - arch.experts.first_dense
         if has_layers_outside or not is_recent:

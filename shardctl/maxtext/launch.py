@@ -1,27 +1,36 @@
 """From a config to a dump: parse, freeze, derive, validate, and only then build."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
+import orjson
+
 from shardctl.core import limits
+from shardctl.core.arrays import Array
 from shardctl.core.dump import Dump, Layout, build
 from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import Mesh
-from shardctl.core.request import Request
+from shardctl.core.request import Job, Request
 from shardctl.files import fields
 from shardctl.files.documents import Table
-from shardctl.maxtext import fp8, history
+from shardctl.maxtext import fp8, fp8_weights, history, jobs, lora, serving, vision
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.config.derive import derive_arch, derive_family
 from shardctl.maxtext.config.merge import read_config
-from shardctl.maxtext.config.mesh import Placement, derive_placement, sizes_that_fit
+from shardctl.maxtext.config.mesh import (
+    Placement,
+    derive_placement,
+    derive_topology,
+    sizes_that_fit,
+)
 from shardctl.maxtext.config.report import Report
 from shardctl.maxtext.config.settings import Settings
 from shardctl.maxtext.config.unmodelled import unmodelled_settings
 from shardctl.maxtext.config.validate import validate_mesh, validate_model
 from shardctl.maxtext.family import Family
+from shardctl.maxtext.history import Vintage
 from shardctl.maxtext.restore import MaxTextLoader
 from shardctl.maxtext.state import train_state
 from shardctl.maxtext.step.judge import MaxTextStep
@@ -48,39 +57,101 @@ def load_launch(
     """Without `config`, MaxText's own base.yml. `given` holds what `--rules` read."""
     report = Report()
     model_file = foreign.settings if foreign else None
-    settings = read_config(config, request.overrides, report, model_file)
+    date = history.date_of(request.maxtext) if request.maxtext else None
+    settings = read_config(config, request.overrides, report, model_file, date)
+    job = jobs.job_of(request, settings)
+    if job == "distill":
+        words = (*request.overrides, *_words(jobs.overrides_of(settings, jobs.STUDENT)))
+        report = Report()
+        settings = read_config(config, words, report, model_file, date)
+    report.gather(jobs.problems(job, settings))
 
-    placement = report.attempt(partial(derive_placement, request=request, given=given), settings)
+    placement = report.attempt(partial(_placement, request=request, given=given, job=job), settings)
     if placement:
         report.gather(placement.notes)
         settings = settings.with_layer(placement.sizes_as_keys)
-    model = _checked_model(settings, report)
+    checked = _checked_model(settings, report)
     mesh = _checked_mesh(settings, placement, report) if placement else None
     vintage = report.attempt(partial(history.vintage_of, version=request.maxtext), settings)
-    if placement is None or model is None or mesh is None or vintage is None:
+    if placement is None or checked is None or mesh is None or vintage is None:
         raise report.failure()
 
-    family, arch = model
+    family, arch = checked
     report.gather(history.validate_vintage(vintage, settings, request.maxtext))
     report.gather(history.built_otherwise(vintage, family, arch, settings))
     report.raise_errors()
     if foreign:
         arch = foreign.adjust(arch)
 
+    model = Model(settings, family, arch, job)
+    variables = _variables(model, vintage, placement.topology.devices, report)
+    if job == "serve":
+        arrays = list(serving.weights_and_cache(variables))
+    else:
+        arrays = list(train_state(variables, settings, vintage, request, report))
+        arrays += _second_model(model, arrays, config, request._replace(mesh=str(mesh)))
+    dump = build(settings.text("model_name"), arrays, placement.layout, placement.topology, mesh)
+    if lora.is_used(settings) and job != "serve":
+        report.add(lora.note(lora.adapters(arrays, settings, arch.dtype), settings))
+
+    reload = partial(_reloaded, config, request, given, foreign)
+    dump = dump._replace(loader=MaxTextLoader(settings, job == "train", reload))
+    if job not in ("serve", "rl"):  # those two have steps of their own, which are not modelled
+        step = MaxTextStep(model, mesh, vintage, given.rules is None, reload)
+        dump = dump._replace(step=step)
+        if vintage.is_current:  # the names of older activations have not been compared
+            dump = dump._replace(activations=step.activations(dump) or None)
+    return Launch(dump.noting(*report.notes), settings, family, arch)
+
+
+def _words(settings: Mapping[str, object]) -> list[str]:
+    return [f"{key}={orjson.dumps(value).decode()}" for key, value in settings.items()]
+
+
+def _placement(settings: Settings, request: Request, given: Layout, job: Job) -> Placement:
+    topology = derive_topology(settings, request)
+    if job != "rl":
+        return derive_placement(settings, request, given, topology)
+    trainer, note = jobs.of_the_trainer(topology, settings)
+    placement = derive_placement(settings, request, given, trainer)
+    return placement._replace(notes=[*placement.notes, note])
+
+
+def _variables(model: Model, vintage: Vintage, devices: int, report: Report) -> list[Array]:
+    """Each kind of everyday launch is a transform of the family's arrays."""
+    settings, family, arch, job = model
+    if fp8_weights.are_used(settings):
+        family = fp8_weights.in_eight_bits(family, settings)
+    if job == "serve":
+        report.gather(serving.problems(settings, arch))
+        report.raise_errors()
+        family = serving.with_a_cache(family, settings, devices)
+
     built = history.variables(vintage, family, arch)
     if fp8.keeps_scales(settings):
         built = fp8.with_scales(built, settings)
+    if settings.flag("use_multimodal"):
+        built = chain(built, vision.variables(settings, arch))
     variables = list(islice(built, limits.ARRAYS + 1))
     for shape in {array.shape for array in variables}:
         fields.require_possible(shape or (), None)
-    state = train_state(variables, settings, vintage, request, report)
-    dump = build(settings.text("model_name"), state, placement.layout, placement.topology, mesh)
-    reload = partial(_reloaded, config, request, given, foreign)
-    step = MaxTextStep(Model(settings, family, arch), mesh, vintage, given.rules is None, reload)
-    dump = dump._replace(step=step, loader=MaxTextLoader(settings, True, reload))
-    if vintage.is_current:  # the names of older activations have not been compared
-        dump = dump._replace(activations=step.activations(dump) or None)
-    return Launch(dump.noting(*report.notes), settings, family, arch)
+    return variables
+
+
+def _second_model(
+    model: Model, arrays: list[Array], config: Table | None, request: Request
+) -> Iterable[Array]:
+    settings = model.settings
+    if jobs.has_a_reference(model.job, settings):
+        return list(jobs.as_a_second_model(arrays, "reference"))
+    if model.job != "distill" or settings.text("offline_data_dir"):
+        return []
+    # The teacher has the config and its own overrides, and nothing of the command line.
+    words = _words(jobs.overrides_of(settings, jobs.TEACHER))
+    topology = derive_topology(settings, request)
+    own = request._replace(overrides=tuple(words), topology=topology.name, slices=topology.slices)
+    teacher = load_launch(config, own._replace(job="sft", optimizer=None), Layout())
+    return jobs.as_a_second_model(teacher.dump.arrays.values(), "teacher")
 
 
 def _reloaded(
@@ -98,6 +169,8 @@ def _reloaded(
 def _checked_model(settings: Settings, report: Report) -> tuple[Family, Arch] | None:
     errors_before = len(report.errors)
     report.gather(unmodelled_settings(settings))
+    report.gather(lora.problems(settings))
+    report.gather(vision.problems(settings))
     family = report.attempt(derive_family, settings)
     if family is None or len(report.errors) > errors_before:
         return None  # what would be said of another model may not hold for this one

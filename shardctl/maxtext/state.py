@@ -23,11 +23,13 @@ def train_state(
 ) -> Arrays:
     params = [array for array in variables if array.trainable]
     unmasked = _unmasked_paths(settings, params)
+    if settings.flag("lora.enable_lora"):  # every weight is frozen, and no slot is left
+        params = []
     offloads_params = settings.flag("parameter_memory_host_offload")
     for array in variables:
         if array.trainable and offloads_params:
             array = array._replace(host=True)
-        if unmasked is not None and array.path not in unmasked:
+        if not params or (unmasked is not None and array.path not in unmasked):
             array = array._replace(trainable=False)
         yield array
 
@@ -94,7 +96,7 @@ def _optimizer_state(
     trained = params
     if unmasked is not None:
         trained = [param for param in params if param.path in unmasked]
-    if not trained:
+    if not trained and unmasked is not None:
         report.add(settings.warning(_MASK, f"{_MASK} matches no parameter, so nothing is trained"))
     if any(_loses_pipeline_names(param) for param in trained):
         message = (

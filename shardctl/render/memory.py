@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
+from shardctl.core.arrays import Array, Role
 from shardctl.core.dump import Dump
 from shardctl.core.units import size
 from shardctl.render.spans import Line, bold, dim, line, table
 
 Part = tuple[str, int]  # a name, and its bytes per device
+
+_SECOND_MODELS = ("reference", "teacher")
 
 _FILLED = ("█", "#5f87af")
 _EMPTY = dim("·")
@@ -25,23 +28,23 @@ def usable_bytes(dump: Dump) -> int | None:
 
 def state_parts(dump: Dump) -> list[Part]:
     """The parameters, and each other part of the state that takes any memory."""
-    parameters = 0
-    optimizer_state = 0
-    other_state = 0
+    parts = dict.fromkeys(
+        ["parameters", "optimizer state", "KV cache", *_SECOND_MODELS, "other state"], 0
+    )
     for array in dump.arrays.values():
-        if array.is_parameter:
-            parameters += array.device_bytes
-        elif array.is_optimizer_state or array.path == "step":
-            optimizer_state += array.device_bytes
-        else:
-            other_state += array.device_bytes
+        parts[_part_of(array)] += array.device_bytes
+    return [(name, count) for name, count in parts.items() if count or name == "parameters"]
 
-    parts = [("parameters", parameters)]
-    if optimizer_state:
-        parts.append(("optimizer state", optimizer_state))
-    if other_state:
-        parts.append(("other state", other_state))
-    return parts
+
+def _part_of(array: Array) -> str:
+    if array.is_parameter:
+        return "parameters"
+    if array.is_optimizer_state or array.path == "step":
+        return "optimizer state"
+    if array.role is Role.CACHE:
+        return "KV cache"
+    first = array.path.partition("/")[0]
+    return first if first in _SECOND_MODELS else "other state"
 
 
 def verdict(total: int, usable: int, limit: str = "usable") -> Line:

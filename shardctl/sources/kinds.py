@@ -6,7 +6,7 @@ import re
 from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
 from shardctl.core.request import Request
-from shardctl.core.wording import did_you_mean, nearest
+from shardctl.core.wording import did_you_mean
 from shardctl.files.documents import Table, read_table
 from shardctl.files.reading import STDIN, no_such_file
 from shardctl.maxtext.config import keys, presets
@@ -40,6 +40,18 @@ def is_python(model: str) -> bool:
 
 def is_code(request: Request) -> bool:
     return request.in_memory is not None or is_python(request.model)
+
+
+def is_stock_config(request: Request) -> bool:
+    return presets.is_stock_config(request.model) and not os.path.exists(request.model)
+
+
+def is_on_the_hub(request: Request) -> bool:
+    """A local path wins, and so does a slip in the name of a file whose folder is here."""
+    model = request.model
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) or model.endswith((*_FILE_ENDINGS, ".sh")):
+        return False
+    return not os.path.exists(model.partition("/")[0])
 
 
 def is_checkpoint(request: Request) -> bool:
@@ -89,6 +101,9 @@ def golden_files_in(folder: str) -> list[Table]:
 def document_at(model: str) -> Table:
     if os.path.isdir(model):
         return read_table(os.path.join(model, "config.json"), "a config")
+    if model.endswith(".sh") or re.fullmatch(r"python[\d.]*", model):
+        advice = "paste its command after --, as in: shardctl check -t v5e-16 -- python3 -m ..."
+        raise ShardctlError("shardctl runs no script", at=Origin(model), help=advice)
     if model != STDIN and not os.path.exists(model):
         raise _not_found(model)
     if model.endswith(".py"):
@@ -110,13 +125,6 @@ def unknown_document(document: Table) -> ShardctlError:
 
 def _not_found(model: str) -> ShardctlError:
     has_an_ending = model.endswith(_FILE_ENDINGS)
-    folder, name = os.path.split(model)
-    is_like_a_hub_name = re.fullmatch(r"[\w-]+/[\w.-]+", model) and not has_an_ending
-    if is_like_a_hub_name and not os.path.isdir(folder):
-        advice = "for a model on the Hugging Face Hub, download its config.json and give that"
-        for preset in nearest(name.lower(), presets.built_in(), count=1):
-            advice += f", or try {preset}"
-        return ShardctlError("no such file", at=Origin(model), help=advice)
     if re.match(r"[^:]{2,}:.", model) and os.path.exists(model.partition(":")[2]):
         advice = "only `shardctl diff` reads REV:path from git"
         return ShardctlError("no such file", at=Origin(model), help=advice)

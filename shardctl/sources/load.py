@@ -4,12 +4,12 @@ import os
 import re
 from collections.abc import Callable
 from importlib import import_module
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from shardctl.core import optimizers, secrets
 from shardctl.core.dump import Dump, Layout
 from shardctl.core.errors import ShardctlError
-from shardctl.core.request import Request
+from shardctl.core.request import Job, Request
 from shardctl.core.topology import Topology
 from shardctl.core.units import parse_size
 from shardctl.core.wording import did_you_mean
@@ -44,8 +44,13 @@ _GOLDENS = Source("MaxText's dumps", "goldens", _MAXTEXT_ONLY)
 _BY_NAME: list[tuple[Callable[[Request], bool], Source]] = [
     (kinds.is_code, Source("Python code", "live.python", ("maxtext", "mesh_selector"))),
     (kinds.is_preset, Source("a MaxText config", "preset", ("mesh_selector",))),
+    (kinds.is_stock_config, Source("a MaxText config", "stock_config", ("mesh_selector",))),
     (kinds.is_axlearn, Source("AXLearn", "live.axlearn", ("overrides", "maxtext"))),
     (kinds.is_checkpoint, Source("a checkpoint", "checkpoints", _MAXTEXT_ONLY)),
+    (
+        kinds.is_on_the_hub,
+        Source("a Hugging Face config", "huggingface.hub", ("live", "mesh_selector")),
+    ),
 ]
 _BY_CONTENT: list[tuple[Callable[[Table], bool], Source]] = [
     (kinds.is_dump, Source("a dump", "dumps", _MAXTEXT_ONLY)),
@@ -79,6 +84,12 @@ def refuse_options(request: Request, source: Source) -> None:
     request.reject(source.title, *source.refuses)
     if source.module != "live.python":
         request.reject(source.title, "explicit")
+    if "maxtext" in source.refuses:
+        request.reject(source.title, "serve", "job")
+    if request.live:
+        request.reject("--live, which builds the state of pre-training", "serve", "job")
+    if request.serve or request.job == "serve":
+        request.reject("serving", "optimizer", "accumulate")
 
 
 def runs_code(request: Request) -> bool:
@@ -99,6 +110,9 @@ def checked(request: Request) -> Request:
     request = request._replace(model=expanded(request.model))
     if request.optimizer is not None and not is_python(request.optimizer):
         request = request._replace(optimizer=_optimizer_name(request.optimizer))
+    if request.job is not None and request.job not in get_args(Job):
+        advice = did_you_mean(request.job, get_args(Job), f"use {', '.join(get_args(Job))}")
+        raise ShardctlError(f"unknown job {request.job!r}", help=advice)
     if request.accumulate is not None and request.accumulate < 1:
         message = f"--accumulate takes a number of steps, 1 or more, not {request.accumulate}"
         raise ShardctlError(message)

@@ -18,7 +18,7 @@ from shardctl.files import fields
 from shardctl.sources.project import Project
 
 _COUNT_OPTIONS = ["accumulate", "timeout"]
-_TEXT_OPTIONS = ["mesh", "rules", "optimizer", "maxtext", "python", "mesh_selector"]
+_TEXT_OPTIONS = ["mesh", "rules", "optimizer", "maxtext", "python", "mesh_selector", "job"]
 _KEYS = [
     "name",
     "models",
@@ -27,6 +27,7 @@ _KEYS = [
     "set",
     "live",
     "explicit",
+    "serve",
     *_COUNT_OPTIONS,
     *_TEXT_OPTIONS,
 ]
@@ -71,7 +72,7 @@ class _Matrix:
 
     def options(self) -> dict[str, Any]:
         """The keys that go into each request as they are."""
-        options: dict[str, Any] = {"explicit": self.switch("explicit")}
+        options: dict[str, Any] = {key: self.switch(key) for key in ("explicit", "serve")}
         for key in _TEXT_OPTIONS:
             if key in self._table:
                 options[key] = self._text(key)

@@ -12,7 +12,7 @@ from shardctl.sources.live.child import Progress
 from shardctl.sources.live.real_step import RealStep
 
 _DEFAULT_MESH = "data=-1"
-_NOT_IN_THE_STEP = ("rules", "optimizer", "accumulate", "maxtext")
+_NOT_IN_THE_STEP = ("rules", "optimizer", "accumulate", "maxtext", "serve", "job")
 
 
 def real_step_of(request: Request, depth: Depth, progress: Progress) -> RealStep:
@@ -30,6 +30,9 @@ def real_step_of(request: Request, depth: Depth, progress: Progress) -> RealStep
         return _of_maxtext(None, preset.as_settings(request), depth, progress)
     if source.module == "config":
         return _of_maxtext(documents[0], request, depth, progress)
+    if source.module == "stock_config":
+        message = f"the installed MaxText needs {request.model} as a file"
+        raise ShardctlError(message, help="name it by its path in that MaxText's configs")
     raise ShardctlError(
         f"there is no train step to compile in {source.title}",
         help="give a MaxText preset or config, axlearn:MODULE:CONFIG, "

@@ -80,12 +80,13 @@ def launch_warnings(dump: Dump, findings: Iterable[Finding] | None = None) -> li
     if findings is None:
         codes = [code for code, check in CHECKS.items() if check.can_fail_a_launch]
         findings = run_checks(dump, codes)
-    notes = []
+    notes: dict[str, Note] = {}  # many rules may name one unknown axis
     for finding in findings:
         if finding.severity == "error" or finding.code == "unknown-axis":
             at = finding.origins[0] if finding.origins else None
-            notes.append(Note(f"{finding.message} [{finding.code}]", at, finding.help))
-    return notes + devices.gpu_share_notes(dump)
+            message = f"{finding.message} [{finding.code}]"
+            notes.setdefault(message, Note(message, at, finding.help))
+    return [*notes.values(), *devices.gpu_share_notes(dump)]
 
 
 class Coverage(NamedTuple):

@@ -149,7 +149,7 @@ class Estimator:
         return self._hosted[options.policy]
 
     def estimate(self, shares: Shares, options: Options | None) -> Estimate:
-        state = self.state_bytes(shares)
+        state = self.state_bytes(shares) + (self.work.adapters if self.work else 0)
         host = self.offloaded_state.on(shares)
         needed = relaxed = possible = 0.0
         if options:

@@ -7,7 +7,7 @@ from shardctl.core import limits
 from shardctl.core.rules import Names
 from shardctl.core.units import parse_dtype
 from shardctl.core.wording import did_you_mean
-from shardctl.maxtext import families
+from shardctl.maxtext import families, fp8_weights
 from shardctl.maxtext.arch import Arch, Attention, DeltaNet, Experts, Indexer, Latent, Pipeline
 from shardctl.maxtext.config import keys, mesh
 from shardctl.maxtext.config.settings import LIVE, Settings
@@ -42,7 +42,7 @@ def derive_arch(settings: Settings, family: Family) -> Arch:
     arch = Arch(
         attention=_attention(settings, family, scales.width),
         embed=scales.embed * settings.integer("base_emb_dim"),
-        dtype=weight_dtype(settings, "weight_dtype"),
+        dtype=weight_dtype(settings, "dtype" if fp8_weights.are_used(settings) else "weight_dtype"),
         mlp=scales.width * settings.integer("base_mlp_dim"),
         vocab=settings.integer("vocab_size"),
         layers=layers,
@@ -72,7 +72,9 @@ def derive_arch(settings: Settings, family: Family) -> Arch:
 
 def weight_dtype(settings: Settings, key: str) -> str:
     name = parse_dtype(settings.text(key), settings.origin(key))
-    if name not in keys.WEIGHT_DTYPES:
+    if name not in keys.WEIGHT_DTYPES and not (
+        key == "weight_dtype" and fp8_weights.are_used(settings)
+    ):
         raise settings.bad_value(key, f"{key}={name} is not modelled", LIVE)
     return name
 

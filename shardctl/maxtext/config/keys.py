@@ -17,9 +17,10 @@ def read_data(name: str) -> Any:
 _KEYS = read_data("keys")
 RELEASE: str = _KEYS["release"]
 RULES = "logical_axis_rules"
-DEFAULTS: dict[str, Any] = _KEYS["other"] | _KEYS["base"]
+DEFAULTS: dict[str, Any] = _KEYS["rl"] | _KEYS["other"] | _KEYS["base"]
+OF_RL = frozenset(_KEYS["rl"])  # only its trainer's config has these
 IN_BASE_CONFIG = frozenset([*_KEYS["base"], RULES])
-ACCEPTED = frozenset([*DEFAULTS, RULES])
+ACCEPTED = frozenset([*_KEYS["other"], *_KEYS["base"], RULES])
 GUARDED = frozenset(_KEYS["guarded"])  # its validation of a config has conditions on these
 RETIRED = frozenset(_KEYS["retired"])  # the base.yml of an earlier release still holds them
 
@@ -83,6 +84,9 @@ READ_FOR_ALL = frozenset(
     sliding_window_size chunk_attn_window_size
 
     load_parameters_path load_full_state_path enable_checkpointing
+
+    use_multimodal vision_encoder_block use_dpo model_call_mode weight_block_size
+    max_prefill_predict_length quantize_kvcache
     """.split()  # noqa: SIM905
 )
 
@@ -112,6 +116,8 @@ REMAT_TENSORS = (
 REMAT_PLACES = ("remat", "device", "offload")
 
 WEIGHT_DTYPES = ("float32", "bfloat16", "float16")
+FP8_FAMILIES = ("qwen3_5",)  # whose weights may be stored in eight bits
+VISION_TOWERS = ("gemma3", "gemma4", "llama4", "qwen3_vl", "qwen3_5")
 
 
 class Unmodelled(NamedTuple):
@@ -122,10 +128,8 @@ class Unmodelled(NamedTuple):
 
 
 NOT_MODELLED = {
-    "use_multimodal": Unmodelled(False, "a vision tower"),
     "use_audio": Unmodelled(False, "an audio encoder"),
     "audio_decoder_block": Unmodelled("", "an audio decoder"),
-    "lora.enable_lora": Unmodelled(False, "LoRA adapters"),
     "use_m3_model": Unmodelled(False, "another implementation of the model"),
     "use_lineage": Unmodelled(False, "another implementation of the model"),
     "fp8_moe": Unmodelled(False, "fp8 scales"),
@@ -137,10 +141,8 @@ NOT_MODELLED = {
     "engram_layers": Unmodelled([], "Engram tables"),
     "internal_compile": Unmodelled(False, "a topology that only Google can name"),
     "subslice_shape": Unmodelled("", "a mesh on part of the slice"),
-    "use_dpo": Unmodelled(False, "a reference copy of the model"),
     "learn_to_init_mode": Unmodelled(False, "learned initializers"),
     "use_sparse_indexer": Unmodelled(False, "an early form of the indexer"),
-    "fsdp_shard_on_exp": Unmodelled(False, "an early form of shard_exp_on_fsdp"),
 }
 
 # MaxText accepts these, then overwrites them with the scaled base_ value.

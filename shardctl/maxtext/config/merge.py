@@ -13,6 +13,7 @@ from shardctl.maxtext import families
 from shardctl.maxtext.config import keys, presets
 from shardctl.maxtext.config.keys import RELEASE, RULES
 from shardctl.maxtext.config.parse import find_beside, read_chain, rules_of
+from shardctl.maxtext.config.renamed import FORMER_KEYS
 from shardctl.maxtext.config.report import Problem, Report
 from shardctl.maxtext.config.settings import BOOLEANS, LIVE, Settings
 
@@ -28,24 +29,47 @@ class _Parts(NamedTuple):
 
 
 def read_config(
-    config: Table | None, overrides: Sequence[str], report: Report, model: Table | None = None
+    config: Table | None,
+    overrides: Sequence[str],
+    report: Report,
+    model: Table | None = None,
+    date: str | None = None,
 ) -> Settings:
-    """The settings that MaxText would end up with. `model` stands in for the model's file."""
+    """The settings that MaxText would end up with.
+
+    `model` stands in for the model's file, and `date` is that of a MaxText older than this one.
+    """
     try:
-        return _merged(read_chain(config, overrides, report), model, report)
+        written = read_chain(config, overrides, report)
+        return _merged(_with_former_keys(written, date), model, date, report)
     except ShardctlError as error:
         report.add(error)
         raise report.failure() from None
 
 
-def _merged(written: Settings, model: Table | None, report: Report) -> Settings:
+def _with_former_keys(written: Settings, date: str | None) -> Settings:
+    """A key of an older MaxText stands for its successor, where only its name has changed."""
+    *chain, typed = written.layers
+    for key, former in FORMER_KEYS.items():
+        for layer in (*chain, typed):
+            is_known = layer is not typed or _had(key, date)
+            if former.is_the_same and is_known and key in layer:
+                layer.setdefault(former.successor, layer.pop(key))
+    return written
+
+
+def _had(key: str, date: str | None) -> bool:
+    return key in FORMER_KEYS and date is not None and date < FORMER_KEYS[key].gone
+
+
+def _merged(written: Settings, model: Table | None, date: str | None, report: Report) -> Settings:
     *chain, typed = written.layers
     may_override_model = model is not None or written.flag("override_model_config")
     model_file = None
     if model is None:
         model = model_file = _model_file(written, chain, report)
     parts = _Parts(chain, model, typed, may_override_model)
-    report.gather(_unknown_keys([*chain, model], typed))
+    report.gather(_unknown_keys([*chain, model], typed, date))
     report.gather(_conflicts_with_model(written, parts))
     report.notes.sort(key=lambda note: (note.level, str(note.at)))
 
@@ -91,12 +115,14 @@ def _model_file(settings: Settings, chain: Sequence[Table], report: Report) -> T
     raise settings.error(key, f"unknown model {name!r}", advice)
 
 
-def _unknown_keys(files: list[Table], typed: Table) -> Iterator[Problem]:
+def _unknown_keys(files: list[Table], typed: Table, date: str | None) -> Iterator[Problem]:
+    of_rl = keys.OF_RL if any(not keys.OF_RL.isdisjoint(file) for file in files) else frozenset()
     for key in typed:
-        if not _is_known(key, files):
+        if not (_is_known(key, files) or _had(key, date) or key.partition(".")[0] in of_rl):
             yield _unknown_key(key, typed.origin(key), files)
     for file in files:
         unknown = [key for key in file if key not in keys.ACCEPTED and key not in keys.RETIRED]
+        unknown = [key for key in unknown if key not in keys.OF_RL and key not in FORMER_KEYS]
         if not unknown:
             continue
         message = f"MaxText {RELEASE} has no {listed(unknown, 'or', 5)}"
@@ -114,6 +140,8 @@ def _is_known(key: str, files: list[Table]) -> bool:
     for file in files:
         if outer in file and (key == outer or isinstance(file[outer], Table)):
             return True
+    if outer in ("student_overrides", "teacher_overrides"):
+        return True
     if key in keys.RETIRED or outer not in keys.ACCEPTED or outer in families.every_key_read():
         return False
     has_fixed_keys = any(known.startswith(f"{outer}.") for known in keys.ACCEPTED)
@@ -121,8 +149,11 @@ def _is_known(key: str, files: list[Table]) -> bool:
 
 
 def _unknown_key(key: str, at: Origin, files: list[Table]) -> ShardctlError:
-    if key in keys.RETIRED:
-        advice = "leave it out, or give your base.yml"
+    if key in keys.RETIRED or key in FORMER_KEYS:
+        advice = "leave it out"
+        if key in FORMER_KEYS and FORMER_KEYS[key].successor:
+            advice = f"it has become {FORMER_KEYS[key].successor}"
+        advice += "; for an older MaxText, give --maxtext VERSION or its base.yml"
         return ShardctlError(f"MaxText {RELEASE} has no key {key}", at=at, help=advice)
     known = keys.ACCEPTED.union(*files)
     size_key = keys.parallelism_key("ici", key)

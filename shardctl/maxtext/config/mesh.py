@@ -38,9 +38,10 @@ class Placement(NamedTuple):
     notes: list[Note]
 
 
-def derive_placement(settings: Settings, request: Request, given: Layout) -> Placement:
+def derive_placement(
+    settings: Settings, request: Request, given: Layout, topology: Topology
+) -> Placement:
     """`given` holds what `--rules` read."""
-    topology = derive_topology(settings, request)
     notes = check_num_slices(settings, request, topology)
     layout = Layout(
         rules=settings.rules if given.rules is None else given.rules,

@@ -107,6 +107,8 @@ def _parent(chain: list[Table], report: Report) -> Table:
     child = chain[0]
     at = child.origin("base_config")
     name = fields.name(child["base_config"], at)
+    if presets.is_stock_config(child.file) and (stock := presets.stock_config_name(name)):
+        return presets.stock_config(stock)
     path = _first_file(folder / name for folder in _config_folders(Path(child.file).parent))
     if path is None and name == "base.yml":
         message = f"no base.yml is beside this file, so MaxText {keys.RELEASE}'s is used"

@@ -1,5 +1,6 @@
 """MaxText's models and rule sets, for use with no files at all."""
 
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -10,6 +11,7 @@ from shardctl.maxtext import families
 from shardctl.maxtext.config import keys
 
 DEFAULT = "default"
+_STOCK = f"maxtext-{keys.RELEASE}/"
 
 
 @cache
@@ -48,7 +50,13 @@ def is_built_in(name: str) -> bool:
     for key, unmodelled in keys.NOT_MODELLED.items():
         if values.get(key, unmodelled.harmless) != unmodelled.harmless:
             return False
-    if values.get("weight_dtype", "float32") not in keys.WEIGHT_DTYPES:
+    is_narrow = values.get("weight_dtype", "float32") not in keys.WEIGHT_DTYPES
+    if is_narrow and values.get("decoder_block") not in keys.FP8_FAMILIES:
+        return False
+    if (
+        values.get("use_multimodal")
+        and values.get("vision_encoder_block") not in keys.VISION_TOWERS
+    ):
         return False
     return values.get("decoder_block") in families.names()
 
@@ -83,6 +91,38 @@ def rule_set(name: str) -> Table:
 
 
 @cache
+def _configs() -> dict[str, Any]:
+    return dict(keys.read_data("configs")["files"])
+
+
+def stock_config_name(path: str) -> str | None:
+    """The MODEL that stands for this path under MaxText's configs, if it has such a file."""
+    if path == "base.yml":
+        return DEFAULT
+    for known, entry in _configs().items():
+        if path in (known, known.rpartition("/")[2]):  # they once lay side by side
+            return _stock_file(entry)
+    return None
+
+
+def is_stock_config(model: str) -> bool:
+    return model.startswith(_STOCK) and model.removeprefix(_STOCK) in _configs()
+
+
+def stock_config(model: str) -> Table:
+    if model == DEFAULT:
+        return rule_set("base")
+    return _table(_configs()[model.removeprefix(_STOCK)], model)
+
+
+def has_stock_rules(rules: Iterable[Rule]) -> bool:
+    """Whether these are the rules of one of the release's own configs, which may lag behind."""
+    written = [[rule.name, list(rule.axes)] for rule in rules]
+    stock = (entry["rules"] for entry in _configs().values() if "rules" in entry)
+    return any(written == [[name, axes] for _line, name, axes in each] for each in stock)
+
+
+@cache
 def logical_names() -> frozenset[str]:
     """Every name that one of MaxText's own files has a rule for."""
     names: set[str] = set()
@@ -98,11 +138,14 @@ def is_stock_base(table: Table) -> bool:
 
 
 def _stock_file(entry: dict[str, Any]) -> str:
-    return f"maxtext-{keys.RELEASE}/{entry['file']}"
+    return f"{_STOCK}{entry['file']}"
 
 
 def _table(entry: dict[str, Any], label: str) -> Table:
     table = Table(label, entry["values"])
+    for key, value in table.items():
+        if isinstance(value, dict):
+            table[key] = Table(label, value)
     if "rules" in entry:
         file = _stock_file(entry)
         rules = [Rule(name, tuple(axes), Origin(file, line)) for line, name, axes in entry["rules"]]

@@ -47,6 +47,8 @@ class Settings(NamedTuple):
         for layer in reversed(self.layers):
             if key in layer:
                 return layer
+            if "." in key and (nested := _nested(layer, key)):
+                return nested
         return None
 
     def origin(self, key: str) -> Origin | None:
@@ -167,3 +169,14 @@ class Settings(NamedTuple):
         if not isinstance(value, list):
             raise self._mistyped(key, "a list")
         return value
+
+
+def _nested(layer: Table, key: str) -> Table | None:
+    """A key such as `lora.enable_lora` may also be written inside a mapping."""
+    outer, _, inner = key.partition(".")
+    mapping = layer.get(outer)
+    if not isinstance(mapping, Table) or inner not in mapping:
+        return None
+    holder = Table(layer.file, {key: mapping[inner]})
+    holder.lines = {key: mapping.lines.get(inner) or layer.lines.get(outer) or 0}
+    return holder

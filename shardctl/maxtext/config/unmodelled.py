@@ -1,11 +1,9 @@
 """The settings that no built-in family follows. A guess at them would be a wrong answer."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from shardctl.core.errors import ShardctlError
-from shardctl.files.documents import Table
-from shardctl.maxtext import fp8
+from shardctl.maxtext import fp8, fp8_weights
 from shardctl.maxtext.config import keys
 from shardctl.maxtext.config.settings import BOOLEANS, LIVE, Settings
 
@@ -15,15 +13,14 @@ _SCALED_UNDER_QWIX = ("fp8_gpu", "fp8_nanoo", "serve_fp8_weight")
 
 def unmodelled_settings(settings: Settings) -> Iterator[ShardctlError]:
     for key, unmodelled in keys.NOT_MODELLED.items():
-        value = _value(settings, key)
+        value = settings.value(key)
         if isinstance(value, str) and unmodelled.harmless is False:
             value = BOOLEANS.get(value.lower(), value)
         if key == "mhc_expansion_rate" and value == 0:
             continue  # how base.yml said "off" until February 2026
         if value not in (None, unmodelled.harmless):
-            written = key if settings.is_set(key) else key.partition(".")[0]
             message = f"{key} brings {unmodelled.brings}, which is not modelled"
-            yield settings.error(written, message, LIVE)
+            yield settings.error(key, message, LIVE)
 
     quantization = settings.text("quantization")
     if fp8.keeps_scales(settings):
@@ -38,20 +35,9 @@ def unmodelled_settings(settings: Settings) -> Iterator[ShardctlError]:
         yield settings.error("te_moe_block", message, LIVE)
     kernel = settings.text("attention")
     if kernel.startswith("vllm"):
-        message = f"attention={kernel} is for serving, which is not modelled"
+        message = f"attention={kernel} has vLLM's paged cache, which is not modelled"
         yield settings.error("attention", message, LIVE)
-
-
-def _value(settings: Settings, key: str) -> Any:
-    """A key such as `lora.enable_lora` may also be written inside a mapping."""
-    outer, _, inner = key.partition(".")
-    if not inner or settings.is_set(key):
-        return settings.value(key)
-    for layer in reversed(settings.layers):
-        mapping = layer.get(outer)
-        if isinstance(mapping, Table) and inner in mapping:
-            return mapping[inner]
-    return None
+    yield from fp8_weights.problems(settings)
 
 
 def _may_keep_scales(quantization: str, uses_qwix: bool) -> bool:

@@ -72,7 +72,7 @@ class MaxTextStep:
             trial = self._trial(dump)
             key = (trial.batch, trial.tokens)
             if key not in self._arrays:
-                self._arrays[key] = list(step_arrays(*self._model, trial.batch, trial.tokens))
+                self._arrays[key] = list(step_arrays(*self._model[:3], trial.batch, trial.tokens))
         except ShardctlError:
             return {}
         layout = trial.dump.layout._replace(path_rules=())  # those are written for the state
@@ -82,7 +82,7 @@ class MaxTextStep:
         try:
             trial = self._trial(dump, activations)
             if not activations:
-                list(step_arrays(*self._model, trial.batch, trial.tokens))  # to learn why
+                list(step_arrays(*self._model[:3], trial.batch, trial.tokens))  # to learn why
             for conditions in CONDITIONS:
                 yield from map(self._with_doubt, conditions(trial))
             yield from map(self._with_doubt, tolerance.faults(trial, self._weights_of(dump)))

@@ -39,8 +39,8 @@ def by_axes(arrays: Iterable[Array]) -> list[Weights]:
 
 
 def faults(trial: Trial, weights: list[Weights]) -> Iterator[Fault]:
-    if trial.arch.pipeline:
-        return
+    if trial.arch.pipeline or trial.settings.flag("use_multimodal") or trial.job != "train":
+        return  # only the pre-training trainer checks it, and not then
     targets = trial.mesh.splitting(_TARGET_AXES)
     short = [group for group in weights if not group.axes.issuperset(targets)]
     if not short:

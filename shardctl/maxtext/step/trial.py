@@ -9,6 +9,7 @@ from shardctl.core.arrays import Array
 from shardctl.core.dump import Dump
 from shardctl.core.mesh import Mesh
 from shardctl.core.origin import Origin
+from shardctl.core.request import Job
 from shardctl.core.rules import Axes, Name, Spec, resolve
 from shardctl.core.step import Fault, Remedy
 from shardctl.core.units import parse_dtype
@@ -32,6 +33,7 @@ class Model(NamedTuple):
     settings: Settings
     family: Family
     arch: Arch
+    job: Job = "train"
 
 
 class Trial:
@@ -41,6 +43,7 @@ class Trial:
         self.settings = model.settings
         self.family = model.family
         self.arch = model.arch
+        self.job = model.job
         self.dump = dump
         self.editor = editor
         self.mesh = dump.mesh

@@ -9,6 +9,7 @@ from shardctl.core.arrays import Array
 from shardctl.core.rules import Axes
 from shardctl.core.units import nbytes, parse_dtype
 from shardctl.core.workload import Head, Itemsizes, Layer, Options, Turn, Weight, Workload
+from shardctl.maxtext import lora
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.step.trial import Trial
 from shardctl.maxtext.work import gaps, policies
@@ -48,9 +49,16 @@ def workload_of(trial: Trial) -> Workload:
         settings_for=partial(policies.settings_for, given=options, settings=settings),
         narrower_gradients={"grad_dtype": "bfloat16"} if itemsizes.gradient > 2 else {},
         copied_if_offloaded=_copied_if_offloaded(trial),
+        adapters=_adapters(trial),
         missing=tuple(gaps.missing(trial)),
         uncalibrated=tuple(gaps.uncalibrated(trial)),
     )
+
+
+def _adapters(trial: Trial) -> int:
+    if not lora.is_used(trial.settings):
+        return 0
+    return lora.adapters(trial.dump.arrays.values(), trial.settings, trial.arch.dtype).bytes
 
 
 def _copied_if_offloaded(trial: Trial) -> tuple[str, ...]:
@@ -65,6 +73,8 @@ def _itemsizes(trial: Trial) -> Itemsizes:
     settings = trial.settings
     weight = nbytes(1, trial.arch.dtype)
     gradient = nbytes(1, parse_dtype(settings.text("grad_dtype"), settings.origin("grad_dtype")))
+    if lora.is_used(settings):  # a frozen weight has none
+        gradient = 0
     return Itemsizes(weight, nbytes(1, trial.tokens.dtype), min(gradient, weight))
 
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
+from shardctl.maxtext import fp8_weights, lora
 from shardctl.maxtext.config import keys
 from shardctl.maxtext.step.trial import Trial
 
 # Each of these holds memory of its own, or moves the peak, once it differs from its default.
 _NOT_COUNTED = (
     "use_indexer",
+    "use_multimodal",
     "enable_diloco",
     "parameter_memory_host_offload",
     "use_batch_split_schedule",
@@ -41,6 +43,10 @@ def _changed(trial: Trial, names: tuple[str, ...]) -> Iterator[str]:
 
 def missing(trial: Trial) -> Iterator[str]:
     yield from _changed(trial, _NOT_COUNTED)
+    if trial.job == "dpo":
+        yield "DPO's pair of sequences for each example, and its reference's pass"
+    if trial.job == "distill":
+        yield "the teacher's pass"
     # The compiler then gathers whole sequences, at places that no rule foretells.
     if len(trial.mesh.splitting(["context", "tensor_sequence"])) == 2:
         yield "context together with tensor_sequence"
@@ -54,4 +60,10 @@ def uncalibrated(trial: Trial) -> Iterator[str]:
         yield topology.chip.name
     if not trial.family.is_calibrated:
         yield f"the {trial.family.name} family"
+    if lora.is_used(trial.settings):
+        yield "LoRA"
+    if fp8_weights.are_used(trial.settings):
+        yield "fp8 weights"
+    if trial.job == "sft":
+        yield "the SFT trainer"
     yield from _changed(trial, _NEVER_COMPARED)

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from shardctl.analysis.plan import Plan, efficiencies, largest, memory
+from shardctl.analysis.plan import Plan, efficiencies, largest, memory, serving
 from shardctl.analysis.plan.candidates import Candidate
 from shardctl.analysis.plan.limits import LARGEST_SHARE, SHARE_VARIABLE
 from shardctl.core.arguments import (
@@ -55,6 +55,10 @@ def caveats(plan: Plan) -> Iterator[str]:
     if work is None and plan.current.compiled:
         yield "The meshes that hold the least state were compiled."
         return
+    if serving.serves(plan.dump):
+        yield "The weights and the cache are exact, and meshes are ranked by them."
+        yield "A prompt's activations are not counted."
+        return
     if work is None:
         yield "The architecture is not known, so activations and gradients are missing,"
         yield "and meshes are ranked by state."
@@ -94,6 +98,8 @@ def verdicts(plan: Plan) -> Iterator[Advice]:
     yield from _on_the_rejected(plan)
     if plan.launches:
         yield _on_the_best_launch(plan)
+        if serving.serves(plan.dump):
+            yield _on_the_room_to_serve(plan)
     elif not plan.rejected or plan.smaller or plan.larger:
         yield from _when_nothing_fits(plan)
 
@@ -176,7 +182,8 @@ def _it_may_fit(plan: Plan) -> Advice:
         peak = f": compiled, it peaks at {size(current.needed)} of {size(plan.limits.device)}."
         return Advice(line(("The configured mesh fits", style), peak))
     if plan.workload is None:
-        return Advice(line(("The configured mesh holds the state", style), "."))
+        what = "the weights and the cache" if serving.serves(plan.dump) else "the state"
+        return Advice(line((f"The configured mesh holds {what}", style), "."))
     if current.estimate.verdict == "unknown":
         reason = f": {_doubt(plan.workload)}. --compile asks the compiler."
         return Advice(line(("shardctl cannot tell whether it fits", style), reason))
@@ -220,6 +227,18 @@ def _on_the_best_launch(plan: Plan) -> Advice:
     elif best.estimate.verdict == "unknown":
         sentence += ", if it fits"
     return Advice(line(sentence, ":"), arguments(plan, best))
+
+
+def _on_the_room_to_serve(plan: Plan) -> Advice:
+    room = serving.room_of(plan.launches[0])
+    free = f"With {serving.KEPT_FREE:.0%} of each device kept free, that mesh"
+    if not room.largest_batch:
+        return Advice(line(f"{free} has no room for one sequence."))
+    sentence = f"{free} holds {plural(room.largest_batch, 'sequence')}"
+    if room.context and room.largest_context:
+        longest = f"{room.batch:,} of {room.largest_context:,}"
+        sentence += f" of {room.context:,} tokens, or {longest}"
+    return Advice(line(sentence, "."))
 
 
 def _on_the_best_compiled_launch(plan: Plan) -> Advice:

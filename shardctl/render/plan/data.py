@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from shardctl.analysis.plan import Plan, largest, search
+from shardctl.analysis.plan import Plan, largest, search, serving
 from shardctl.analysis.plan.candidates import Candidate
 from shardctl.render.plan.advice import framework_arguments
 
@@ -24,6 +24,7 @@ def as_json(plan: Plan, top: int) -> dict[str, Any]:
         "launches": [_here(plan, candidate) for candidate in plan.launches[:top]],
         "rejected": [_here(plan, candidate) for candidate in plan.rejected],
         "candidates": [_here(plan, each) for each in _as_compiled(plan, holding_the_state)],
+        "serving": _serving(plan),
         "smallest_topology": _smallest_topology(plan),
     }
 
@@ -33,6 +34,12 @@ def _as_compiled(plan: Plan, candidates: list[Candidate]) -> Iterator[Candidate]
     compiled = [each for each in (plan.current, *plan.launches, *plan.rejected) if each.compiled]
     for candidate in search.launching(candidates):
         yield next((each for each in compiled if each.is_same_launch(candidate)), candidate)
+
+
+def _serving(plan: Plan) -> dict[str, Any] | None:
+    if not plan.launches or not serving.serves(plan.dump):
+        return None
+    return {"mesh": plan.launches[0].mesh.sizes, **serving.room_of(plan.launches[0])._asdict()}
 
 
 def _current(plan: Plan) -> dict[str, Any]:

@@ -1,0 +1,111 @@
+"""What a launch is for: pre-training, a kind of post-training, or serving."""
+
+import os
+from collections.abc import Iterable, Iterator
+
+from shardctl.core.arrays import PARAMS, Array, Arrays
+from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.request import Job, Request
+from shardctl.core.topology import Topology, slices_of
+from shardctl.core.wording import plural
+from shardctl.files.documents import Table
+from shardctl.maxtext.config import keys
+from shardctl.maxtext.config.settings import Settings
+
+STUDENT = "student_overrides"
+TEACHER = "teacher_overrides"
+_FRACTION = "trainer_devices_fraction"
+
+
+def job_of(request: Request, settings: Settings) -> Job:
+    """That of the entry point, or else the one that the config is written for."""
+    if request.serve:
+        return "serve"
+    if request.job is not None:
+        return request.job
+    if settings.text("model_call_mode") == "inference":
+        return "serve"
+    if settings.is_set(_FRACTION):
+        return "rl"
+    if overrides_of(settings, TEACHER):
+        return "distill"
+    if settings.flag("use_dpo") and settings.is_overridden("dpo"):
+        return "dpo"
+    return "train"
+
+
+def problems(job: Job, settings: Settings) -> Iterator[Note | ShardctlError]:
+    if job == "train" and settings.flag("use_dpo"):
+        message = "use_dpo brings a reference copy of the model, which only the DPO trainer holds"
+        yield settings.error("use_dpo", message, "add --job dpo, or use --live")
+    is_for_inference = any(
+        "inference" in layer.file.split(os.sep)[-3:-1] for layer in settings.layers
+    )
+    if job == "train" and is_for_inference:
+        message = (
+            "this config is for inference, and is counted as training; --serve counts the cache"
+        )
+        yield Note(message, level="note")
+
+
+def overrides_of(settings: Settings, key: str) -> dict[str, object]:
+    """A mapping of settings, to which the command line adds as `KEY.INNER=VALUE`."""
+    found: dict[str, object] = {}
+    for layer in settings.layers:
+        if isinstance(layer.get(key), Table):
+            found |= layer[key]
+        for written, value in layer.items():
+            if written.startswith(f"{key}."):
+                found[written.removeprefix(f"{key}.")] = value
+    return found
+
+
+def as_a_second_model(arrays: Iterable[Array], name: str) -> Arrays:
+    for array in arrays:
+        if array.path.startswith(PARAMS):
+            yield array._replace(path=f"{name}/{array.path.removeprefix(PARAMS)}", trainable=True)
+
+
+def has_a_reference(job: Job, settings: Settings) -> bool:
+    """ORPO does without one. Under LoRA, RL's is the frozen model itself."""
+    if job == "dpo":
+        return settings.text("dpo.algo") != "orpo"
+    return job == "rl" and not settings.flag("lora.enable_lora")
+
+
+def of_the_trainer(topology: Topology, settings: Settings) -> tuple[Topology, Note]:
+    """RL's trainer has a part of the devices, and its sampler the rest."""
+    slices = settings.integer("num_trainer_slices", least=-1)
+    hosts = topology.devices // settings.integer("chips_per_vm")
+    if slices > 0:
+        trainer = _first_slices(topology, slices, settings)
+    elif hosts >= 2 and settings.flag("use_pathways"):
+        trainer = _part_of(topology, int(topology.devices * settings.number(_FRACTION)), settings)
+    else:
+        trainer = topology
+
+    where = f"has {trainer.devices:,} of the {plural(topology.devices, 'device')}"
+    if trainer == topology:
+        where = "shares its devices with the sampler"
+    message = f"RL's trainer {where}; the sampler's weights and vLLM's cache are not counted"
+    return trainer, Note(message, level="note")
+
+
+def _first_slices(topology: Topology, slices: int, settings: Settings) -> Topology:
+    wanted = slices + settings.integer("num_samplers_slices")
+    if wanted > topology.slices:
+        message = f"the trainer and the sampler want {wanted} slices, and {topology} has fewer"
+        raise settings.error("num_trainer_slices", message, f"add --slices {wanted}")
+    return topology._replace(slices=slices)
+
+
+def _part_of(topology: Topology, devices: int, settings: Settings) -> Topology:
+    if devices and devices % topology.slice_devices == 0 and devices <= topology.devices:
+        return topology._replace(slices=devices // topology.slice_devices)
+    for smaller in slices_of(topology.chip):
+        if smaller.devices == devices and devices < topology.slice_devices:
+            return smaller._replace(chip=topology.chip)
+    message = f"the trainer would have {plural(devices, 'device')}, which is no slice of {topology}"
+    raise settings.error(
+        _FRACTION, message, f"as in {_FRACTION}=0.5, the default of {keys.RELEASE}"
+    )

@@ -1,0 +1,198 @@
+"""What MaxText decodes with: the weights, and a cache of keys and values for every sequence."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from shardctl.core.arrays import CACHE, PARAMS, Array, Arrays, under
+from shardctl.core.errors import ShardctlError
+from shardctl.core.rules import Names
+from shardctl.core.units import parse_dtype
+from shardctl.maxtext.arch import Arch
+from shardctl.maxtext.config.settings import Settings
+from shardctl.maxtext.family import Family
+
+_MARK = "\0"  # sets the cache's arrays apart while the stack repeats them with the weights
+_QUANTIZED = {"int8": "int8", "int4": "int4", "fp8": "float8_e4m3fn"}
+_SCALE_DTYPE = "bfloat16"
+_USUAL_ORDER = (1, 2, 0, 3)
+# Only these pass the keys for the order of a cache's dimensions on to their attention.
+_TAKE_AN_ORDER = ("llama2", "mistral", "mixtral", "gpt3", "llama4")
+_NAMES = ("cache_batch", "cache_sequence", "cache_heads", "cache_kv")
+_SCALE_NAMES = ("cache_scale_batch", "cache_scale_sequence", "cache_scale_heads", "cache_scale_kv")
+
+
+class _Part(NamedTuple):
+    """A cache has one for the prompt, and one for the tokens that are generated."""
+
+    name: str
+    length: int
+    order: tuple[int, ...]
+
+
+class _Cache(NamedTuple):
+    batch: int
+    parts: tuple[_Part, _Part]
+    dtype: str
+    quantized: str  # its dtype, or ""
+    scales_each_head: bool
+    keeps_the_naive_one: bool  # beside the latent one
+
+
+def problems(settings: Settings, arch: Arch) -> Iterator[ShardctlError]:
+    prompt = settings.integer("max_prefill_predict_length")
+    if settings.integer("max_target_length") <= prompt:
+        message = "max_target_length must be more than max_prefill_predict_length, to leave room"
+        yield settings.error("max_target_length", message, f"make it more than {prompt}")
+    if arch.pipeline:
+        message = "decoding in a pipeline is not modelled"
+        yield settings.error("ici_pipeline_parallelism", message, "use no pipeline stages")
+    if settings.text("quantization"):
+        message = "a model that is quantized for serving has other weights, which are not modelled"
+        yield settings.error("quantization", message, "leave it out, to see them unquantized")
+
+
+def with_a_cache(family: Family, settings: Settings, devices: int) -> Family:
+    cache = _cache_of(family, settings, devices)
+
+    def layer(arch: Arch, index: int) -> Arrays:
+        arrays = list(family.layer(arch, index))
+        yield from arrays
+        for array in _caches(arrays, arch, cache):
+            yield array._replace(path=array.path + _MARK, trainable=False)
+
+    return family._replace(layer=layer)
+
+
+def weights_and_cache(variables: Iterable[Array]) -> Arrays:
+    for array in variables:
+        if not array.path.endswith(_MARK):
+            yield array
+        elif "/mtp_block/" not in array.path:  # it predicts tokens only in training
+            path = CACHE + array.path.removeprefix(PARAMS).removesuffix(_MARK)
+            yield array._replace(path=path, trainable=True)
+
+
+def _cache_of(family: Family, settings: Settings, devices: int) -> _Cache:
+    batch = int(settings.number("per_device_batch_size") * devices)
+    if batch < 1:
+        advice = f"make it at least {1 / devices:g}"
+        raise settings.error("per_device_batch_size", "the batch has no sequence", advice)
+    prompt = settings.integer("max_prefill_predict_length")
+    generated = settings.integer("max_target_length") - prompt
+
+    def part(name: str, length: int) -> _Part:
+        if family.name not in _TAKE_AN_ORDER:
+            return _Part(name, length, _USUAL_ORDER)
+        return _Part(name, length, _order(settings, f"{name}_cache_axis_order"))
+
+    quantized = ""
+    scales_each_head = False
+    if settings.flag("quantize_kvcache"):
+        quantized = _QUANTIZED[settings.choice("kv_quant_dtype", list(_QUANTIZED))]
+        scales_each_head = settings.choice("kv_quant_axis", ["dkv", "heads_and_dkv"]) == "dkv"
+    return _Cache(
+        batch=batch,
+        parts=(part("prefill", prompt), part("ar", generated)),
+        dtype=parse_dtype(settings.text("dtype"), settings.origin("dtype")),
+        quantized=quantized,
+        scales_each_head=scales_each_head,
+        keeps_the_naive_one=settings.flag("mla_naive_kvcache"),
+    )
+
+
+def _order(settings: Settings, key: str) -> tuple[int, ...]:
+    digits = [digit.strip() for digit in settings.text(key).split(",")]
+    if sorted(digits) != ["0", "1", "2", "3"]:
+        raise settings.bad_value(key, f"{key} must be an order of 0, 1, 2 and 3", "as in 1,2,0,3")
+    return tuple(map(int, digits))
+
+
+def _caches(layer: list[Array], arch: Arch, cache: _Cache) -> Arrays:
+    """Those of each attention in a layer, which is known by its weights."""
+    shapes = {array.path: array.shape or () for array in layer}
+    for path, shape in shapes.items():
+        module, _, projection = path.removesuffix("/kernel").rpartition("/")
+        if projection == "wkv_a":
+            yield from under(module, _latent(arch, cache))
+        elif projection == "in_proj_qkvz":
+            yield from under(f"{module}/cache", _recurrent(arch, cache))
+        elif (
+            projection == "out"
+            and path.endswith("/kernel")
+            and f"{module}/wkv_a/kernel" not in shapes
+        ):
+            heads, head_dim = _heads_of(module, shapes, shape, arch)
+            yield from under(
+                f"{module}/KVCache_0", _keys_and_values(cache, heads, head_dim, head_dim)
+            )
+
+
+def _heads_of(
+    module: str, shapes: dict[str, tuple[int, ...]], output: tuple[int, ...], arch: Arch
+) -> tuple[int, int]:
+    key = shapes.get(f"{module}/key/kernel")
+    if key is not None:
+        return key[1], key[2]
+    if len(shapes.get(f"{module}/qkv_proj/kernel", ())) == 4:  # GPT's heads are not grouped
+        return arch.attention.heads, arch.attention.head_dim
+    sizes = arch.attention
+    if arch.global_attention and len(output) == 3 and output[1] != sizes.head_dim:
+        sizes = arch.global_attention
+    return sizes.kv_heads, sizes.head_dim
+
+
+def _latent(arch: Arch, cache: _Cache) -> Arrays:
+    latent = arch.latent
+    assert latent is not None
+    if cache.keeps_the_naive_one:
+        head_dim = arch.attention.head_dim
+        yield from under(
+            "KVCache_0", _keys_and_values(cache, arch.attention.heads, head_dim, head_dim)
+        )
+    narrow = _keys_and_values(cache, 1, latent.kv_rank, latent.rope_dim, "cache_heads_none")
+    yield from under("MlaKVCache_0", narrow)
+    if latent.indexer:
+        width = latent.indexer.head_dim
+        unquantized = cache._replace(quantized="")
+        yield from under("IndexerKVCache_0", _keys_and_values(unquantized, 1, width, width))
+
+
+def _keys_and_values(
+    cache: _Cache, heads: int, key_dim: int, value_dim: int, heads_name: str = "cache_heads"
+) -> Arrays:
+    names = (*_NAMES[:2], heads_name, _NAMES[3])
+    for part in cache.parts:
+        rows = (cache.batch, part.length)
+        for name, width in (("key", key_dim), ("value", value_dim)):
+            path = f"cached_{part.name}_{name}"
+            yield _ordered(path, (*rows, heads, width), cache.quantized or cache.dtype, names, part)
+            if cache.quantized:
+                scales = (*rows, heads if cache.scales_each_head else 1, 1)
+                yield _ordered(f"{path}_scale", scales, _SCALE_DTYPE, _SCALE_NAMES, part)
+        yield Array(f"cache_{part.name}_segment_id", rows, "int32", _NAMES[:2])
+    yield from _counters(cache)
+
+
+def _ordered(path: str, shape: tuple[int, ...], dtype: str, names: Names, part: _Part) -> Array:
+    in_order = tuple(shape[index] for index in part.order)
+    return Array(path, in_order, dtype, tuple(names[index] for index in part.order))
+
+
+def _counters(cache: _Cache) -> Arrays:
+    yield Array("cached_ar_lengths", (cache.batch,), "int32", _NAMES[:1])
+    yield Array("cache_ar_index", (1,), "int32")
+
+
+def _recurrent(arch: Arch, cache: _Cache) -> Arrays:
+    """Linear attention keeps a state of a fixed size, and the last inputs of its convolution."""
+    net = arch.delta_net
+    assert net is not None
+    state = (cache.batch, net.value_heads, net.key_dim, net.value_dim)
+    yield Array(
+        "cached_prefill_key", state, cache.dtype, ("cache_batch", "cache_heads", None, None)
+    )
+    channels = 2 * net.key_heads * net.key_dim + net.value_heads * net.value_dim
+    inputs = (cache.batch, net.conv_width - 1, channels)
+    yield Array("cached_prefill_value", inputs, cache.dtype, ("cache_batch", None, None))
+    yield Array("cache_ar_segment_id", (cache.batch, 1), "int32", _NAMES[:2])
+    yield from _counters(cache)
