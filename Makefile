@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # A prefix for whatever loads MaxText, AXLearn or libtpu, such as a command that cuts off the network.
 OFFLINE ?=
+# Set it where libtpu cannot be installed. The tests that compile for a TPU are then skipped.
+export WITHOUT_LIBTPU ?=
 
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
@@ -40,7 +42,7 @@ test-jax: $(JAX_VERSIONS:%=.envs/jax-%/.ready)
 	JAX_VERSIONS="$(JAX_VERSIONS)" $(QUIET) $(BIN)/pytest -q -n 2 -m jax_matrix
 
 test-frameworks: .envs/maxtext/.ready .envs/axlearn/.ready .envs/jax-newest/.ready .envs/gpu/.ready
-	$(QUIET) $(BIN)/pytest -q -n 2 -m frameworks
+	$(QUIET) $(BIN)/pytest -q -n 2 -rfEs -m frameworks
 
 test-lowest: .envs/lowest/.ready
 	.envs/lowest/bin/pytest -q -n 2
@@ -124,5 +126,7 @@ ENV_jax-0.8.3 := 3.11 jax==0.8.3 jaxlib==0.8.3 flax==0.12.6 optax==0.2.9 equinox
 
 .envs/%/.ready: | $(READY)
 	$(BIN)/uv venv --quiet --clear --python "$$(scripts/find-python $(firstword $(ENV_$*)))" .envs/$*
-	$(BIN)/uv pip install --quiet --compile-bytecode --python .envs/$* $(wordlist 2,99,$(ENV_$*))
+	echo $(if $(WITHOUT_LIBTPU),libtpu) > .envs/$*/left-out.txt
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .envs/$* --excludes .envs/$*/left-out.txt \
+		$(wordlist 2,99,$(ENV_$*))
 	touch $@

@@ -13,7 +13,6 @@ from typing import Any
 import jax
 from flax import nnx
 from flax.core.spmd import logical_axis_rules
-from maxtext.trainers.pre_train import train_compile
 from maxtext.utils import model_creation_utils, sharding
 from record_maxtext import question_for
 
@@ -31,13 +30,14 @@ def entries(part: str, state: Any, mesh: Any) -> list[Any]:
 
 
 def record(arguments: list[str]) -> dict[str, object]:
-    config = maxtext_state.make_config(question_for(arguments))
-    mesh = train_compile.get_topology_mesh(config)
+    question = question_for(arguments)
+    config = maxtext_state.make_config(question)
+    mesh = maxtext_state.mesh_for(config, question["devices"], question["slices"])
     create = model_creation_utils.get_nnx_create_model_fn(
         config, mesh=mesh, model_mode="autoregressive"
     )
     with logical_axis_rules(config.logical_axis_rules):
-        weights, cache = nnx.state(nnx.eval_shape(create), nnx.Param, nnx.Cache)
+        cache, _, weights = nnx.state(nnx.eval_shape(create), nnx.Cache, nnx.RngState, ...)
         arrays = entries("params", weights, mesh) + entries("cache", cache, mesh)
     return {"args": arguments, "arrays": arrays}
 

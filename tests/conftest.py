@@ -42,6 +42,8 @@ def pytest_runtest_setup(item):
     major, minor, *_ = version("jax").split(".")
     if item.get_closest_marker("recent_jax") and (int(major), int(minor)) < (0, 7):
         pytest.skip("its reference is a newer JAX")
+    if item.get_closest_marker("libtpu") and os.environ.get("WITHOUT_LIBTPU"):
+        pytest.skip("WITHOUT_LIBTPU is set, so nothing compiles for a TPU")
 
 
 class Result(NamedTuple):

@@ -258,6 +258,7 @@ def test_a_missing_framework_gets_the_command_that_installs_it():
 
 
 @pytest.mark.frameworks
+@pytest.mark.libtpu
 def test_a_maxtext_launch_is_compiled():
     settings = ["remat_policy=custom", "mlpwi_0=device", "decoder_layer_input=offload"]
     trace = cli("trace", *SMALL_LAUNCH, *settings, *MAXTEXT, "--format", "json").json
@@ -272,6 +273,7 @@ def test_a_maxtext_launch_is_compiled():
 
 
 @pytest.mark.frameworks
+@pytest.mark.libtpu
 def test_maxtexts_refusal_is_a_finding_with_its_line():
     options = ["--no-compile", "--format", "json"]
     result = cli("trace", *SMALL_LAUNCH, "sa_block_q=100", "attention=flash", *MAXTEXT, *options)
@@ -282,6 +284,7 @@ def test_maxtexts_refusal_is_a_finding_with_its_line():
 
 
 @pytest.mark.frameworks
+@pytest.mark.libtpu
 def test_the_launchs_compiler_flags_reach_the_compiler(monkeypatch):
     result = cli("trace", *SMALL_LAUNCH, "compile_xla_flags=--xla_no_such_flag=1", *MAXTEXT)
     assert result.status == 1
@@ -294,6 +297,7 @@ def test_the_launchs_compiler_flags_reach_the_compiler(monkeypatch):
 
 
 @pytest.mark.frameworks
+@pytest.mark.libtpu
 def test_a_plan_is_confirmed_by_maxtext():
     launch = ["qwen3-8b", "-t", "v5e-16", "per_device_batch_size=1", "remat_policy=minimal"]
     result = cli(
@@ -308,6 +312,7 @@ def test_a_plan_is_confirmed_by_maxtext():
 
 
 @pytest.mark.frameworks
+@pytest.mark.libtpu
 def test_the_few_best_meshes_of_a_step_are_compiled():
     write("step.py", (EXAMPLES / "remat_step.py").read_text())
     options = ["--mesh", "data=8,fsdp=1", "--compile", "--python", environment("jax-newest")]

@@ -14,8 +14,13 @@ import shardctl
 from shardctl.maxtext import families
 from shardctl.maxtext.config import keys, presets
 
-with lzma.open(FIXTURES / "maxtext-states.jsonl.xz") as recorded:
-    STATES = [json.loads(line) for line in recorded]
+
+def recordings(name):
+    with lzma.open(FIXTURES / f"maxtext-{name}.jsonl.xz") as file:
+        return [json.loads(line) for line in file]
+
+
+STATES = [*recordings("states"), *recordings("everyday")]
 with open(FIXTURES / "huggingface-counts.jsonl") as recorded:
     COUNTS = [json.loads(line) for line in recorded]
 BUILT = [state for state in STATES if "error" not in state]
@@ -53,10 +58,25 @@ def assert_is_as_recorded(array, entry, mesh):
     assert array.host == entry["host"], array.path
     names = [[name] if name else [] for name in array.logical or ()]
     assert names == (entry["names"] or []), array.path
+    assert_is_split_as_recorded(array, entry, mesh)
+
+
+def assert_is_split_as_recorded(array, entry, mesh):
     wanted = [mesh.splitting(axes) for axes in entry["spec"]]
     while len(wanted) < len(array.shape):
         wanted.append(())
     assert [mesh.splitting(axes) for axes in array.spec] == wanted, array.path
+
+
+@pytest.mark.parametrize("state", recordings("serving"), ids=model_of)
+def test_the_weights_and_the_cache_are_those_that_maxtext_decodes_with(state):
+    dump = shardctl.load(*state["args"], serve=True)
+    assert sorted(dump.arrays) == sorted(entry["path"] for entry in state["arrays"])
+    for entry in state["arrays"]:
+        array = dump.arrays[entry["path"]]
+        assert list(array.shape) == entry["shape"], array.path
+        assert array.dtype == entry["dtype"], array.path
+        assert_is_split_as_recorded(array, entry, dump.mesh)
 
 
 @pytest.mark.parametrize("state", REFUSED, ids=model_of)
@@ -66,8 +86,7 @@ def test_what_maxtext_refuses_is_refused(state):
 
 def test_every_key_that_we_classify_is_one_of_maxtexts():
     classified = {*families.every_key_read(), *keys.NOT_MODELLED}
-    # That one was renamed between two releases.
-    assert classified - keys.ACCEPTED - keys.RETIRED == {"fsdp_shard_on_exp"}
+    assert classified <= keys.ACCEPTED | keys.RETIRED
 
 
 @pytest.mark.parametrize("name", families.names())

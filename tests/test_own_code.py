@@ -136,6 +136,7 @@ def build(mesh):
 
 @pytest.mark.frameworks
 @pytest.mark.parametrize("topology", ["v4-16", "v5e-16", "v5p-16", "v6e-8", "tpu7x-8"])
+@pytest.mark.libtpu
 def test_the_devices_are_as_libtpu_has_them(topology):
     source = """
 def build(mesh):

@@ -241,6 +241,7 @@ def assert_a_plausible_peak(result):
 
 @pytest.mark.frameworks
 @pytest.mark.parametrize("topology", ["v5e-8", "v4-16", "v5p-16", "v6e-8", "tpu7x-8", "2xv5e-4"])
+@pytest.mark.libtpu
 def test_the_real_tpu_compiler(topology):
     result = trace(*FSDP, "-t", topology, *WITH_LIBTPU)
     assert result["backend"] == "tpu"
@@ -259,6 +260,7 @@ def test_the_real_tpu_compiler(topology):
 
 
 @pytest.mark.frameworks
+@pytest.mark.libtpu
 def test_the_real_tpu_compiler_on_steps_that_go_wrong():
     huge = "return (lambda x: x * 2), (array(mesh, (2**18, 2**17), 'data'),)"
     result = trace(step(huge), "-t", "v5e-8", *WITH_LIBTPU)

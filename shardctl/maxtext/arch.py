@@ -126,6 +126,7 @@ class Arch(NamedTuple):
     cycle: int
     pipeline: Pipeline | None = None
     mlp_bias: bool = False
+    trains_layer_scalar: bool = True  # Gemma 4's, which transformers holds fixed
     unpaired_layer: bool = False  # one more local layer, in a family that counts pairs
 
     # Only a family that reads their keys has these.

@@ -72,6 +72,9 @@ def _job_and_config(entry: str) -> tuple[Job | None, str]:
     if name == "vllm_decode":
         message = "vLLM keeps a paged cache of its own, which is not modelled"
         raise ShardctlError(message, help="--serve shows the weights, and MaxText's own cache")
+    if name == "grpo_trainer":
+        message = "MaxText's experimental GRPO trainer is not modelled"
+        raise ShardctlError(message, help="train_rl is, or give this config alone for its weights")
     if name == "sft_trainer" and folders[-1:] == ["sft"]:  # the first name of the Tunix trainer
         name = "train_sft"
     if name not in _ENTRY_POINTS:
@@ -84,7 +87,7 @@ def _job_and_config(entry: str) -> tuple[Job | None, str]:
 
 def _stock(config: str) -> str:
     """MaxText looks in its own package for a config that is not where the command says."""
-    name = presets.stock_config_name(config.rpartition("configs/")[2])
+    name = presets.stock_config_name(os.path.normpath(config).rpartition("configs/")[2])
     if name is None:
         advice = "run this where the launch runs, or name the file by its whole path"
         raise ShardctlError(

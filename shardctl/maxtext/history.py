@@ -190,15 +190,19 @@ def built_otherwise(
         keys.append("fused_qkv")
     if arch.predicted_tokens and not is_recent:
         keys.append("mtp_num_layers")
-    if fp8.keeps_scales(settings):
-        keys.append("quantization")
-    keys += [key for key in ("use_multimodal", "lora.enable_lora") if settings.flag(key)]
     if arch.pipeline:
         has_layers_outside = arch.pipeline.layers < arch.layers - arch.experts.first_dense
         if has_layers_outside or not is_recent:
             keys.append("ici_pipeline_parallelism")
     for key in keys:
         message = f"{vintage} builds other arrays for {key}={settings.value(key)}"
+        yield settings.error(key, message, LIVE)
+
+    not_compared = [key for key in ("use_multimodal", "lora.enable_lora") if settings.flag(key)]
+    if fp8.keeps_scales(settings):
+        not_compared.append("quantization")
+    for key in not_compared:
+        message = f"{key}={settings.value(key)} is not modelled for {vintage}"
         yield settings.error(key, message, LIVE)
 
 

@@ -16,7 +16,7 @@ _QUANTIZED = {"int8": "int8", "int4": "int4", "fp8": "float8_e4m3fn"}
 _SCALE_DTYPE = "bfloat16"
 _USUAL_ORDER = (1, 2, 0, 3)
 # Only these pass the keys for the order of a cache's dimensions on to their attention.
-_TAKE_AN_ORDER = ("llama2", "mistral", "mixtral", "gpt3", "llama4")
+_TAKE_AN_ORDER = ("llama2", "mistral", "mixtral", "llama4")
 _NAMES = ("cache_batch", "cache_sequence", "cache_heads", "cache_kv")
 _SCALE_NAMES = ("cache_scale_batch", "cache_scale_sequence", "cache_scale_heads", "cache_scale_kv")
 
@@ -154,7 +154,8 @@ def _latent(arch: Arch, cache: _Cache) -> Arrays:
     if latent.indexer:
         width = latent.indexer.head_dim
         unquantized = cache._replace(quantized="")
-        yield from under("IndexerKVCache_0", _keys_and_values(unquantized, 1, width, width))
+        keys = _keys_and_values(unquantized, 1, width, width, "cache_heads_none")
+        yield from under("IndexerKVCache_0", keys)
 
 
 def _keys_and_values(

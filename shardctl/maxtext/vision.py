@@ -104,9 +104,7 @@ def _gemma3(tower: _Tower) -> Arrays:
         yield from _plain(f"{block}/MlpBlockViT_0/Dense_1", (hidden,), width)
     yield from _norm(f"{encoder}/Transformer/encoder_norm", width)
     projection = (width, tower.decoder.embed)
-    yield Array(
-        "VisionEmbedder_0/mm_input_projection/w", projection, tower.settings.text("dtype_mm")
-    )
+    yield Array("VisionEmbedder_0/mm_input_projection/w", projection, _FLOAT32)
     yield from rms_norm("VisionEmbedder_0/mm_soft_embedding_norm", width, tower.decoder.dtype)
 
 
@@ -118,7 +116,7 @@ def _gemma4(tower: _Tower) -> Arrays:
     entry = f"{encoder}/vision_entry"
     yield from _plain(f"{entry}/input_projection", (pixels,), width, arch.dtype, bias=False)
     positions = (tower.size("num_position_embeddings"), 2, width)
-    yield Array(f"{entry}/pos_emb_param", positions, arch.dtype)
+    yield Array(f"{entry}/pos_emb_param", positions, _FLOAT32)
     for index in tower.layers:
         layer = f"{encoder}/layer_{index}"
         names = ("pre_attention_norm", "post_attention_norm", "pre_ffw_norm", "post_ffw_norm")
@@ -166,15 +164,12 @@ def _llama4(tower: _Tower) -> Arrays:
 def _qwen3(tower: _Tower, prefix: str) -> Arrays:
     width = tower.width
     hidden = tower.size("intermediate_size")
-    dtype = tower.decoder.dtype
     encoder = f"{prefix}VisionEncoder_0"
     patch = tower.size("patch_size")
     window = (tower.size("temporal_patch_size"), patch, patch, tower.size("num_channels"))
-    yield from _plain(f"{encoder}/patch_embed/proj", window, width, dtype)
+    yield from _plain(f"{encoder}/patch_embed/proj", window, width)
     positions = (tower.size("num_position_embeddings"), width)
-    yield Array(
-        f"{encoder}/pos_embed_interpolate/pos_embed", positions, tower.settings.text("dtype_mm")
-    )
+    yield Array(f"{encoder}/pos_embed_interpolate/pos_embed", positions, _FLOAT32)
     for index in tower.layers:
         block = f"{encoder}/blocks_{index}"
         yield from _norm(f"{block}/ln1", width)
@@ -187,8 +182,8 @@ def _qwen3(tower: _Tower, prefix: str) -> Arrays:
 
     def merger(name: str, normalized: int) -> Arrays:
         yield from _norm(f"{name}/ln_q", normalized)
-        yield from _plain(f"{name}/mlp_0", (merged,), merged, dtype)
-        yield from _plain(f"{name}/mlp_2", (merged,), tower.size("out_hidden_size"), dtype)
+        yield from _plain(f"{name}/mlp_0", (merged,), merged)
+        yield from _plain(f"{name}/mlp_2", (merged,), tower.size("out_hidden_size"))
 
     for index in range(len(tower.settings.items("deepstack_visual_indexes_for_vit"))):
         yield from merger(f"{encoder}/merger_{index}", merged)

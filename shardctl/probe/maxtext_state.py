@@ -25,7 +25,7 @@ _EMPTY = "''"  # the empty string, as the value of a KEY=VALUE argument
 def run(question: MaxTextQuestion, scratch: str) -> MaxTextAnswer:
     config = make_config(question)
     configure_jax(config)
-    mesh = _mesh(config, question["devices"], question["slices"])
+    mesh = mesh_for(config, question["devices"], question["slices"])
     return describe_state(config, train_compile().get_shaped_inputs(mesh, config))
 
 
@@ -127,7 +127,7 @@ def configure_jax(config: Any) -> None:
             jax.config.update(name, value)
 
 
-def _mesh(config: Any, devices: int, slices: int) -> Any:
+def mesh_for(config: Any, devices: int, slices: int) -> Any:
     fill = max_utils().fill_unspecified_mesh_axes
     totals = np.array(fill(list(config.ici_parallelism), devices // slices, "ICI"))
     if slices > 1:
@@ -144,6 +144,8 @@ def is_explicit(config: Any) -> bool:
 def _arrays(found: Iterable[StateLeaf], config: Any) -> list[ArrayEntry]:
     patterns = getattr(config, "trainable_parameters_mask", None) or ()
     mask = [re.compile(pattern) for pattern in patterns]
+    if getattr(getattr(config, "lora", None), "enable_lora", False):
+        mask = [re.compile("lora_")]  # only the adapters are trained
     arrays = []
     for leaf in found:
         if any(part.endswith("rngs") for part in leaf.path) or is_random_key(leaf.array):

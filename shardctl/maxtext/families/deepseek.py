@@ -1,7 +1,7 @@
 """DeepSeek V2 and V3, and Kimi K2: latent attention, a few dense layers, then experts."""
 
 from shardctl.core.arrays import Arrays, under
-from shardctl.maxtext.arch import Arch
+from shardctl.maxtext.arch import Arch, Experts
 from shardctl.maxtext.blocks.activations import residual
 from shardctl.maxtext.blocks.attention import latent_attention
 from shardctl.maxtext.blocks.basic import mlp, norms
@@ -11,20 +11,18 @@ from shardctl.maxtext.family import EXPERTS, LATENT_ATTENTION, Family
 from shardctl.maxtext.stacks import Layer, Stack, copies, pipelined, unrolled
 
 
-def _attention_half(arch: Arch, index: int) -> Arrays:
+def layer(arch: Arch, index: int) -> Arrays:
     yield from residual(arch)
     yield from norms(arch, *llama2.NORMS)
     yield from under("self_attention", latent_attention(arch, index))
+    if arch.experts == Experts():
+        yield from under("mlp", mlp(arch))
+    else:
+        yield from under("DeepSeekMoeBlock_0", routed_and_shared_experts(arch, arch.experts.width))
 
 
-def _dense_layer(arch: Arch, index: int) -> Arrays:
-    yield from _attention_half(arch, index)
-    yield from under("mlp", mlp(arch))
-
-
-def layer(arch: Arch, index: int) -> Arrays:
-    yield from _attention_half(arch, index)
-    yield from under("DeepSeekMoeBlock_0", routed_and_shared_experts(arch, arch.experts.width))
+def _dense(arch: Arch) -> Arch:
+    return arch._replace(experts=Experts())
 
 
 class DenseLayersFirst(Stack):
@@ -33,10 +31,10 @@ class DenseLayersFirst(Stack):
     def arrays(self, arch: Arch, layer: Layer) -> Arrays:
         first_dense = arch.experts.first_dense
         if not arch.scan and not arch.pipeline:
-            yield from unrolled(arch, "dense_layers", _dense_layer, range(first_dense))
+            yield from unrolled(_dense(arch), "dense_layers", layer, range(first_dense))
             yield from unrolled(arch, "moe_layers", layer, range(first_dense, arch.layers))
             return
-        yield from copies(arch, "dense_layers", first_dense, _dense_layer(arch, 0))
+        yield from copies(arch, "dense_layers", first_dense, layer(_dense(arch), 0))
         sparse = list(layer(arch, 0))
         count = arch.layers - first_dense
         if arch.pipeline:
@@ -49,7 +47,7 @@ class DenseLayersFirst(Stack):
     def kinds(self, arch: Arch, layer: Layer) -> dict[str, Arrays]:
         kinds = {}
         if arch.experts.first_dense > 0:
-            kinds["dense_layers"] = _dense_layer(arch, 0)
+            kinds["dense_layers"] = layer(_dense(arch), 0)
         if arch.experts.first_dense < arch.layers:
             kinds["moe_layers"] = layer(arch, 0)
         return kinds

@@ -23,7 +23,8 @@ class _Pairs(Uniform):
         yield from super().arrays(arch, layer)
         if arch.unpaired_layer:
             name = "layers_remainder" if arch.scan else f"layers_{arch.layers}"
-            yield from under(name, _half(arch, "local"))
+            local_half = [array for array in layer(arch, 0) if "_local/" in array.path]
+            yield from under(name, local_half)
 
     def kinds(self, arch: Arch, layer: Layer) -> dict[str, Arrays]:
         return {"layers": gemma.layer(arch, 0)}  # both halves have the same activations

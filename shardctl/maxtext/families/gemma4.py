@@ -30,7 +30,7 @@ def layer(arch: Arch, index: int) -> Arrays:
         yield from under("mlp", _experts(arch))
     else:
         yield from under("mlp", mlp(arch))
-    yield Array("layer_scalar", (1,), arch.dtype, (None,))
+    yield Array("layer_scalar", (1,), arch.dtype, (None,), trainable=arch.trains_layer_scalar)
 
 
 def _experts(arch: Arch) -> Arrays:

@@ -44,7 +44,7 @@ def layer(arch: Arch, index: int) -> Arrays:
             yield array
     widening = 2 if borrows and small.doubles_the_mlp else 1
     yield from under("mlp", mlp(arch._replace(mlp=widening * arch.mlp)))
-    yield Array("layer_scalar", (1,), arch.dtype, (None,))
+    yield Array("layer_scalar", (1,), arch.dtype, (None,), trainable=arch.trains_layer_scalar)
     if small.input_width:
         embed = (arch.embed,)
         narrow = (small.input_width,)

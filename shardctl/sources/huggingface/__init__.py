@@ -17,7 +17,9 @@ from shardctl.sources.source import Found, Given
 def read(given: Given) -> Found:
     document = given.documents[0]
     model_type = fields.name(document["model_type"], document.origin("model_type"))
-    translator = MODEL_TYPES.get(MULTIMODAL.get(model_type, model_type))
+    translator = MODEL_TYPES.get(model_type)
+    if model_type in MULTIMODAL:
+        translator = MODEL_TYPES[MULTIMODAL[model_type].text]
     if translator is None:
         raise _not_built_in(model_type, document)
     table = _language_model(model_type, document)
@@ -36,7 +38,7 @@ def read(given: Given) -> Found:
 
 
 def _not_built_in(model_type: str, document: Table) -> ShardctlError:
-    supported = listed([name.removesuffix("_text") for name in MODEL_TYPES], most=20)
+    supported = listed([name.removesuffix("_text") for name in MODEL_TYPES], most=len(MODEL_TYPES))
     return ShardctlError(
         f"model_type {model_type} is not built in",
         at=document.origin("model_type"),
@@ -49,8 +51,9 @@ def _language_model(model_type: str, document: Table) -> Table:
         return document
     inner = document.get("text_config")
     table = Table(document.file, inner if isinstance(inner, dict) else ())
-    if model_type == "gemma3":  # its outer config decides this one
-        table["tie_word_embeddings"] = document.get("tie_word_embeddings", True)
+    is_tied = MULTIMODAL[model_type].is_tied
+    if is_tied is not None:
+        table["tie_word_embeddings"] = document.get("tie_word_embeddings", is_tied)
     return table
 
 

@@ -14,6 +14,7 @@ _OTHER_SPELLINGS = {
     "num_attention_heads": ["n_head"],
     "max_position_embeddings": ["n_positions"],
 }
+_PER_LAYER = {"head_dim", "num_key_value_heads"}
 
 
 class Config:
@@ -62,3 +63,36 @@ class Config:
         for index in written:
             found.update(fields.shape([index], at))
         return frozenset(found)
+
+    def layers_of_kind(self, key: str, kind: str) -> frozenset[int] | None:
+        """From a list that names the kind of each layer. None where the config has none."""
+        written = self.value(key)
+        if written is None:
+            return None
+        if not isinstance(written, list) or len(written) != self.layers:
+            raise ShardctlError(
+                f"{key} must be a list with one entry for each of the {self.layers} layers",
+                at=self.table.origin(key),
+                help="correct it, or leave it out for the default",
+            )
+        return frozenset(index for index, entry in enumerate(written) if entry == kind)
+
+    def common_to_layers(self, key: str, layers: frozenset[int]) -> "Config":
+        """From a mapping of layers to their own values, where only these have any, and the same."""
+        written = self.value(key) or {}
+        if not isinstance(written, dict):
+            raise fields.expected(f"a mapping for {key}", written, self.table.origin(key), "{}")
+        own: Any = next(iter(written.values()), {})
+        numbers = {str(number).lstrip("0") or "0" for number in written}
+        is_for_those = not written or numbers == set(map(str, layers))
+        is_alike = all(values == own for values in written.values())
+        if not (is_for_those and is_alike and isinstance(own, dict) and set(own) <= _PER_LAYER):
+            raise self.not_built_in(key, "layers of one kind that differ in size")
+        return Config(Table(self.table.file, own), {})
+
+    def not_built_in(self, key: str, what: str) -> ShardctlError:
+        return ShardctlError(
+            f"{key} asks for {what}, which MaxText does not build",
+            at=self.table.origin(key),
+            help="give the model's code as file.py:NAME",
+        )

@@ -1,7 +1,6 @@
 """What the model types have in common on their way to MaxText's settings."""
 
 import math
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from shardctl.core.errors import Note
@@ -25,7 +24,7 @@ def defaults(
 
 class Translator:
     block: ClassVar[str]  # MaxText's decoder_block
-    defaults: ClassVar[Mapping[str, Any]]  # transformers' own
+    defaults: ClassVar[dict[str, Any]]  # transformers' own
     switches: ClassVar[tuple[str, ...]] = ()  # MaxText's keys that are always on
     cycle_length: ClassVar[int] = 1
 
