@@ -14,7 +14,7 @@ LAUNCHES ?= 101 120
 RECORD_LAUNCHES := $(QUIET) .envs/maxtext/bin/python scripts/record_launches.py
 
 .PHONY: demo test lint docs test-browser test-jax test-frameworks test-install test-lowest \
-	test-workflow bench calibrate import-maxtext record-maxtext \
+	test-workflow test-hub bench calibrate import-maxtext record-maxtext \
 	record-huggingface record-launches record-memory record-traces record-everyday record-serving
 
 demo: $(READY)
@@ -49,6 +49,9 @@ test-lowest: .envs/lowest/.ready
 
 test-workflow: $(READY)
 	ACTIONLINT="$$(scripts/find-actionlint)" $(BIN)/pytest -q -m actionlint
+
+test-hub: $(READY)
+	$(BIN)/pytest -q -m hub
 
 test-install: $(READY)
 	UV=$(abspath $(BIN))/uv sh scripts/check-install

@@ -9,7 +9,7 @@ from shardctl.maxtext.blocks.basic import dense, mlp, norms, rms_norm
 from shardctl.maxtext.config.settings import LIVE, Settings
 from shardctl.maxtext.families import gemma, gemma4
 from shardctl.maxtext.family import GROUPED_ATTENTION, POST_NORMS, Family
-from shardctl.maxtext.stacks import Layer, Stack
+from shardctl.maxtext.stacks import Layer, Stack, unrolled
 
 _OWN_KEYS = {
     "use_qk_norm",
@@ -65,7 +65,7 @@ def _embedder(arch: Arch) -> Arrays:
 
 class _Unscanned(Stack):
     def arrays(self, arch: Arch, layer: Layer) -> Arrays:
-        yield from super().arrays(arch, layer)
+        yield from unrolled(arch, "layers", layer, range(arch.layers))
         if _small(arch).input_width and _small(arch).input_vocab:
             yield from under("per_layer_embedder", _embedder(arch))
 
