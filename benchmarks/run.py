@@ -7,6 +7,7 @@ import itertools
 import json
 import math
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -258,6 +259,36 @@ def against_orbax() -> None:
     goal("dump / Orbax, time", ours.seconds / theirs.seconds, most=1 / 3)
 
 
+def page_in_a_browser() -> None:
+    """The time until the browser has painted, for the page with the most rows."""
+    from playwright.sync_api import sync_playwright
+
+    launch = "qwen3-235b-a22b -t v5p-512 scan_layers=false --all --format html -o page.html"
+    measure({"show, as a page of 3,400 rows": shardctl(f"show {launch}")}, runs=5)
+    painted = "await new Promise(done => requestAnimationFrame(() => setTimeout(done)));"
+    opening = f"async () => {{ {painted} return performance.now(); }}"
+    clearing = f"""async () => {{
+        const start = performance.now();
+        filter.value = "";
+        filter.dispatchEvent(new Event("input"));
+        {painted}
+        return performance.now() - start;
+    }}"""
+    samples: dict[str, list[float]] = {"opening it": [], "clearing a filter": []}
+    with sync_playwright() as playwright:
+        chromium = os.environ.get("CHROMIUM") or shutil.which("chromium")
+        browser = playwright.chromium.launch(executable_path=chromium)
+        for _ in range(7):
+            page = browser.new_page()
+            page.goto(Path("page.html").resolve().as_uri())
+            samples["opening it"].append(page.evaluate(opening))
+            page.get_by_label("Filter the arrays").fill("embedding")
+            samples["clearing a filter"].append(page.evaluate(clearing))
+            page.close()
+    for label, most in (("opening it", 0.5), ("clearing a filter", 0.2)):
+        goal(f"{label}, seconds", statistics.median(samples[label]) / 1000, most=most)
+
+
 def main() -> None:
     maxtext_pythons = [os.path.abspath(path) for path in sys.argv[1:]]
     with tempfile.TemporaryDirectory() as scratch:
@@ -267,9 +298,13 @@ def main() -> None:
         by_arrays()
         by_findings()
         against_orbax()
+        page_in_a_browser()
         for python in maxtext_pythons:
             against_maxtext(python)
-            trace_against_train_compile(python)
+            if os.environ.get("WITHOUT_LIBTPU"):
+                print("trace and train_compile: not measured, since WITHOUT_LIBTPU is set")
+            else:
+                trace_against_train_compile(python)
     if missed_goals:
         sys.exit(f"missed: {', '.join(missed_goals)}")
 

@@ -78,6 +78,8 @@ def test_every_format_has_the_batch_and_no_total(format):
     assert "32 sequences of 2,048 tokens" in words
     assert "one layer of each kind" in words
     assert "no peak" in words
+    if format == "html":  # above its table, the page has the memory of the whole step
+        words = words.partition('<section id="arrays">')[2].partition("<script>")[0]
     assert "token_embedder" not in words
     assert "optimizer" not in words
     assert "% of" not in words
@@ -141,7 +143,7 @@ def finding_on_an_activation(monkeypatch):
     [
         ("text", "✗ residual"),
         ("markdown", "**indivisible** |"),
-        ("html", "indivisible</span></td>"),
+        ("html", 'href="#row=layers%2Fresidual"'),
     ],
 )
 def test_a_finding_marks_its_activation(finding_on_an_activation, format, mark):

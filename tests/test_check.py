@@ -212,7 +212,7 @@ def test_the_effects_of_one_typo_give_its_fix():
         ("llama3.1-8b -t v5p-128 --mesh fsdp=16 tensor=4", "write ici_tensor_parallelism"),
         ("llama3.1-8b -t v5p-128 --mesh fsdp=128", "whose name counts cores"),
         ("llama3.1-8b -t v5p-128 per_device_batch_size=abc", "must be a positive number"),
-        ("meta-llama/Llama-3.1-70B -t v5p-128", "download its config.json"),
+        ("meta-llama/Llama-3.1-70B -t v5p-128", "or try llama3.1-70b"),
     ],
 )
 def test_slips_of_the_command_line(words, said):

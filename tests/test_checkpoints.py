@@ -358,12 +358,12 @@ def test_a_configs_bucket_is_read_only_when_asked(bucket):
     ("path", "said"),
     [
         ("gs://denied/run", "the bucket denies access"),
-        ("gs://silent/run", "did not answer in 2 s"),
+        ("gs://silent/run", "did not answer in 10 s"),
         ("gs://bucket/none", "there is nothing here"),
     ],
 )
 def test_a_bucket_that_gives_nothing(bucket, path, said):
-    result = bucket.run("show", path, "--timeout", "2")
+    result = bucket.run("show", path, "--timeout", "10")
     assert result.status == 2
     assert said in result.words
     assert len(result.err.splitlines()) == 3

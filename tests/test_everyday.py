@@ -310,5 +310,5 @@ def test_a_local_folder_wins_over_the_hub(hub):
 
 @pytest.mark.hub
 def test_the_real_hub(tmp_path):
-    result = from_the_hub("openai-community/gpt2", HF_HOME=str(tmp_path))
+    result = from_the_hub("openai-community/gpt2", HF_HOME=str(tmp_path), HF_HUB_OFFLINE="0")
     assert result.json["totals"]["parameters"] == 124_439_808

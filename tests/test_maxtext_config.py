@@ -104,9 +104,8 @@ def test_mistakes_are_refused(words, said):
 @pytest.mark.parametrize(
     "word",
     [
-        "use_multimodal=true",
+        "use_audio=true",
         "quantization=te_mxfp8",
-        "lora.enable_lora=true",
         "weight_dtype=float8_e4m3fn",
         "decoder_block=of_a_fork",
         "model_name=kimi-k3",

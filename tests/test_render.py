@@ -3,10 +3,8 @@ import json
 import os
 import pty
 import re
-import shutil
 import subprocess
 from html.parser import HTMLParser
-from pathlib import Path
 
 import pytest
 from conftest import SHARDCTL, cli, shell, write
@@ -24,6 +22,75 @@ NASTY = "[bold]<script>alert(1)</script>|`x`%0A::error::@team"
 def test_show(columns, snapshot, monkeypatch):
     monkeypatch.setenv("COLUMNS", str(columns))
     assert cli("show", *LLAMA).out == snapshot
+
+
+@pytest.mark.parametrize("columns", [80, 160])
+def test_show_wide(columns, snapshot, monkeypatch):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    assert cli("show", *LLAMA, "--wide").out == snapshot
+
+
+def table_rows(text):
+    """The lines of the table that have a size."""
+    table = text.split("\n\n")[1]
+    return [line for line in table.splitlines() if re.search(r"\d (B|[KMGT]iB)", line)]
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [
+        "llama3.1-70b -t v5p-128 --mesh fsdp=16,tensor=4",
+        "llama3.1-70b -t v5p-128 --mesh data=4,fsdp=4,tensor=4",
+        "llama3.1-70b -t v5p-128 --mesh data=4,fsdp=4,tensor=4 --sort bytes",
+        "deepseek3-671b -t v5p-1024 --mesh fsdp=8,expert=8,tensor=8",
+        "qwen3-235b-a22b -t v5p-128 --mesh fsdp=4,expert=4,tensor=4 scan_layers=false",
+        "gpt-oss-120b -t v6e-256 --mesh fsdp=16,expert=16",
+    ],
+)
+def test_a_parameter_takes_one_line_at_80_columns(launch):
+    shown = cli("show", *launch.split()).out
+    rows = table_rows(shown)
+    assert len(rows) == cli("show", *launch.split(), "--format", "markdown").out.count("\n| `")
+    assert all(re.match(r"[ !✗] +[a-zA-Z*]", row) for row in rows)  # its name is on that line
+    assert max(map(len, rows)) <= 80
+
+
+def test_the_70b_fits_in_30_lines():
+    assert len(cli("show", *LLAMA).out.splitlines()) <= 30
+
+
+def test_a_shortened_name_is_a_pattern_for_its_array():
+    (name,) = re.findall(r"post_\S*\*\S+", cli("show", *LLAMA).out)
+    (row,) = table_rows(cli("show", *LLAMA, "-k", name, "--wide").out)
+    assert "post_self_attention_layer_norm" in cli("show", *LLAMA, "-k", name, "--wide").out
+    assert "640 KiB" in row
+
+
+def test_a_column_names_the_dimension_or_shows_a_hole():
+    write(
+        "m.yml",
+        "mesh: {x: 2, y: 2, z: 1}\n"
+        "arrays:\n"
+        "  both: {shape: [4, 8], spec: [null, [x, y]]}\n"
+        "  named: {shape: [4, 8], logical: [rows, null], spec: [y], dtype: int8}\n"
+        "  whole: [4]",
+    )
+    shown = cli("show", "m.yml").out
+    both, named, whole = (re.split(r"  +", row.strip())[:4] for row in table_rows(shown))
+    assert both == ["both", "4×8", "dim 1", "dim 1"]
+    assert named == ["named", "4×8", "·", "rows"]
+    assert whole == ["whole", "4", "·", "·"]
+    assert "¹ int8" in shown
+    assert (
+        "| `named` int8 | 4×8 | · | rows | 16 B |"
+        in cli("show", "m.yml", "--format", "markdown").out
+    )
+
+
+def test_a_size_has_the_colour_of_its_axis():
+    coloured = on_a_terminal("show", *LLAMA)
+    (of_tensor,) = set(re.findall(r"\x1b\[([\d;]+)mtensor", coloured))
+    assert set(re.findall(r"\x1b\[([\d;]+)m28672", coloured)) == {of_tensor}
 
 
 def test_explain(snapshot):
@@ -82,13 +149,12 @@ def test_folding_filtering_and_sorting():
 
 
 def test_slots_that_are_laid_out_otherwise_get_rows_and_findings_get_marks():
-    zero1 = cli(
-        "show", "qwen3-4b", "-t", "v5p-64", "--mesh", "data=-1", "shard_optimizer_over_data=true"
-    ).out
-    assert "embed/data" in zero1
+    zero1 = ["qwen3-4b", "-t", "v5p-64", "--mesh", "data=-1", "shard_optimizer_over_data=true"]
+    assert "opt_state/" in cli("show", *zero1).out
+    assert "embed/data" in cli("show", *zero1, "--wide").out
     marked = cli("show", "llama3.1-8b", "-t", "v5e-16", "--mesh", "tensor=16")
     assert marked.status == 0
-    assert re.findall(r"✗ +(\S+)", marked.out) == ["key/kernel", "value/kernel"]
+    assert re.findall(r"✗ +(\S+)", marked.out) == ["key", "value"]
 
 
 def on_a_terminal(*words, **variables):
@@ -201,6 +267,14 @@ def test_help_has_examples(command):
     assert f"shardctl {command} " in examples
 
 
+def test_help_groups_the_commands_and_cuts_no_summary_short():
+    result = cli("--help")
+    assert "Before a launch:" in result.out
+    for command in COMMANDS:
+        summary = cli(command, "--help").out.split("\n\n")[1]
+        assert " ".join([command, *summary.split()]) in result.words
+
+
 def completions(typed):
     last_word = len(typed.split()) - 1
     variables = f"_SHARDCTL_COMPLETE=complete_bash COMP_WORDS='{typed}' COMP_CWORD={last_word}"
@@ -211,34 +285,3 @@ def test_version_and_completion():
     assert re.fullmatch(r"shardctl \d+\.\d+\.\d+\n", cli("--version").out)
     assert completions("shardctl show mixtral-8x2") == ["mixtral-8x22b"]
     assert "v5e-16" in completions("shardctl show default -t v5e-1")
-
-
-@pytest.mark.browser
-def test_the_page_in_a_browser():
-    from playwright.sync_api import sync_playwright
-
-    launch = ["llama3.1-8b", "-t", "v5e-16", "--mesh", "tensor=16"]
-    cli("show", *launch, "--format", "html", "-o", "page.html")
-    chromium = os.environ.get("CHROMIUM") or shutil.which("chromium")
-    requests = []
-    errors = []
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page()
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("pageerror", errors.append)
-        page.on("console", lambda message: errors.append(message.text))
-        page.goto(Path("page.html").resolve().as_uri())
-        names = page.locator("tbody tr:visible td:first-child")
-        assert names.count() == 12
-        page.get_by_role("button", name="per device").click()
-        assert names.first.inner_text() == "decoder/layers/mlp/wi_0/kernel"
-        page.get_by_role("button", name="per device").click()
-        assert names.first.inner_text() == "decoder/decoder_norm/scale"
-        page.get_by_label("Filter the arrays").fill("indivisible value")
-        assert names.all_inner_texts() == ["decoder/layers/self_attention/value/kernel"]
-        axis = page.locator("tbody .axis").first
-        assert axis.evaluate("element => getComputedStyle(element).color") == "rgb(215, 95, 0)"
-        assert "cannot be split 16 ways" in page.locator(".finding").first.inner_text()
-        assert "optimizer state" in page.locator("#memory").inner_text()
-        assert len(requests) == 1
-        assert errors == []

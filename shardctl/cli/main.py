@@ -6,12 +6,13 @@ import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from shardctl import __version__
-from shardctl.cli import process, status
+from shardctl.cli import invocation, process, status
 from shardctl.core import secrets
 from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
@@ -19,7 +20,12 @@ from shardctl.files import inputs
 from shardctl.files.paths import working_folder
 from shardctl.render import streams, terminal
 
-COMMANDS = ["show", "check", "plan", "explain", "dump", "diff", "verify", "trace", "list"]
+_JOBS = {
+    "Before a launch": ["check", "plan", "trace"],
+    "Look at a sharding": ["show", "explain", "list"],
+    "Catch a change in CI": ["dump", "diff", "verify"],
+}
+COMMANDS = [name for names in _JOBS.values() for name in names]
 
 _LONGEST_BUG_MESSAGE = 200
 
@@ -51,9 +57,22 @@ def _shardctl(version: Version = False) -> None:
     """
 
 
+class _CommandsByJob(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        longest = max(map(len, COMMANDS))
+        for job, names in _JOBS.items():
+            rows = []
+            for name in names:
+                if name in self.commands:
+                    rows.append((name.ljust(longest), self.commands[name].short_help))
+            with formatter.section(job):
+                formatter.write_dl(rows)
+
+
 def application(commands: Sequence[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(
         name="shardctl",
+        cls=_CommandsByJob,
         no_args_is_help=True,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
@@ -115,9 +134,10 @@ def _with_a_pasted_command(arguments: Sequence[str]) -> AbstractContextManager[l
 
 def run(arguments: Sequence[str]) -> int:
     """Runs one command line, and gives its exit status."""
+    invocation.remember(arguments)
     secrets.remember_arguments(arguments)
     secrets.remember_environment()
-    with streams.guarded(), inputs.recording():
+    with streams.guarded(), inputs.recording(), terminal.each_note_once():
         try:
             app = application(_commands_to_load(arguments))
             with _with_a_pasted_command(arguments) as rewritten:

@@ -3,18 +3,21 @@ from typing import Annotated
 
 import typer
 
-from shardctl.analysis.plan import plan
-from shardctl.cli import status
-from shardctl.cli.options import loaded, with_request
-from shardctl.cli.output import print_json
+from shardctl.analysis.plan import Plan, plan
+from shardctl.cli import invocation, status
+from shardctl.cli.options import Output, loaded, with_request
+from shardctl.cli.pages import as_text, write_page
+from shardctl.core import jsontext
 from shardctl.core.request import Request
-from shardctl.render import streams, terminal
+from shardctl.render import terminal
+from shardctl.render.spans import FILE_COLUMNS
 
 
 class PlanFormat(StrEnum):
     text = "text"
     json = "json"
     markdown = "markdown"
+    html = "html"
 
 
 GlobalBatch = Annotated[
@@ -32,7 +35,10 @@ Compile = Annotated[
     ),
 ]
 Format = Annotated[
-    PlanFormat, typer.Option("--format", help="json is for scripts, markdown for a pull request.")
+    PlanFormat,
+    typer.Option(
+        "--format", help="json is for scripts, markdown for a pull request, html for a review."
+    ),
 ]
 
 
@@ -43,6 +49,7 @@ def command(
     compile: Compile = False,
     top: Annotated[int, typer.Option(metavar="N", min=1, help="How many launches to show.")] = 5,
     format: Format = PlanFormat.text,
+    output: Output = None,
 ) -> None:
     """Estimate a train step's memory and time, and find what to launch.
 
@@ -63,16 +70,28 @@ def command(
 
         with stages("Compiling", request.verbose, is_logged=True) as tell:
             result = confirmed(result, request, tell)
-    if format == "json":
-        from shardctl.render.plan.data import as_json
-
-        print_json(as_json(result, top))
-    elif format == "markdown":
-        from shardctl.render.plan.markdown import document
-
-        streams.output().write_utf8(document(result, top))
-    else:
+    if format == "text" and output is None:
         from shardctl.render.plan.text import text
 
         terminal.show(text(result, top, terminal.columns()))
+    else:
+        write_page(_page(format, result, top), output)
     raise status.exit_with(failed=not result.would_run)
+
+
+def _page(format: PlanFormat, result: Plan, top: int) -> str:
+    if format == "json":
+        from shardctl.render.plan.data import as_json
+
+        return jsontext.indented(as_json(result, top)) + "\n"
+    if format == "markdown":
+        from shardctl.render.plan.markdown import document
+
+        return document(result, top)
+    if format == "html":
+        from shardctl.render.html.plan import page
+
+        return page(result, top, invocation.as_typed())
+    from shardctl.render.plan.text import text
+
+    return as_text(text(result, top, FILE_COLUMNS))

@@ -6,16 +6,17 @@ import typer
 
 from shardctl.analysis.checks import Finding, launch_warnings
 from shardctl.analysis.matching import matching_activations, matching_arrays
+from shardctl.cli import invocation
 from shardctl.cli.activations import require_activations
 from shardctl.cli.check import findings_of
 from shardctl.cli.options import Config, Ignore, Output, loaded, with_request
+from shardctl.cli.pages import as_text, write_page
 from shardctl.core.arrays import Array
 from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request
-from shardctl.files.writing import STDOUT, write_files
-from shardctl.render import pages, show, streams, terminal
-from shardctl.render.spans import FILE_COLUMNS, plain
+from shardctl.render import show, terminal
+from shardctl.render.spans import FILE_COLUMNS
 
 
 class ShowFormat(StrEnum):
@@ -50,6 +51,9 @@ Slots = Annotated[
     bool, typer.Option("--slots", help="Give each array of the optimizer state its own row.")
 ]
 AllAxes = Annotated[bool, typer.Option("--all-axes", help="Also show mesh axes of size 1.")]
+Wide = Annotated[
+    bool, typer.Option("--wide", help="Spell out every dimension, with its shard and its copies.")
+]
 Everything = Annotated[
     bool, typer.Option("-a", "--all", help="The same as --layers --slots --all-axes.")
 ]
@@ -66,6 +70,7 @@ def command(
     slots: Slots = False,
     all_axes: AllAxes = False,
     everything: Everything = False,
+    wide: Wide = False,
     ignore: Ignore = None,
     config: Config = None,
     output: Output = None,
@@ -73,8 +78,8 @@ def command(
 ) -> None:
     """Show how each parameter is sharded, and the memory per device.
 
-    A dimension reads `size name/axes`: `8192 embed/fsdp` has size 8192 and the logical axis name
-    embed, and is sharded over the mesh axis fsdp.
+    Each mesh axis has a column, which names the dimension that it splits. A dot means that the
+    parameter is copied along that axis.
 
     \b
     Examples:
@@ -99,12 +104,13 @@ def command(
         size_one=all_axes or everything,
         sort=sort.value,
         activations=activations,
+        wide=wide,
     )
     findings, _ = findings_of(dump, ignore, config)
     if format == "text" and output is None:
         terminal.show(show.text(dump, view, findings, terminal.columns()))
     else:
-        _write(_page(format, dump, view, findings), output)
+        write_page(_page(format, dump, view, findings, pattern), output)
     terminal.show_notes(launch_warnings(dump, findings))
 
 
@@ -116,17 +122,20 @@ def _chosen_arrays(dump: Dump, pattern: str | None, activations: bool) -> list[A
     return list(dump.arrays.values())
 
 
-def _page(format: ShowFormat, dump: Dump, view: show.View, findings: Sequence[Finding]) -> str:
+def _page(
+    format: ShowFormat,
+    dump: Dump,
+    view: show.View,
+    findings: Sequence[Finding],
+    pattern: str | None,
+) -> str:
     if format == "html":
-        return pages.html(dump, view, findings)
+        from shardctl.render.html.show import page
+
+        return page(dump, view, findings, invocation.as_typed(), pattern)
     if format == "markdown":
-        return pages.markdown(dump, view, findings)
+        from shardctl.render.show_markdown import document
+
+        return document(dump, view, findings)
     lines = show.text(dump, view, findings, FILE_COLUMNS)
-    return "".join(plain(line).rstrip() + "\n" for line in lines)
-
-
-def _write(page: str, output: str | None) -> None:
-    if output is None or output == STDOUT:
-        streams.output().write_utf8(page)
-    else:
-        write_files({output: page.encode(errors="replace")})
+    return as_text(lines)

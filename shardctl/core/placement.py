@@ -28,6 +28,15 @@ def unplaceable_axis(topology: Topology, sizes: Sequence[int]) -> int | None:
     return None
 
 
+def sides_of(topology: Topology, sizes: Mapping[str, int]) -> dict[str, tuple[int, ...]] | None:
+    """The physical axes of each mesh axis. None unless JAX places the mesh on whole sides."""
+    lengths = list(sizes.values())
+    if _takes_any_mesh(topology, lengths) or unplaceable_axis(topology, lengths) is not None:
+        return None
+    names = list(sizes)
+    return {names[index]: group for index, group in assignment(topology, lengths).items()}
+
+
 def assignment(topology: Topology, sizes: Sequence[int]) -> dict[int, tuple[int, ...]]:
     """The physical axes that JAX gives each mesh axis, by index, as far as it gets.
 

@@ -100,6 +100,7 @@ class Family(NamedTuple):
     needs_expert_width: bool = False  # base_moe_mlp_dim is used even with one expert
     has_two_mlp_widths: bool = False  # base_mlp_dim may differ from base_moe_mlp_dim
 
+    router_bias_is_a_buffer: bool = False  # whatever the model is called
     weighs_experts_last: bool = True  # and not the tokens on their way to the experts
     may_copy_offloads: bool = True  # no compile has shown that it does not: see docs/plan.md
     offloads_scanned_inputs: bool = True

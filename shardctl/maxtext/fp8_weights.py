@@ -34,7 +34,7 @@ def problems(settings: Settings) -> Iterator[ShardctlError]:
         and not settings.flag("use_multimodal")
     )
     if not is_as_compared:
-        message = "fp8 weights are modelled only as the -fp8 presets of Qwen 3.5 have them"
+        message = "an fp8 weight_dtype is modelled only as the -fp8 presets of Qwen 3.5 have it"
         yield settings.error("weight_dtype", message, LIVE)
 
 

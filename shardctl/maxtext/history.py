@@ -168,7 +168,7 @@ def validate_vintage(
     if version is not None:
         if date_of(version) < _PAIRED_BY_NAME and _reorders_axes(settings):
             yield settings.error("mesh_axes", f"MaxText {version} {_BY_POSITION}", LIVE)
-        if not vintage.is_current and presets.has_stock_rules(rules_of(settings.layers[0])):
+        if not vintage.is_current and presets.is_bundled(settings.layers[0]):
             message = f"the logical names are those of MaxText {version}, and the rules are newer"
             yield Note(message, help="give that MaxText's own base.yml in place of a preset")
         return

@@ -14,7 +14,9 @@ from shardctl.maxtext.config.settings import LIVE, Settings
 
 _FLOAT32 = "float32"  # what Flax's own layers have, whatever weight_dtype says
 # The starts of the names of the models that MaxText lets be multimodal.
-_MULTIMODAL = ("gemma3-", "gemma4-26b", "gemma4-31b", "llama4-", "qwen3-vl-", "qwen3.5-", "default")
+_MULTIMODAL = (
+    "gemma3-", "gemma4-26b", "gemma4-31b", "llama4-", "qwen3-vl-", "qwen3.5-", "weaver-", "default",
+)  # fmt: skip
 
 
 class _Tower(NamedTuple):

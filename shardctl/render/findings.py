@@ -61,18 +61,22 @@ def tally(findings: Sequence[Finding], subject: str, ignored: int = 0) -> Line:
     return line(joined(" and ", counts), ending, ".")
 
 
+def closing(dump: Dump, findings: Sequence[Finding], ignored: int = 0) -> Line:
+    counted = tally(findings, notation.model_on_topology(dump), ignored)
+    if any(finding.severity == "error" for finding in findings):
+        return counted
+    return line(counted, dim(_what_was_checked(dump)))
+
+
 def report(
     dump: Dump, findings: Sequence[Finding], ignored: int, restored: "Summary | None" = None
 ) -> Report:
-    closing = tally(findings, notation.model_on_topology(dump), ignored)
-    if all(finding.severity != "error" for finding in findings):
-        closing = line(closing, dim(_what_was_checked(dump)))
     items = [item(finding, dump) for finding in findings]
     if restored is not None:
         from shardctl.render import restore
 
         items.append(restore.item(restored))
-    return Report(command="check", items=items, closing=closing)
+    return Report(command="check", items=items, closing=closing(dump, findings, ignored))
 
 
 def report_as_json(findings: Sequence[Finding], restored: "Summary | None") -> dict[str, Any]:

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from shardctl.core.arrays import Array, Role
 from shardctl.core.dump import Dump
 from shardctl.core.units import size
+from shardctl.render.palette import BAR
 from shardctl.render.spans import Line, bold, dim, line, table
 
 Part = tuple[str, int]  # a name, and its bytes per device
 
 _SECOND_MODELS = ("reference", "teacher")
 
-_FILLED = ("█", "#5f87af")
+_FILLED = ("█", BAR)
 _EMPTY = dim("·")
 _LIMIT = bold("│")
 _FILLED_PAST_LIMIT = ("█", "before")
@@ -32,11 +33,11 @@ def state_parts(dump: Dump) -> list[Part]:
         ["parameters", "optimizer state", "KV cache", *_SECOND_MODELS, "other state"], 0
     )
     for array in dump.arrays.values():
-        parts[_part_of(array)] += array.device_bytes
+        parts[part_of(array)] += array.device_bytes
     return [(name, count) for name, count in parts.items() if count or name == "parameters"]
 
 
-def _part_of(array: Array) -> str:
+def part_of(array: Array) -> str:
     if array.is_parameter:
         return "parameters"
     if array.is_optimizer_state or array.path == "step":

@@ -8,16 +8,18 @@ import zlib
 # Middle tones, which read on both dark and light backgrounds.
 _BLUE = "#0087ff"
 _ORANGE = "#d75f00"
-_GREEN = "#00af5f"
+_GREEN = "#00875f"
 _PURPLE = "#af5fd7"
-_TEAL = "#00afaf"
+_TEAL = "#008787"
 _PINK = "#d75f87"
 _OLIVE = "#878700"
 _SLATE = "#8787d7"
-_GOLD = "#d7af00"
-_LIME = "#5faf00"
-_BROWN = "#af875f"
+_GOLD = "#af8700"
+_LIME = "#5f8700"
+_BROWN = "#af5f5f"
 _MAGENTA = "#d700d7"
+
+BAR = "#5f87af"
 
 # Axes that mean the same share a colour, as do some that seldom meet in one mesh.
 _KNOWN_AXES = {
@@ -35,6 +37,7 @@ _KNOWN_AXES = {
     **dict.fromkeys(["tensor_transpose", "context_autoregressive"], _BROWN),
 }
 _OTHER_AXES = [_OLIVE, _SLATE, _GOLD, _LIME, _BROWN, _MAGENTA, _TEAL, _PINK]
+AXIS_COLOURS = sorted({*_KNOWN_AXES.values(), *_OTHER_AXES})
 
 TERMINAL = {
     "bold": "bold",

@@ -10,7 +10,8 @@ from shardctl.core.arrays import PARAMS, Array
 from shardctl.core.dump import Dump
 from shardctl.core.units import size
 from shardctl.core.wording import plural
-from shardctl.render import memory, notation, step
+from shardctl.render import axis_table, by_axis, memory, notation, step
+from shardctl.render.axis_table import AxisTable
 from shardctl.render.spans import TIE, Line, Span, dim, joined, line, wrapped
 from shardctl.render.table import Figures, Row, table
 from shardctl.render.tree import Arrangement, flat, tree, tree_in_order
@@ -29,6 +30,7 @@ class View(NamedTuple):
     size_one: bool = False  # mesh axes of size 1 too
     sort: Sort = "path"
     activations: bool = False  # the arrays are the step's, and not the state's
+    wide: bool = False  # every dimension's name and axes, in place of a column for each axis
 
     @property
     def noun(self) -> str:
@@ -41,6 +43,7 @@ class Entry(NamedTuple):
     """A row, as every format shows it. Bytes are per device and cover all folded layers."""
 
     name: str
+    row: fold.Row
     dimensions: list[Line]
     tags: list[Span]
     shard: str
@@ -55,7 +58,7 @@ def text(dump: Dump, view: View, findings: Sequence[Finding], columns: int) -> I
     label, fact = summary(dump, view)
     yield from notation.labelled(label, fact, columns)
     yield []
-    yield from table_of(entries(dump, view, findings), columns, _arrangement(view), view.noun)
+    yield from _table(dump, view, entries(dump, view, findings), columns)
     yield []
     if total_bytes(dump, view) is not None:
         yield from memory.bars(memory.state_parts(dump), memory.usable_bytes(dump), columns)
@@ -65,6 +68,72 @@ def text(dump: Dump, view: View, findings: Sequence[Finding], columns: int) -> I
     yield from wrapped([dim(" ".join(notes))], columns)
     if findings:
         yield from wrapped(_findings_line(findings), columns)
+
+
+def _table(dump: Dump, view: View, found: Sequence[Entry], columns: int) -> Iterator[Line]:
+    lines = None
+    if not view.wide:
+        titles = (view.noun, size_title(dump))
+        axes = list(by_axis.shown_axes(dump.mesh, view.size_one))
+        rows = axis_rows(dump, view, found)
+        lines = AxisTable(rows, dump.mesh, axes, _arrangement(view), titles).lines(columns)
+    return lines or table_of(found, columns, _arrangement(view), view.noun)
+
+
+def size_title(dump: Dump) -> str:
+    """With no mesh, as in a checkpoint that names none, only the whole size is known."""
+    return "per device" if dump.mesh.sizes else "size"
+
+
+def axis_rows(dump: Dump, view: View, found: Sequence[Entry]) -> list[axis_table.Row]:
+    axes = by_axis.shown_axes(dump.mesh, view.size_one)
+    folders = Counter(entry.name.rpartition("/")[0] for entry in found)
+    names = {entry.name for entry in found}
+    rows = []
+    for entry in found:
+        array = entry.row.first
+        name, shape = entry.name, by_axis.shape(array, dump.mesh)
+        if view.sort == "path":
+            name, shape = by_axis.stacked(name, array, dump.mesh)
+        folder = entry.name.rpartition("/")[0]
+        if folders[folder] == 1 and folder not in names:
+            name = name.removesuffix("/kernel")  # it says nothing where there is no bias
+        count, slots = sizes(dump, entry)
+        row = axis_table.Row(
+            name=name,
+            shape=shape,
+            dimensions=tuple(by_axis.split_by(array, axis) for axis in axes),
+            bytes=count or 0,
+            size="?" if count is None else size(count),
+            optimizer="" if slots is None else size(slots),
+            tags=entry.tags,
+            severity=worst_severity(entry.marks),
+        )
+        rows.append(row)
+    return rows
+
+
+def sizes(dump: Dump, entry: Entry) -> tuple[int | None, int | None]:
+    """Of its arrays and of their slots, as `size_title` has it."""
+    if dump.mesh.sizes:
+        return entry.bytes, entry.slot_bytes
+    return _whole_bytes(entry.row.arrays), _whole_bytes(entry.row.slots)
+
+
+def _whole_bytes(arrays: Sequence[Array]) -> int | None:
+    counts = [array.nbytes for array in arrays]
+    if not counts or None in counts:
+        return None
+    return sum(count or 0 for count in counts)
+
+
+def facts(dump: Dump, view: View) -> dict[str, Line]:
+    label, fact = summary(dump, view)
+    return {
+        "topology": notation.topology_line(dump),
+        "mesh": notation.mesh_line(dump, view.size_one),
+        label: fact,
+    }
 
 
 def summary(dump: Dump, view: View) -> tuple[str, Line]:
@@ -123,6 +192,7 @@ def entries(
             own_tags.append(tags[array.path])
         entry = Entry(
             name=name,
+            row=row,
             dimensions=notation.dimensions(array, dump.mesh, view.size_one),
             tags=own_tags,
             shard=notation.shape(array.shard_shape),
@@ -224,13 +294,13 @@ def table_of(
             dimensions=entry.dimensions,
             tags=entry.tags + entry.marks,
             figures=figures(entry),
-            severity=_worst_severity(entry.marks),
+            severity=worst_severity(entry.marks),
         )
         rows.append(row)
     return table(rows, columns, arrange, noun)
 
 
-def _worst_severity(marks: Sequence[Span]) -> str:
+def worst_severity(marks: Sequence[Span]) -> str:
     if not marks:
         return ""
     if any(severity == "error" for _, severity in marks):
@@ -242,6 +312,9 @@ def caveats(dump: Dump, view: View) -> list[str]:
     """What the memory per device leaves out."""
     if view.activations:
         return [step.SIZES_CAVEAT]
+    whole = None if dump.mesh.sizes else _whole_bytes(list(dump.arrays.values()))
+    if whole is not None:
+        return [f"It holds {size(whole)} in all, and names no mesh. -t and --rules shard it."]
     if dump.bytes_per_device is None:
         return ["This source does not give every dtype, shape and spec, so memory is not known."]
     sentences = []

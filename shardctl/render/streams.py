@@ -16,8 +16,8 @@ from typing import TextIO
 from shardctl.core import secrets
 from shardctl.core.errors import ShardctlError
 
-_SYMBOLS = "×·→–…█▓▒░│─┌┬┐├┼┤└┴┘⋮✓✗↳"
-_STAND_INS = "x->-~#%=:|-+++++++++:+x>"
+_SYMBOLS = "×·→–…█▓▒░│─┌┬┐├┼┤└┴┘⋮✓✗↳▏▎▍▌▋▊▉¹²³⁴⁵⁶⁷⁸⁹"
+_STAND_INS = "x->-~#%=:|-+++++++++:+x>...::##123456789"
 _ASCII = dict(zip(_SYMBOLS, _STAND_INS, strict=True))
 
 

@@ -1,4 +1,4 @@
-"""Lays out the table of arrays for any width, with nothing cut off.
+"""Lays out the table of `show --wide` for any width, with nothing cut off.
 
 The dimensions get a column where there is room for one, and otherwise a line under each name.
 """
@@ -88,7 +88,7 @@ def table(rows: Sequence[Row], columns: int, arrange: Arrangement, noun: str) ->
     yield _heading(noun, figure_headings, layout)
     for node in nodes:
         if node.position is None:
-            yield from wrapped([dim(node.name)], columns, _margin(node.depth))
+            yield from wrapped([dim(node.name)], columns, margin(node.depth))
         else:
             yield from _row_lines(node, rows[node.position], layout)
 
@@ -148,7 +148,7 @@ def _layout(columns: int, names: int, dimensions: int, figures: list[int]) -> _L
 def _heading(noun: str, figures: list[Line], layout: _Layout) -> Line:
     """As much of the heading as fits on one line."""
     noun_heading, dimensions_heading = headings(noun, DIMENSIONS_HEADING)
-    short = line(_margin(depth=0), noun_heading)
+    short = line(margin(depth=0), noun_heading)
     if layout.has_dimensions_column:
         full = line(padded(short, layout.names + _GUTTER_WIDTH), dimensions_heading)
     else:
@@ -163,22 +163,22 @@ def _heading(noun: str, figures: list[Line], layout: _Layout) -> Line:
 
 
 def _row_lines(node: Node, row: Row, layout: _Layout) -> Iterator[Line]:
-    margin = _margin(node.depth, row.severity)
+    start = margin(node.depth, row.severity)
     text = [bold(node.name)]
     if layout.has_dimensions_column:
         below = _dimensions_in_column(row, layout)
-        name_width = width(margin + text)
+        name_width = width(start + text)
         column_start = layout.names + _GUTTER_WIDTH
         if name_width < column_start:  # one space between them is enough
             _indent_span, *first_dimensions = below.pop(0)
             text = line(text, " " * (column_start - name_width), first_dimensions)
     else:
-        below = _dimensions_under_name(row, margin, layout)
+        below = _dimensions_under_name(row, start, layout)
 
     figures = [line(figure) for figure in row.figures]
-    whole = _with_figures(margin + text, figures, layout)
+    whole = _with_figures(start + text, figures, layout)
     if whole is None:  # the figures go on a line of their own
-        yield from wrapped(text, layout.columns, margin)
+        yield from wrapped(text, layout.columns, start)
         whole = _with_figures([], figures, layout)
     if whole is None:  # even so there is no room to align them
         whole = line(" ".join(map(plain, figures)))
@@ -207,8 +207,8 @@ def _dimensions_in_column(row: Row, layout: _Layout) -> list[Line]:
     return list(filled(pieces, layout.left, first=indent, rest=indent))
 
 
-def _dimensions_under_name(row: Row, margin: Line, layout: _Layout) -> list[Line]:
-    first = line(" " * width(margin), _INDENT)
+def _dimensions_under_name(row: Row, start: Line, layout: _Layout) -> list[Line]:
+    first = line(" " * width(start), _INDENT)
     rest = line(first, _INDENT)
     pieces = _pieces_that_fit(row, layout.columns - width(rest))
     return list(filled(pieces, layout.columns, first=first, rest=rest))
@@ -239,6 +239,6 @@ def _indent(depth: int) -> str:
     return _INDENT * min(depth, _DEEPEST_INDENT)
 
 
-def _margin(depth: int, severity: str = "") -> Line:
+def margin(depth: int, severity: str = "") -> Line:
     mark = (_MARKS.get(severity, " "), severity)
     return line(mark, " " + _indent(depth))

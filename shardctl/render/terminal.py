@@ -29,6 +29,8 @@ _LINES_PER_WRITE = 2000  # each write is flushed
 _INDENT = "  "
 _LABEL_WIDTH = 6
 
+_notes_of_the_run: list[set[Note]] = []
+
 
 def columns() -> int:
     return max(_reported_columns(), _FEWEST_COLUMNS)
@@ -117,10 +119,22 @@ def _message(level: str, message: str, at: Origin | None, help: str) -> Iterator
             yield from wrapped(line(redact(str(value))), room, prefix)
 
 
+@contextmanager
+def each_note_once() -> Iterator[None]:
+    """For a command, however many sides or cases have the same note."""
+    _notes_of_the_run.append(set())
+    try:
+        yield
+    finally:
+        _notes_of_the_run.pop()
+
+
 def show_notes(notes: Iterable[Note]) -> None:
-    """Each note once, however many cases have it."""
-    for note in dict.fromkeys(notes):
-        show(_message(note.level, note.message, at=note.at, help=note.help), sys.stderr)
+    shown = _notes_of_the_run[-1] if _notes_of_the_run else set()
+    for note in notes:
+        if note not in shown:
+            shown.add(note)
+            show(_message(note.level, note.message, at=note.at, help=note.help), sys.stderr)
 
 
 def show_error(error: ShardctlError) -> None:

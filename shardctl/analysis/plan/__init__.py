@@ -97,6 +97,15 @@ def plan(dump: Dump, global_batch: int | None = None) -> Plan:
     )
 
 
+def configured(dump: Dump) -> Candidate | None:
+    """The estimate for the launch as it is, with no search. None where `plan` would refuse."""
+    if dump.topology is None or dump.bytes_per_device is None:
+        return None
+    model = Model(dump, limits_of(dump.topology.chip))
+    current, _ = _current(model, dump.topology, global_batch=None)
+    return current
+
+
 def _current(
     model: Model, topology: Topology, global_batch: int | None
 ) -> tuple[Candidate, Sequence[search.Batching]]:

@@ -186,7 +186,7 @@ def _experts(settings: Settings, family: Family, arch: Arch, scale: int) -> Expe
         wo_names=wo_names,
         fused=settings.flag("prefuse_moe_weights"),
         bias=settings.flag("mlp_bias"),
-        router_bias=_router_bias(settings),
+        router_bias=_router_bias(settings, family),
         router_buffer_dtype="float32" if settings.flag("float32_gate_logits") else arch.dtype,
         first_dense=settings.integer("first_num_dense_layers", least=0),
         layers=frozenset(range(arch.layers)),
@@ -198,12 +198,18 @@ def _size_or(settings: Settings, key: str, otherwise: int) -> int:
     return size if size > 0 else otherwise
 
 
-def _router_bias(settings: Settings) -> Literal["", "trained", "buffer"]:
+def _router_bias(settings: Settings, family: Family) -> Literal["", "trained", "buffer"]:
     if not settings.flag("routed_bias"):
         return ""
-    if settings.text("model_name").startswith(_ROUTER_BIAS_IS_A_BUFFER):
+    if router_bias_is_a_buffer(settings, family):
         return "buffer"
     return "trained"
+
+
+def router_bias_is_a_buffer(settings: Settings, family: Family) -> bool:
+    if family.router_bias_is_a_buffer:
+        return True
+    return settings.text("model_name").startswith(_ROUTER_BIAS_IS_A_BUFFER)
 
 
 def _expert_names(settings: Settings) -> tuple[Names, Names]:

@@ -115,6 +115,10 @@ def stock_config(model: str) -> Table:
     return _table(_configs()[model.removeprefix(_STOCK)], model)
 
 
+def is_bundled(config: Table) -> bool:
+    return config.file.startswith(_STOCK)
+
+
 def has_stock_rules(rules: Iterable[Rule]) -> bool:
     """Whether these are the rules of one of the release's own configs, which may lag behind."""
     written = [[rule.name, list(rule.axes)] for rule in rules]

@@ -12,8 +12,6 @@ _INDEX_SHARING = {"use_index_share", "index_share_pattern", "prune_shared_indexe
 
 
 def _adjust(arch: Arch, settings: Settings) -> Arch:
-    if arch.experts.router_bias:
-        arch = arch._replace(experts=arch.experts._replace(router_bias="buffer"))
     if arch.latent is None or arch.latent.indexer is None or not _prunes_indexers(arch, settings):
         return arch
     indexer = arch.latent.indexer._replace(cycle=_own_indexers(settings))
@@ -57,4 +55,5 @@ FAMILY = Family(
     problems=_problems,
     needs_expert_width=True,
     takes_explicit_mode=False,
+    router_bias_is_a_buffer=True,
 )

@@ -8,11 +8,11 @@ from shardctl.core.checkpoint import Checkpoint, Keys, Pairing, Problem, Stretch
 from shardctl.core.dump import Dump
 from shardctl.core.stored_paths import as_array, state_of
 from shardctl.core.wording import plural
+from shardctl.maxtext.config.derive import derive_family, router_bias_is_a_buffer
 from shardctl.maxtext.config.settings import Settings
 
 _ITEM = "items"
 # These keep the router's bias apart from the parameters.
-_BIAS_APART = ("deepseek3", "deepseek4", "kimi-k2", "ming", "hy4", "kimi-k3")
 _STARTS_AFRESH = re.compile(r"lora_[ab]|_(scale|amax_history)$")  # adapters, and fp8's scales
 _SKIPS_SPIKES = "skip_step_on_spikes=true"
 _PADDED_WITH_ZEROS = ("mlp_moe", "mlp_moe_out", "activation_mlp")
@@ -107,9 +107,8 @@ def _apart(checkpoint: Checkpoint) -> dict[str, Array]:
 
 
 def _is_apart(path: str, settings: Settings) -> bool:
-    keeps_the_bias_apart = settings.text("model_name").startswith(_BIAS_APART)
     if path.endswith("/gate/bias"):
-        return keeps_the_bias_apart or settings.text("decoder_block") == "glm5"
+        return router_bias_is_a_buffer(settings, derive_family(settings))
     return _STARTS_AFRESH.search(path) is not None
 
 

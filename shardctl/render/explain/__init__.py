@@ -26,7 +26,8 @@ def text(dump: Dump, matches: Matches, columns: int) -> Iterator[Line]:
         yield from _logical_name(dump, matches, columns)
     for row in rows[:_MOST_EXPLAINED]:
         yield []
-        yield from _explanation(dump, row, columns)
+        yield from wrapped([bold(row.name)], columns)
+        yield from of_a_row(dump, row, columns)
 
     left_out = rows[_MOST_EXPLAINED:]
     if left_out:
@@ -58,10 +59,9 @@ def _also_matched(activations: Sequence[Array]) -> str:
     return f"The pattern also matches {count}, which --activations explains: {paths}"
 
 
-def _explanation(dump: Dump, row: Row, columns: int) -> Iterator[Line]:
+def of_a_row(dump: Dump, row: Row, columns: int) -> Iterator[Line]:
     array = row.first
     facts = joined(notation.DOT, map(line, _facts(dump, row)))
-    yield from wrapped([bold(row.name)], columns)
     yield from wrapped(facts, columns, line("  "))
     yield []
     yield from reasons(array, dump, columns)

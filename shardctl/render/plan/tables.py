@@ -122,17 +122,17 @@ def launches(plan: Plan, top: int) -> Table:
 
 def _marked_mesh(plan: Plan, candidate: Candidate) -> Line:
     marker = line(bold("→ ")) if candidate.is_same_launch(plan.current) else line("  ")
-    return line(marker, _mesh(candidate.mesh))
+    return line(marker, mesh_of(candidate.mesh))
 
 
-def _verdict(plan: Plan, candidate: Candidate) -> str:
+def verdict_of(plan: Plan, candidate: Candidate) -> str:
     if candidate.is_same_launch(plan.current) and plan.errors:
         return "fails"
     return candidate.verdict
 
 
 def _row(plan: Plan, candidate: Candidate) -> list[Line]:
-    verdict = _verdict(plan, candidate)
+    verdict = verdict_of(plan, candidate)
     needed = line(size(candidate.needed))
     is_estimated = candidate.compiled is None or candidate.compiled.peak is None
     if plan.current.compiled and is_estimated:
@@ -180,7 +180,7 @@ def _policy(candidate: Candidate, policy: Policy, given: Policy) -> str:
     return f"recompute {min(given.kept - policy.kept, default='more')}"
 
 
-def _mesh(mesh: Mesh) -> Line:
+def mesh_of(mesh: Mesh) -> Line:
     cells = []
     for axis, count in mesh.active.items():
         star = "*" if mesh.dcn(axis) > 1 else ""

@@ -1,0 +1,192 @@
+// The address holds all that the reader has chosen, and the table is drawn from it.
+const ROWS_AT_ONCE = 150;
+const body = document.querySelector("tbody");
+const headings = [...document.querySelectorAll("th[data-sort]")];
+const figures = headings.map(heading => heading.dataset.sort).filter(key => key !== "name");
+const [filter, copied, count, clear] = ["filter", "copied", "count", "clear"].map(id => document.getElementById(id));
+const byText = new Intl.Collator("en", {numeric: true}).compare;
+const largest = data.kinds.reduce((most, kind) => Math.max(most, kind.figures.bytes[0]), 1);
+
+for (const kind of data.kinds) {
+  const splitting = data.axes.filter(axis => !kind.copied.includes(axis));
+  kind.words = [kind.names, ...splitting, ...kind.remarks.map(([text]) => text)].join(" ");
+}
+const rows = data.rows.map(([name, number], position) => {
+  const kind = data.kinds[number];
+  return {name, kind, position, words: `${name} ${kind.words}`.toLowerCase()};
+});
+
+let matching = rows;
+let start = 0;
+let end = 0;
+let isTyping = false;
+
+function address() {
+  return new URLSearchParams(location.hash.slice(1));
+}
+
+function addressWith(changes) {
+  const changed = address();
+  for (const [key, value] of Object.entries(changes)) {
+    if (value) changed.set(key, value);
+    else changed.delete(key);
+  }
+  return `#${changed}`;
+}
+
+function chosenRows(chosen) {
+  const words = (chosen.get("filter") ?? "").toLowerCase().split(/\s+/);
+  const axis = chosen.get("copied");
+  const positions = data.findings[chosen.get("finding") - 1];
+  const candidates = positions ? positions.map(position => rows[position]) : rows;
+  return candidates.filter(row =>
+    words.every(word => row.words.includes(word)) && (!axis || row.kind.copied.includes(axis)));
+}
+
+function sortRows(order) {
+  const isDescending = order.startsWith("-");
+  const key = isDescending ? order.slice(1) : order;
+  const sign = isDescending ? -1 : 1;
+  if (key === "name") {
+    matching.sort((one, other) => sign * byText(one.name, other.name));
+  } else if (figures.includes(key)) {
+    matching.sort((one, other) => sign * (one.kind.figures[key][0] - other.kind.figures[key][0]));
+  }
+  for (const heading of headings) {
+    if (heading.dataset.sort === key) heading.ariaSort = isDescending ? "descending" : "ascending";
+    else heading.ariaSort = null;
+  }
+}
+
+function element(tag, className, ...children) {
+  const made = document.createElement(tag);
+  if (className) made.className = className;
+  made.append(...children);
+  return made;
+}
+
+function spans(line) {
+  return line.map(([text, style]) => style ? element("span", style, text) : text);
+}
+
+function drawnRow(row, isOpen) {
+  const {kind} = row;
+  const pieces = row.name.split(/(?<=\/)/).flatMap(piece => [piece, element("wbr")]);
+  const link = element("a", "name", ...pieces);
+  link.href = addressWith({row: isOpen ? "" : row.name});
+  link.ariaExpanded = isOpen;
+  link.dataset.position = row.position;
+  const drawn = element("tr", isOpen ? "row open" : "row",
+    element("td", "", link, ...spans(kind.remarks).flatMap(remark => [" ", remark])),
+    element("td", "right", ...spans(kind.shape)),
+    ...kind.cells.map(cell => element("td", "", ...spans(cell))));
+  for (const key of figures) {
+    const cell = element("td", `right ${key}`, kind.figures[key][1]);
+    if (key === "bytes") cell.style.setProperty("--share", `${100 * kind.figures.bytes[0] / largest}%`);
+    drawn.append(cell);
+  }
+  return drawn;
+}
+
+function acrossTheTable(className, content) {
+  const cell = element("td", "", content);
+  cell.colSpan = document.querySelectorAll("th").length;
+  return element("tr", className, cell);
+}
+
+function moreRows(label, widen) {
+  const button = element("button", "", label);
+  button.addEventListener("click", () => {
+    widen();
+    drawRows();
+  });
+  return acrossTheTable("more", button);
+}
+
+function drawRows() {
+  const open = address().get("row");
+  const drawn = [];
+  if (start > 0) {
+    drawn.push(moreRows(`${start} earlier rows`, () => { start = Math.max(start - ROWS_AT_ONCE, 0); }));
+  }
+  for (const row of matching.slice(start, end)) {
+    drawn.push(drawnRow(row, row.name === open));
+    if (row.name === open) {
+      const lines = row.kind.why.flatMap(line => [...spans(line), "\n"]);
+      drawn.push(acrossTheTable("why", element("pre", "", ...lines)));
+    }
+  }
+  if (end < matching.length) {
+    drawn.push(moreRows(`${matching.length - end} more rows`, () => { end += ROWS_AT_ONCE; }));
+  }
+  body.replaceChildren(...drawn);
+}
+
+function draw() {
+  const chosen = address();
+  filter.value = chosen.get("filter") ?? "";
+  copied.value = chosen.get("copied") ?? "";
+  matching = chosenRows(chosen);
+  sortRows(chosen.get("sort") ?? "");
+
+  const open = matching.findIndex(row => row.name === chosen.get("row"));
+  start = open < ROWS_AT_ONCE ? 0 : open - ROWS_AT_ONCE / 2;
+  end = start + ROWS_AT_ONCE;
+  drawRows();
+  const ofAFinding = chosen.has("finding") ? ", those of one finding" : "";
+  count.textContent = `${matching.length} of ${rows.length} rows${ofAFinding}`;
+  clear.hidden = matching.length === rows.length;
+}
+
+function go(changes, replaces = false) {
+  if (replaces) history.replaceState(null, "", addressWith(changes));
+  else history.pushState(null, "", addressWith(changes));
+}
+
+function arrive() {
+  isTyping = false;
+  draw();
+  if (address().size === 0) return;
+  document.getElementById("arrays").scrollIntoView();
+  body.querySelector(".open")?.scrollIntoView({block: "start"});
+}
+
+filter.addEventListener("input", () => {
+  go({filter: filter.value}, isTyping);  // one step of history for all that is typed in one go
+  isTyping = true;
+  draw();
+});
+filter.addEventListener("change", () => { isTyping = false; });
+
+copied.addEventListener("change", () => {
+  go({copied: copied.value});
+  draw();
+});
+
+clear.addEventListener("click", event => {
+  event.preventDefault();
+  go({filter: "", copied: "", finding: ""});
+  draw();
+});
+
+for (const heading of headings) {
+  heading.addEventListener("click", () => {
+    const key = heading.dataset.sort;
+    const [first, second] = key === "name" ? [key, `-${key}`] : [`-${key}`, key];
+    go({sort: address().get("sort") === first ? second : first});
+    draw();
+  });
+}
+
+// A row opens where it is, with nothing else moved.
+body.addEventListener("click", event => {
+  const link = event.target.closest("a.name");
+  if (!link || event.ctrlKey || event.metaKey) return;
+  event.preventDefault();
+  history.pushState(null, "", link.hash || "#");
+  drawRows();
+  body.querySelector(`[data-position="${link.dataset.position}"]`).focus({preventScroll: true});
+});
+
+addEventListener("hashchange", arrive);
+arrive();
