@@ -34,6 +34,7 @@ lint: $(READY)
 
 docs: $(READY)
 	$(BIN)/python scripts/generate_docs.py
+	$(BIN)/python scripts/quote_outputs.py
 
 test-browser: $(READY)
 	$(BIN)/pytest -q -m browser

@@ -47,7 +47,7 @@ and a parameter's optimizer slots go with it.
 ignore = ["slow-axis", "replicated:token_embedder", "*:vision_encoder/"]
 ```"""
 
-PICTURE_COLUMNS = 132
+PICTURE_COLUMNS = 80
 BLACK = (0, 0, 0)
 RED = (255, 123, 114)
 GREEN = (86, 211, 100)

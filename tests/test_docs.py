@@ -13,7 +13,8 @@ PAGES = [ROOT / "README.md", *DOCS_PAGES]
 # In an example, differences and findings are fine; being unable to run is not.
 LENIENT = 'set -e; shardctl() { command shardctl "$@" || test $? = 1; }\n'
 FENCED_BLOCK = re.compile(
-    r"^```(?P<language>\w+)(?: file=(?P<file>\S+))?\n(?P<text>.*?)^```", re.MULTILINE | re.DOTALL
+    r"^```(?P<language>\w+)(?: file=(?P<file>\S+)| printed)?\n(?P<text>.*?)^```",
+    re.MULTILINE | re.DOTALL,
 )
 LOCAL_LINK = re.compile(r"\]\((?!http)([^)#]+)")
 
@@ -58,7 +59,7 @@ def test_examples_run_and_print_what_is_quoted(page, repository):
     printed = follow(page)
     assert printed
     for quoted in texts_in(page, "text"):
-        assert quoted in printed
+        assert quoted in printed, "run `make docs`"
 
 
 def test_the_python_example(tmp_path):

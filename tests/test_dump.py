@@ -135,10 +135,15 @@ def test_what_a_release_stored_still_opens_whole(release):
     for file in release.glob("*.json"):
         stored = json.loads(file.read_text())
         again = cli("dump", file).json
+        jsonschema.validate(again, SCHEMA)
         arrays = stored.pop("arrays")
         assert stored.items() <= again.items()
         for path, fields in arrays.items():
             assert fields.items() <= again["arrays"][path].items(), path
+    for file in release.glob("shardings/**/*.json"):
+        jsonschema.validate(json.loads(file.read_text()), SCHEMA)
+    for file in release.glob("traces/*.json"):
+        assert cli("diff", file, file).status == 0
 
 
 def test_a_full_disk_leaves_the_old_dump():

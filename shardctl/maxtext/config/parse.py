@@ -111,8 +111,8 @@ def _parent(chain: list[Table], report: Report) -> Table:
         return presets.stock_config(stock)
     path = _first_file(folder / name for folder in _config_folders(Path(child.file).parent))
     if path is None and name == "base.yml":
-        message = f"no base.yml is beside this file, so MaxText {keys.RELEASE}'s is used"
-        report.add(Note(message, at, level="note"))
+        message = f"no base.yml is beside {child.file}, so MaxText {keys.RELEASE}'s is used"
+        report.add(Note(message, level="note"))
         return presets.rule_set("base")
     if path is None:
         advice = "shardctl looks beside this file, then in the configs folder above it"
