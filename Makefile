@@ -42,7 +42,7 @@ test-browser: $(READY)
 test-jax: $(JAX_VERSIONS:%=.envs/jax-%/.ready)
 	JAX_VERSIONS="$(JAX_VERSIONS)" $(QUIET) $(BIN)/pytest -q -n 2 -m jax_matrix
 
-test-frameworks: .envs/maxtext/.ready .envs/axlearn/.ready .envs/jax-newest/.ready .envs/gpu/.ready
+test-frameworks: .envs/maxtext/.ready .envs/maxtext-gpu/.ready .envs/axlearn/.ready .envs/jax-newest/.ready .envs/gpu/.ready
 	$(QUIET) $(BIN)/pytest -q -n 2 -rfEs -m frameworks
 
 test-lowest: .envs/lowest/.ready
