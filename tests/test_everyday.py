@@ -36,6 +36,7 @@ def tops(result):
         "python3 -m maxtext.trainers.pre_train.train src/maxtext/configs//base.yml",
         "python3 -u -m MaxText.train src/MaxText/configs/base.yml",
         "TPU_NAME=x /usr/bin/python3.12 MaxText/train.py MaxText/configs/base.yml",
+        "python3 -X dev -m MaxText.train --alsologtostderr MaxText/configs/base.yml",
         "nohup python -m MaxText.train_compile MaxText/configs/base.yml --verbosity=1",
     ],
 )
@@ -48,13 +49,25 @@ def test_a_commands_own_config_is_read():
     assert dumped(*TRAIN, "run.yml", *SMALL).json["mesh"]["tensor"] == 2
 
 
+def test_a_config_that_is_not_here_is_said_to_be_maxtexts_own():
+    assert "0.2.7's is used" in dumped(*TRAIN, "fork/configs/base.yml", *SMALL).err
+    write("src/fork/configs/run.yml", "base_config: base.yml\nici_tensor_parallelism: 2\n")
+    assert dumped(*TRAIN, "fork/configs/run.yml", *SMALL).json["mesh"]["tensor"] == 2
+
+
+def test_the_entry_point_decides_the_job():
+    assert "opt_state" in tops(dumped(*TRAIN, *SMALL, "model_call_mode=inference"))
+
+
 def test_a_commands_variables_count_for_it_alone():
     assert dumped("M_ICI_TENSOR_PARALLELISM=4", *TRAIN, *SMALL).json["mesh"]["tensor"] == 4
     assert "M_ICI_TENSOR_PARALLELISM" not in os.environ
 
 
 def test_explain_takes_its_pattern_before_the_command():
-    result = cli("explain", "mlp/wo", "-t", "v5e-8", "--", *TRAIN, *SMALL)
+    own = ["-t", "v5e-8", "ici_tensor_parallelism=2"]
+    result = cli("explain", "mlp/wo", *own, "--", *TRAIN, *SMALL, "ici_tensor_parallelism=4")
+    assert "fsdp=4 × tensor=2" in result.out
     assert "params/decoder/layers/mlp/wo/kernel" in result.out
 
 
@@ -64,8 +77,13 @@ def test_explain_takes_its_pattern_before_the_command():
         ("python3 -m maxtext.inference.vllm_decode", "vLLM keeps a paged cache"),
         ("python3 wrapper.py base.yml", "none of MaxText's trainers or decoders"),
         ("python3 -m MaxText.train configs/mine.yml", "no such file"),
+        ("python3 -m mine.vision.train", "none of MaxText's trainers or decoders"),
+        (f"python3 -m {POST_TRAIN}.rl.train_rl num_samplers_slices=1", "must both be"),
+        (f"python3 -m {POST_TRAIN}.distillation.train_distill max_target_length=64", "teacher"),
         ("python3 -u", "names no module or script"),
         ("python3 -m MaxText.train -t v5e-16", "move it before the --"),
+        ("python3 -m MaxText.train --fail-on=warning", "move it before the --"),
+        ("python3 -m MaxText.train dcn_data_parallelism=2", "add --slices 2"),
         ("python3 -m MaxText.decode quantization=int8", "quantized for serving"),
         ("python3 -m MaxText.train lora.enable_lora=true lora.lora_weight_qtype=nf4", "QLoRA"),
     ],
@@ -74,6 +92,19 @@ def test_what_cannot_be_followed_is_refused_by_name(command, reason):
     result = cli("check", "-t", "v5e-8", "--", *command.split())
     assert result.status == 2
     assert reason in result.words
+
+
+def test_a_command_in_quotes_is_not_guessed_at():
+    result = cli("check", "-t", "v5e-8", "--", "bash", "-c", "python3 -m MaxText.train")
+    assert result.status == 2
+    assert "with no quotes around it" in result.words
+
+
+def test_the_mesh_that_is_advised_for_decoding_can_be_pasted():
+    command = ["python3", "-m", "MaxText.decode", "model_name=llama3.1-8b"]
+    advised = cli("plan", "-t", "v6e-8", "--", *command).out
+    (words,) = [line.split() for line in advised.splitlines() if "ici_tensor" in line]
+    assert "No mesh holds clearly less" in cli("plan", "-t", "v6e-8", "--", *command, *words).out
 
 
 def test_a_script_is_not_run():
@@ -140,6 +171,29 @@ def test_rls_trainer_has_its_own_part_of_the_devices(settings, devices):
     result = dumped(*command, topology="v5p-64")
     assert result.json["topology"]["devices"] == devices
     assert "are not counted" in result.err
+
+
+def test_a_teacher_needs_a_checkpoint():
+    write("d.yml", "base_config: base.yml\nteacher_overrides: {model_name: qwen3-0.6b}\n")
+    launch = ["check", "d.yml", "-t", "v5p-8"]
+    assert "the teacher has no checkpoint" in cli(*launch).words
+    assert cli(*launch, "teacher_overrides.load_parameters_path=gs://bucket/0").status == 0
+
+
+@pytest.mark.parametrize("job", ["rl", "serve"])
+@pytest.mark.parametrize("command", ["check", "plan"])
+def test_no_topology_is_advised_on_which_other_arrays_would_be_held(command, job):
+    result = cli(command, "llama3.1-70b", "-t", "v5e-16", "--job", job)
+    assert result.status == 1
+    assert "-t " not in result.words
+
+
+def test_a_cache_of_flaxs_is_not_planned_as_serving():
+    arrays = "{params/w: [8], cache/mean: [8]}"
+    assert (
+        planned(write("m.yml", f"mesh: {{x: -1}}\narrays: {arrays}"), "-t", "v5e-4")["serving"]
+        is None
+    )
 
 
 def planned(*arguments):

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -91,6 +92,19 @@ def test_the_command_is_there_without_its_secrets(command):
     assert f"shardctl {command} qwen3-8b -t v5p-16 hf_access_token=***" in page
     assert "=abc" not in page
     assert ":pw@" not in page
+
+
+def test_a_pasted_command_keeps_only_the_variables_that_count():
+    before = ["DB_PASS=hidden1", "M_STEPS=3", "wrapper", "--login=hidden2"]
+    launch = ["python3", "-m", "MaxText.train", "dataset_path=https://hidden3@host/x?sig=hidden4"]
+    page = cli("show", "-t", "v5p-16", "--format", "html", "--", *before, *launch).out
+    assert "-- M_STEPS=3 python3 -m MaxText.train" in page
+    assert re.findall(r"hidden\d", page) == []
+
+
+@pytest.mark.parametrize("command", ["show", "plan"])
+def test_a_page_has_the_notes_that_limit_its_answer(command):
+    assert "the sampler" in html("llama3.1-8b -t v5p-64 --job rl", command)
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,17 @@ def test_a_column_names_the_dimension_or_shows_a_hole():
     )
 
 
+def test_a_width_under_a_stacks_name_is_not_taken_for_the_number_of_layers():
+    shown = cli("show", "qwen3-next-80b-a3b", "-t", "v5p-256", "-k", "input_layernorm").out
+    assert "2048×12" in shown
+    assert "×2048" not in shown
+
+
+def test_the_layers_of_a_numbered_module_are_folded():
+    shown = cli("show", "gemma3-4b", "-t", "v5p-8", "use_multimodal=true").out
+    assert "encoderblock_{0..26}" in shown
+
+
 def test_a_size_has_the_colour_of_its_axis():
     coloured = on_a_terminal("show", *LLAMA)
     (of_tensor,) = set(re.findall(r"\x1b\[([\d;]+)mtensor", coloured))

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -104,8 +104,12 @@ def _layout(dump: Dump, array: Array) -> Hashable:
 def _fold_layers(keys: Mapping[str, Hashable]) -> list[tuple[str, list[str]]]:
     """Paths that differ only in a layer's number, and have the same key, under one name."""
     groups: dict[tuple[str, str, Hashable], list[tuple[int, str]]] = defaultdict(list)
+    places = {path: _around_layer_numbers(path) for path in keys}
+    counts = Counter((before, after) for found in places.values() for before, _, after in found)
     for path, key in keys.items():
-        before, number, after = _around_layer_number(path)
+        # A module that stands once may have a number too, as in Encoder_0/block_3.
+        repeated = (place for place in places[path] if counts[place[0], place[2]] > 1)
+        before, number, after = next(repeated, (path, 0, ""))
         groups[before, after, key].append((number, path))
 
     folded = []
@@ -120,12 +124,13 @@ def _fold_layers(keys: Mapping[str, Hashable]) -> list[tuple[str, list[str]]]:
     return folded
 
 
-def _around_layer_number(path: str) -> tuple[str, int, str]:
-    """What is before a layer's number, the number, and what is after. With none, all is before."""
+def _around_layer_numbers(path: str) -> list[tuple[str, int, str]]:
+    """For each number that may be a layer's: what is before it, the number, and what is after."""
+    found = []
     for match in _LAYER_NUMBER.finditer(path):
         if not _NOT_A_LAYER.search(path, 0, match.start()):
-            return path[: match.start()], int(match[0]), path[match.end() :]
-    return path, 0, ""
+            found.append((path[: match.start()], int(match[0]), path[match.end() :]))
+    return found
 
 
 def _ranges(numbers: Sequence[int]) -> str:

@@ -84,8 +84,10 @@ def as_given(dump: Dump, mesh: Mesh) -> Mesh:
     return MeshPlan(mesh.sizes).on(dump.topology)
 
 
-def larger_topologies(topology: Topology) -> Iterator[Topology]:
+def larger_topologies(dump: Dump, topology: Topology) -> Iterator[Topology]:
     """The same chip in larger numbers: bigger slices, then more of the biggest."""
+    if dump.has_another_kind_of_step:  # it would not hold these arrays there
+        return
     single_slices = list(slices_of(topology.chip))
     for single in single_slices:
         if single.devices > topology.devices:

@@ -19,6 +19,8 @@ def require_activations(dump: Dump, request: Request) -> None:
 def _reason(dump: Dump, request: Request) -> str:
     if request.live:
         return "--live builds only the train state"
+    if dump.has_another_kind_of_step:
+        return "only those of a train step are modelled, and not those of serving or RL"
     if dump.step is not None:
         return "those of an older MaxText are not known"
     is_from_a_dump = any(is_dump for _, is_dump in dump.inputs)

@@ -1,13 +1,16 @@
 """`-- COMMAND...` in place of MODEL."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from shardctl.core.errors import ShardctlError
 from shardctl.maxtext import commands
+from shardctl.render import terminal
 
 _TAKE_A_COMMAND = ("show", "check", "plan", "explain", "dump", "trace")
+_SETTING = re.compile(r"[\w.]+=")
 
 
 @contextmanager
@@ -15,20 +18,30 @@ def in_place_of_a_model(arguments: Sequence[str]) -> Iterator[list[str]]:
     """The same arguments, with the command's config and settings. Its variables are set in here."""
     name, *own = arguments[: arguments.index("--")] or [""]
     words = arguments[arguments.index("--") + 1 :]
-    if name not in _TAKE_A_COMMAND or not commands.is_a_command(words):
+    is_a_command = commands.is_a_command(words)
+    if name in _TAKE_A_COMMAND and not is_a_command and commands.quotes_a_command(words):
+        advice = "paste the command itself after the --, with no quotes around it"
+        raise ShardctlError("the launch stands in quotes, which only a shell can read", help=advice)
+    if name not in _TAKE_A_COMMAND or not is_a_command:
         yield list(arguments)
         return
 
     command = commands.parse(words)
-    job = ["--job", command.job] if command.job else []
-    if name == "explain":  # its pattern comes between the two
-        rewritten = [name, command.model, *own, *command.settings, *job]
-    else:  # so that a fix that is pasted before the -- has the last word
+    terminal.show_notes(command.notes)
+    job = ["--job", command.job]
+    # The user's own words come last, so that a fix that is pasted before the -- counts.
+    if name == "explain":  # its pattern stands before all settings
+        settings = [word for word in own if _SETTING.match(word) and not _is_a_value(word, own)]
+        others = [word for word in own if word not in settings]
+        rewritten = [name, command.model, *job, *others, *command.settings, *settings]
+    else:
         rewritten = [name, command.model, *command.settings, *job, *own]
-    if any(word.startswith("-") for word in command.settings):
-        raise ShardctlError(
-            "an option of shardctl stands after the --", help="move it before the --"
-        )
+    for word in command.settings:
+        if word.startswith("-"):
+            raise ShardctlError(
+                f"MaxText has no option {word.partition('=')[0]}",
+                help="if it is one of shardctl's, move it before the --",
+            )
 
     before = {key: os.environ.get(key) for key in command.variables}
     os.environ.update(command.variables)
@@ -40,3 +53,9 @@ def in_place_of_a_model(arguments: Sequence[str]) -> Iterator[list[str]]:
                 del os.environ[key]
             else:
                 os.environ[key] = value
+
+
+def _is_a_value(word: str, words: Sequence[str]) -> bool:
+    """That of the option before it, as in `--mesh fsdp=4`."""
+    position = words.index(word)
+    return position > 0 and words[position - 1] == "--mesh"

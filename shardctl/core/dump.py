@@ -77,6 +77,11 @@ class Dump(NamedTuple):
             total += size
         return total
 
+    @property
+    def has_another_kind_of_step(self) -> bool:
+        """A config for serving or RL. Its cache, or its share of the devices, follows `-t`."""
+        return self.loader is not None and self.step is None
+
     def copies(self, array: Array) -> int:
         """How many devices hold each shard."""
         if not isinstance(array, Array):

@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardctl.core import secrets
-from shardctl.core.errors import ShardctlError
+from shardctl.core.errors import Note, ShardctlError
 from shardctl.core.request import Job
 from shardctl.maxtext.config import keys, presets
 
 # By the last part of a module's name, which has stayed as MaxText moved its files about.
-_ENTRY_POINTS: dict[str, tuple[Job | None, str]] = {
-    "train": (None, "base.yml"),
-    "train_compile": (None, "base.yml"),
-    "elastic_train": (None, "base.yml"),
-    "sft_trainer": (None, "post_train/sft.yml"),
-    "train_sft_native": (None, "post_train/sft.yml"),
-    "train_sft_deprecated": (None, "post_train/sft.yml"),
+_ENTRY_POINTS: dict[str, tuple[Job, str]] = {
+    "train": ("train", "base.yml"),
+    "train_compile": ("train", "base.yml"),
+    "elastic_train": ("train", "base.yml"),
+    "sft_trainer": ("train", "post_train/sft.yml"),
+    "train_sft_native": ("train", "post_train/sft.yml"),
+    "train_sft_deprecated": ("train", "post_train/sft.yml"),
     "train_sft": ("sft", "post_train/sft.yml"),
     "train_dpo": ("dpo", "post_train/dpo.yml"),
     "train_distill": ("distill", "post_train/distillation.yml"),
@@ -30,44 +30,74 @@ _ENTRY_POINTS: dict[str, tuple[Job | None, str]] = {
     "benchmark_chunked_prefill": ("serve", "base.yml"),
 }
 _INTERPRETER = re.compile(r"python[\d.]*")
+_FLAGS_WITH_A_VALUE = ("-X", "-W")  # the interpreter's
+_ABSL_FLAG = re.compile(r"--(v|verbosity|\w*log\w*|stderrthreshold|\w*jax_\w+)(=.*)?")
+_QUOTED_COMMAND = re.compile(r"\bpython[\d.]* +\S")
 _VARIABLE = re.compile(r"(M_\w+|XLA_\w+|LIBTPU_INIT_ARGS)=(.*)", re.DOTALL)  # those that count here
 
 
 class Command(NamedTuple):
     model: str  # its config
     settings: list[str]
-    job: Job | None  # None for the trainer that does whatever its config says
+    job: Job
     variables: dict[str, str]  # those that stand before it
+    notes: list[Note]
+
+
+def is_an_interpreter(word: str) -> bool:
+    return _INTERPRETER.fullmatch(os.path.basename(word)) is not None
 
 
 def is_a_command(words: Sequence[str]) -> bool:
-    return any(_INTERPRETER.fullmatch(os.path.basename(word)) for word in words)
+    return any(map(is_an_interpreter, words))
+
+
+def quotes_a_command(words: Sequence[str]) -> bool:
+    """As `bash -c` and `xpk workload create --command` do."""
+    return any(_QUOTED_COMMAND.search(word) for word in words)
 
 
 def parse(words: Sequence[str]) -> Command:
-    start = next(
-        n for n, word in enumerate(words) if _INTERPRETER.fullmatch(os.path.basename(word))
-    )
+    start = _start(words)
     variables = {match[1]: match[2] for match in map(_VARIABLE.fullmatch, words[:start]) if match}
     entry, arguments = _entry_point(words[start + 1 :])
     job, config = _job_and_config(entry)
-    if arguments and arguments[0].lower().endswith((".yml", ".yaml")):
-        config, *arguments = arguments
-        if os.path.exists(config):
-            return Command(config, _settings(arguments), job, variables)
-    return Command(_stock(config), _settings(arguments), job, variables)
+    settings = _without_flags(arguments)
+    if not settings or not settings[0].lower().endswith((".yml", ".yaml")) or "=" in settings[0]:
+        return Command(_stock(config), settings, job, variables, notes=[])
+
+    config, *settings = settings
+    for path in (config, os.path.join("src", config)):  # as MaxText looks for it
+        if os.path.exists(path):
+            return Command(path, settings, job, variables, notes=[])
+    stock = _stock(config)
+    note = Note(f"there is no {config} here, so MaxText {keys.RELEASE}'s is used", level="note")
+    return Command(stock, settings, job, variables, [note])
+
+
+def what_counts(words: Sequence[str]) -> list[str]:
+    """Less the wrappers and the variables before the interpreter, which may hold credentials."""
+    start = _start(words)
+    return [*filter(_VARIABLE.fullmatch, words[:start]), *words[start:]]
+
+
+def _start(words: Sequence[str]) -> int:
+    return next(position for position, word in enumerate(words) if is_an_interpreter(word))
 
 
 def _entry_point(words: Sequence[str]) -> tuple[str, list[str]]:
-    for position, word in enumerate(words):
-        if word.startswith("-m") and len(word) > 2:
-            return word[2:], list(words[position + 1 :])
-        if not word.startswith("-"):
-            return word, list(words[position + 1 :])
+    remaining = iter(words)
+    for word in remaining:
+        if word in _FLAGS_WITH_A_VALUE:
+            next(remaining, None)
+        elif word.startswith("-m") and len(word) > 2:
+            return word[2:], list(remaining)
+        elif not word.startswith("-"):
+            return word, list(remaining)
     raise ShardctlError("the command names no module or script", help="paste all of it after --")
 
 
-def _job_and_config(entry: str) -> tuple[Job | None, str]:
+def _job_and_config(entry: str) -> tuple[Job, str]:
     *folders, name = re.split(r"[./]", entry.removesuffix(".py"))
     if name == "vllm_decode":
         message = "vLLM keeps a paged cache of its own, which is not modelled"
@@ -77,7 +107,8 @@ def _job_and_config(entry: str) -> tuple[Job | None, str]:
         raise ShardctlError(message, help="train_rl is, or give this config alone for its weights")
     if name == "sft_trainer" and folders[-1:] == ["sft"]:  # the first name of the Tunix trainer
         name = "train_sft"
-    if name not in _ENTRY_POINTS:
+    is_maxtexts = not folders or "maxtext" in entry.lower()
+    if name not in _ENTRY_POINTS or not is_maxtexts:
         raise ShardctlError(
             f"{secrets.redact(entry)} is none of MaxText's trainers or decoders",
             help="if it wraps one, give its config and KEY=VALUE arguments alone",
@@ -86,7 +117,7 @@ def _job_and_config(entry: str) -> tuple[Job | None, str]:
 
 
 def _stock(config: str) -> str:
-    """MaxText looks in its own package for a config that is not where the command says."""
+    """The launch may be meant for another machine, which has MaxText's configs."""
     name = presets.stock_config_name(os.path.normpath(config).rpartition("configs/")[2])
     if name is None:
         advice = "run this where the launch runs, or name the file by its whole path"
@@ -96,6 +127,6 @@ def _stock(config: str) -> str:
     return name
 
 
-def _settings(arguments: Sequence[str]) -> list[str]:
-    """Flags are for absl, which takes them before MaxText sees the rest."""
-    return [word for word in arguments if word.strip() and not word.startswith("--")]
+def _without_flags(arguments: Sequence[str]) -> list[str]:
+    """absl takes its own flags before MaxText sees the rest."""
+    return [word for word in arguments if word.strip() and not _ABSL_FLAG.fullmatch(word)]

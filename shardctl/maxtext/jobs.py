@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from shardctl.core.arrays import PARAMS, Array, Arrays
 from shardctl.core.errors import Note, ShardctlError
@@ -15,6 +16,24 @@ from shardctl.maxtext.config.settings import Settings
 STUDENT = "student_overrides"
 TEACHER = "teacher_overrides"
 _FRACTION = "trainer_devices_fraction"
+_OF_THE_BATCH = ("per_device_batch_size", "max_target_length", "gradient_accumulation_steps")
+
+
+class Traits(NamedTuple):
+    has_a_train_step: bool = True  # serving and RL have steps of their own, which are not modelled
+    is_pre_training: bool = False  # the other trainers check no tolerance, and load otherwise
+    not_counted: tuple[str, ...] = ()  # by the estimate of memory
+    never_compared: tuple[str, ...] = ()
+
+
+TRAITS: dict[Job, Traits] = {
+    "train": Traits(is_pre_training=True),
+    "sft": Traits(never_compared=("the SFT trainer",)),
+    "dpo": Traits(not_counted=("DPO's second sequence for each example", "the reference's pass")),
+    "distill": Traits(not_counted=("the teacher's pass",)),
+    "rl": Traits(has_a_train_step=False),
+    "serve": Traits(has_a_train_step=False),
+}
 
 
 def job_of(request: Request, settings: Settings) -> Job:
@@ -60,6 +79,20 @@ def overrides_of(settings: Settings, key: str) -> dict[str, object]:
     return found
 
 
+def disagreements(student: Settings, teacher: Settings) -> Iterator[ShardctlError]:
+    for key in _OF_THE_BATCH:
+        if student.number(key) != teacher.number(key):
+            message = (
+                f"the student has {key}={student.number(key):g} and the teacher "
+                f"{teacher.number(key):g}, since it does not see the command line"
+            )
+            yield student.error(key, message, "set it in the config, for both")
+    own_rules = [(rule.name, rule.axes) for rule in teacher.rules]
+    if own_rules != [(rule.name, rule.axes) for rule in student.rules]:
+        message = "a teacher with other sharding rules than its student's is not modelled"
+        yield student.error(TEACHER, message, "set the rules in the config, for both")
+
+
 def as_a_second_model(arrays: Iterable[Array], name: str) -> Arrays:
     for array in arrays:
         if array.path.startswith(PARAMS):
@@ -77,6 +110,9 @@ def of_the_trainer(topology: Topology, settings: Settings) -> tuple[Topology, No
     """RL's trainer has a part of the devices, and its sampler the rest."""
     slices = settings.integer("num_trainer_slices", least=-1)
     hosts = topology.devices // settings.integer("chips_per_vm")
+    if (slices > 0) != (settings.integer("num_samplers_slices", least=-1) > 0):
+        message = "num_trainer_slices and num_samplers_slices must both be -1, or both above 0"
+        raise settings.error("num_trainer_slices", message, "set the other one too")
     if slices > 0:
         trainer = _first_slices(topology, slices, settings)
     elif hosts >= 2 and settings.flag("use_pathways"):
@@ -89,6 +125,17 @@ def of_the_trainer(topology: Topology, settings: Settings) -> tuple[Topology, No
         where = "shares its devices with the sampler"
     message = f"RL's trainer {where}; the sampler's weights and vLLM's cache are not counted"
     return trainer, Note(message, level="note")
+
+
+def sizes_of_the_trainer(settings: Settings) -> list[str]:
+    """Over several slices, MaxText sets these two itself."""
+    slices = settings.integer("num_trainer_slices", least=-1)
+    if slices <= 0:
+        return []
+    words = [f"dcn_data_parallelism={slices}"]
+    if settings.integer("ici_tensor_parallelism", least=-1) <= 1:  # otherwise it checks the size
+        words.append("ici_fsdp_parallelism=-1")
+    return words
 
 
 def _first_slices(topology: Topology, slices: int, settings: Settings) -> Topology:

@@ -23,7 +23,7 @@ from shardctl.maxtext.config.mesh import (
     Placement,
     derive_placement,
     derive_topology,
-    sizes_that_fit,
+    with_a_way_out,
 )
 from shardctl.maxtext.config.report import Report
 from shardctl.maxtext.config.settings import Settings
@@ -60,10 +60,13 @@ def load_launch(
     date = history.date_of(request.maxtext) if request.maxtext else None
     settings = read_config(config, request.overrides, report, model_file, date)
     job = jobs.job_of(request, settings)
-    if job == "distill":
-        words = (*request.overrides, *_words(jobs.overrides_of(settings, jobs.STUDENT)))
+    set_by_the_job = _set_by(job, settings)
+    if set_by_the_job:
         report = Report()
+        words = (*request.overrides, *set_by_the_job)
         settings = read_config(config, words, report, model_file, date)
+    if job == "serve":
+        request.reject("serving", "optimizer", "accumulate")
     report.gather(jobs.problems(job, settings))
 
     placement = report.attempt(partial(_placement, request=request, given=given, job=job), settings)
@@ -95,13 +98,22 @@ def load_launch(
         report.add(lora.note(lora.adapters(arrays, settings, arch.dtype), settings))
 
     reload = partial(_reloaded, config, request, given, foreign)
-    dump = dump._replace(loader=MaxTextLoader(settings, job == "train", reload))
-    if job not in ("serve", "rl"):  # those two have steps of their own, which are not modelled
+    traits = jobs.TRAITS[job]
+    dump = dump._replace(loader=MaxTextLoader(settings, traits.is_pre_training, reload))
+    if traits.has_a_train_step:
         step = MaxTextStep(model, mesh, vintage, given.rules is None, reload)
         dump = dump._replace(step=step)
         if vintage.is_current:  # the names of older activations have not been compared
             dump = dump._replace(activations=step.activations(dump) or None)
     return Launch(dump.noting(*report.notes), settings, family, arch)
+
+
+def _set_by(job: Job, settings: Settings) -> list[str]:
+    if job == "distill":
+        return _words(jobs.overrides_of(settings, jobs.STUDENT))
+    if job == "rl":
+        return jobs.sizes_of_the_trainer(settings)
+    return []
 
 
 def _words(settings: Mapping[str, object]) -> list[str]:
@@ -151,6 +163,9 @@ def _second_model(
     topology = derive_topology(settings, request)
     own = request._replace(overrides=tuple(words), topology=topology.name, slices=topology.slices)
     teacher = load_launch(config, own._replace(job="sft", optimizer=None), Layout())
+    report = Report()
+    report.gather(jobs.disagreements(settings, teacher.settings))
+    report.raise_errors()
     return jobs.as_a_second_model(teacher.dump.arrays.values(), "teacher")
 
 
@@ -185,7 +200,7 @@ def _checked_mesh(settings: Settings, placement: Placement, report: Report) -> M
     try:
         mesh = placement.plan.on(placement.topology)
     except ShardctlError as error:
-        report.add(error.guessing(**sizes_that_fit(placement.plan, placement.topology)))
+        report.add(with_a_way_out(error, placement))
         return None
     report.gather(validate_mesh(settings, placement.layout, placement.topology, mesh))
     return mesh

@@ -76,6 +76,8 @@ def _splitting(array: Array, index: int, mesh: Mesh) -> tuple[str, ...]:
 
 def stacked(name: str, array: Array, mesh: Mesh) -> Stacked:
     """A scan's dimension moves from the shape to its folder, unless an axis splits it."""
+    if len(array.logical or ()) != len(array.shape or ()):  # then names may be out of place
+        return Stacked(name, shape(array, mesh))
     *folders, leaf = name.split("/")
     moved = set()
     for index, length in enumerate(array.shape or ()):

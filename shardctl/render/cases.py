@@ -13,7 +13,7 @@ from shardctl.core.wording import plural
 from shardctl.render import activation_changes, changes
 from shardctl.render.case_items import case_details, error_items
 from shardctl.render.report import Item, Report
-from shardctl.render.spans import Line, joined, line
+from shardctl.render.spans import Line, dim, joined, line
 
 Command = Literal["verify", "diff"]
 
@@ -74,7 +74,10 @@ def _change_items(command: Command, outcomes: Sequence[Outcome], fail_on: FailOn
     for found in group(_diffs_by_case(outcomes)):
         outcome = by_case[found.cases[0]]
         item = changes.item(found, fail_on)
-        item = item._replace(details=[*item.details, *case_details(found.cases)])
+        details = [*item.details, *case_details(found.cases)]
+        if len(found.cases) > 1 and any(label == "expected" for label, _ in item.details):
+            details.append(("", [dim("expected and actual are those of the first")]))
+        item = item._replace(details=details)
         if command == "verify":
             item = _placed_in_project(item, found, outcome)
         if item.at is None and outcome.file:

@@ -97,6 +97,10 @@ def _what_was_checked(dump: Dump) -> str:
     sentences = f" Checked: {listed(checked)}."
     if left:
         sentences += f" Not checked: {listed(left)}."
+    if dump.has_another_kind_of_step:
+        return sentences
+    if dump.step is not None:
+        return f"{sentences} Whether the step fits in memory is for `plan`, or for `trace`."
     return f"{sentences} Only `trace` can tell what the compiler makes of the step."
 
 

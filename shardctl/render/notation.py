@@ -3,6 +3,7 @@
 In `8192 embed/fsdp × 28672 mlp/tensor`, each size has its logical name and its mesh axes.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 
@@ -135,7 +136,7 @@ def topology_line(dump: Dump) -> Line:
 def title(dump: Dump) -> Line:
     count = dump.parameters
     if not count:
-        return [bold(dump.model)]
+        return line(bold(dump.model), _frozen(dump))
     noun = "parameters"
     if any(array.is_parameter and not array.trainable for array in dump.arrays.values()):
         noun = "trainable parameters"
@@ -143,6 +144,16 @@ def title(dump: Dump) -> Line:
     if count >= _SMALLEST_ROUNDED_COUNT:
         exact = f" ({count:,})"
     return line(bold(dump.model), f"  {quantity(count)} {noun}", dim(exact))
+
+
+def _frozen(dump: Dump) -> str:
+    count = 0
+    for array in dump.arrays.values():
+        if array.is_parameter and array.shape is None:
+            return ""
+        if array.is_parameter:
+            count += math.prod(array.shape or ())
+    return f"  {quantity(count)} frozen parameters" if count else ""
 
 
 def labelled(label: str, text: Line, columns: int) -> Iterator[Line]:

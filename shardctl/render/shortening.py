@@ -11,7 +11,10 @@ def without_middle(name: str, room: int) -> str:
     """The first word, and as many of the last as fit. It stays whole if even one does not."""
     if len(name) <= room:
         return name
+    folders, slash, leaf = name.rpartition("/")
     first, *others = _WORD.findall(name)
+    if slash:  # the last part of a path says the most
+        first, *others = [*_WORD.findall(folders + slash), leaf]
     for count in range(1, len(others)):
         separator = others[count - 1][-1]
         shortened = f"{first}*{separator}{''.join(others[count:])}"

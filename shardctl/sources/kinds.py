@@ -9,6 +9,7 @@ from shardctl.core.request import Request
 from shardctl.core.wording import did_you_mean
 from shardctl.files.documents import Table, read_table
 from shardctl.files.reading import STDIN, no_such_file
+from shardctl.maxtext.commands import is_an_interpreter
 from shardctl.maxtext.config import keys, presets
 from shardctl.maxtext.goldens import LOGICAL, NAMED
 
@@ -101,7 +102,7 @@ def golden_files_in(folder: str) -> list[Table]:
 def document_at(model: str) -> Table:
     if os.path.isdir(model):
         return read_table(os.path.join(model, "config.json"), "a config")
-    if model.endswith(".sh") or re.fullmatch(r"python[\d.]*", model):
+    if model.endswith(".sh") or is_an_interpreter(model):
         advice = "paste its command after --, as in: shardctl check -t v5e-16 -- python3 -m ..."
         raise ShardctlError("shardctl runs no script", at=Origin(model), help=advice)
     if model != STDIN and not os.path.exists(model):

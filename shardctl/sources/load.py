@@ -87,9 +87,16 @@ def refuse_options(request: Request, source: Source) -> None:
     if "maxtext" in source.refuses:
         request.reject(source.title, "serve", "job")
     if request.live:
-        request.reject("--live, which builds the state of pre-training", "serve", "job")
-    if request.serve or request.job == "serve":
-        request.reject("serving", "optimizer", "accumulate")
+        as_plain_training(request).reject(
+            "--live, which builds the state of pre-training", "serve", "job"
+        )
+
+
+def as_plain_training(request: Request) -> Request:
+    """For what runs the framework's own trainer, and so has no use for `--job train`."""
+    if request.job == "train":
+        return request._replace(job=None)
+    return request
 
 
 def runs_code(request: Request) -> bool:

@@ -17,6 +17,7 @@ _NOT_IN_THE_STEP = ("rules", "optimizer", "accumulate", "maxtext", "serve", "job
 
 def real_step_of(request: Request, depth: Depth, progress: Progress) -> RealStep:
     request = load.checked(request)
+    request = load.as_plain_training(request)
     request.reject("the real step, which its own code defines", *_NOT_IN_THE_STEP)
     source, documents = load.identify(request._replace(live=True))  # a fork has its own presets
     request = request._replace(live=False)

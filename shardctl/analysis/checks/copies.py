@@ -8,7 +8,7 @@ from shardctl.analysis.checks.finding import Finding, check, finding, saving, so
 from shardctl.analysis.checks.waste import Dimension, dividing_axes, idle_axes, large_arrays
 from shardctl.analysis.fix import Fix
 from shardctl.analysis.subject import Subject
-from shardctl.core.arrays import Array, owners
+from shardctl.core.arrays import Array, Role, owners
 from shardctl.core.dump import Dump
 from shardctl.core.rules import Axes, PathRule, Rule, Spec, spell_spec
 from shardctl.core.units import size
@@ -72,6 +72,8 @@ def _left_by_an_edit(subject: Subject, arrays: list[Array]) -> Finding | None:
 def _whole_arrays(dump: Dump) -> list[Array]:
     whole = {}
     for path, array in dump.arrays.items():
+        if array.role is Role.CACHE and array.dtype == "int32":
+            continue  # the positions in a cache, which every head needs
         if array.spec is not None and not dump.mesh.splitting(array.axes):
             whole[path] = array
     # A slot whose parameter is split is the business of optimizer-less-sharded.
@@ -119,6 +121,8 @@ def _replicated(dump: Dump, split: _Split, arrays: list[Array]) -> Finding:
         f"{size(total)} is whole on each of {dump.mesh.devices:,} devices; "
         f"split over {', '.join(split.axes)} it would be {size(total - cost)}"
     )
+    if first.role is Role.CACHE:
+        advice = "use a mesh that splits the cache, which `shardctl plan` finds"
     edited = [rule.origin for rule in first.edited_rules]
     return finding(
         message, advice, arrays, *edited, source_of(first, dimension), cost=cost, fix=fix

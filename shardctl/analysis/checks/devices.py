@@ -113,7 +113,7 @@ def _room_for_the_state(subject: Subject, topology: Topology) -> Fix | None:
         return fix
     # A topology on which it launches is better, but there is not always one.
     large_enough = []
-    for larger in larger_topologies(topology):
+    for larger in larger_topologies(subject.dump, topology):
         grown = _grown(subject.dump, larger)
         if grown is None or subject.state_bytes(grown) > memory:
             continue

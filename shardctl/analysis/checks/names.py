@@ -25,6 +25,8 @@ def shifted_names(subject: Subject) -> Iterator[Finding]:
     That happens where a scan adds its name twice, or writes it over another.
     """
     dump = subject.dump
+    if dump.step is not None:  # the names of a built-in model are not the user's to change
+        return
     suspects = []
     for array in dump.arrays.values():
         position = _overwritten(array) if array.logical else None

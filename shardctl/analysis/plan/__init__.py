@@ -114,8 +114,8 @@ def _current(
     if model.work is None:
         if global_batch:
             raise ShardctlError(
-                "--global-batch needs a step, and this MODEL has only a state",
-                help="start from a preset or a config",
+                "--global-batch needs a train step, and this MODEL has only a state",
+                help="start from a preset or a config, for training",
             )
         return model.candidate(topology, mesh, None), []
     options = model.work.options

@@ -172,7 +172,7 @@ def smallest_that_fits(current: Candidate, may_split: bool) -> Candidate | None:
     whole = sum(array.nbytes or 0 for array in model.dump.arrays.values() if not array.host)
     least = math.inf
     gained_at = current.topology.devices
-    for larger in larger_topologies(current.topology):
+    for larger in larger_topologies(model.dump, current.topology):
         if whole / larger.devices > estimator.limits.device:
             gained_at = larger.devices
             continue

@@ -21,7 +21,9 @@ class Room(NamedTuple):
 
 
 def serves(dump: Dump) -> bool:
-    return any(array.role is Role.CACHE for array in dump.arrays.values())
+    """Flax has a collection called cache too, which need not grow with a batch."""
+    cache = (array for array in dump.arrays.values() if array.role is Role.CACHE)
+    return any(_size(array, "batch") and array.device_bytes for array in cache)
 
 
 def room_of(candidate: Candidate) -> Room:
@@ -76,5 +78,7 @@ def _largest(cache: list[Array], word: str, now: int, free: float, candidate: Ca
         else:
             growing += array.device_bytes
             step = math.lcm(step, candidate.mesh.ways((array.spec or ())[index]))
+    if not growing:  # all of it is on the host
+        return now
     most = min(int((free - fixed) / growing * now), _MOST)
     return max(most // step * step, 0)

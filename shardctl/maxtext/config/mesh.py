@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shardctl.core import limits
 from shardctl.core.arguments import plan_with
 from shardctl.core.dump import Layout
-from shardctl.core.errors import Note
+from shardctl.core.errors import Note, ShardctlError
 from shardctl.core.mesh import FILL, Mesh, MeshPlan, axis_size, parse_sizes
 from shardctl.core.origin import COMMAND_LINE, Origin
 from shardctl.core.request import Request
@@ -263,7 +263,28 @@ def _last_change(settings: Settings, axes: list[str]) -> Origin | None:
     return None
 
 
-def sizes_that_fit(plan: MeshPlan, topology: Topology) -> dict[str, int]:
+def with_a_way_out(error: ShardctlError, placement: Placement) -> ShardctlError:
+    """A command does not say how many slices it runs on, so one may be a mere default."""
+    plan, topology = placement.plan, placement.topology
+    wanted = math.prod(size for size in (plan.dcn or {}).values() if size != FILL)
+    if topology.slices == 1 and wanted > 1 and _fills_a_slice(plan, topology):
+        error.help = f"add --slices {wanted}"
+        if topology.chip.platform == "gpu":
+            error.help = (
+                f"name all the nodes, as in -t {topology.devices * wanted}x{topology.chip.name}"
+            )
+        return error
+    return error.guessing(**_sizes_that_fit(plan, topology))
+
+
+def _fills_a_slice(plan: MeshPlan, topology: Topology) -> bool:
+    fixed = math.prod(size for size in plan.sizes.values() if size != FILL)
+    if FILL in plan.sizes.values():
+        return topology.slice_devices % fixed == 0
+    return topology.slice_devices == fixed
+
+
+def _sizes_that_fit(plan: MeshPlan, topology: Topology) -> dict[str, int]:
     """The keys to change, so that each size is cut down to what is left and one takes the rest."""
     changes = {}
     networks = [("ici", plan.sizes, topology.slice_devices, "fsdp")]

@@ -72,17 +72,22 @@ class MaxTextStep:
             trial = self._trial(dump)
             key = (trial.batch, trial.tokens)
             if key not in self._arrays:
-                self._arrays[key] = list(step_arrays(*self._model[:3], trial.batch, trial.tokens))
+                self._arrays[key] = self._arrays_of(trial)
         except ShardctlError:
             return {}
         layout = trial.dump.layout._replace(path_rules=())  # those are written for the state
         return place(self._arrays[key], layout, dump.mesh)
 
+    def _arrays_of(self, trial: Trial) -> list[Array]:
+        model = self._model
+        arrays = step_arrays(model.settings, model.family, model.arch, trial.batch, trial.tokens)
+        return list(arrays)
+
     def faults(self, dump: Dump, activations: Mapping[str, Array]) -> Iterator[Fault]:
         try:
             trial = self._trial(dump, activations)
             if not activations:
-                list(step_arrays(*self._model[:3], trial.batch, trial.tokens))  # to learn why
+                self._arrays_of(trial)  # to learn why
             for conditions in CONDITIONS:
                 yield from map(self._with_doubt, conditions(trial))
             yield from map(self._with_doubt, tolerance.faults(trial, self._weights_of(dump)))

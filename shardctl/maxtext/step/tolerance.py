@@ -7,6 +7,7 @@ from typing import NamedTuple
 from shardctl.core.arrays import Array
 from shardctl.core.step import Fault
 from shardctl.core.wording import listed
+from shardctl.maxtext import jobs
 from shardctl.maxtext.step.trial import Trial
 
 _KEY = "sharding_tolerance"
@@ -39,8 +40,10 @@ def by_axes(arrays: Iterable[Array]) -> list[Weights]:
 
 
 def faults(trial: Trial, weights: list[Weights]) -> Iterator[Fault]:
-    if trial.arch.pipeline or trial.settings.flag("use_multimodal") or trial.job != "train":
-        return  # only the pre-training trainer checks it, and not then
+    if not jobs.TRAITS[trial.job].is_pre_training:
+        return
+    if trial.arch.pipeline or trial.settings.flag("use_multimodal"):
+        return  # the trainer skips the test then
     targets = trial.mesh.splitting(_TARGET_AXES)
     short = [group for group in weights if not group.axes.issuperset(targets)]
     if not short:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from shardctl.maxtext import fp8_weights, lora
+from shardctl.maxtext import fp8_weights, jobs, lora
 from shardctl.maxtext.config import keys
 from shardctl.maxtext.step.trial import Trial
 
@@ -43,10 +43,7 @@ def _changed(trial: Trial, names: tuple[str, ...]) -> Iterator[str]:
 
 def missing(trial: Trial) -> Iterator[str]:
     yield from _changed(trial, _NOT_COUNTED)
-    if trial.job == "dpo":
-        yield "DPO's pair of sequences for each example, and its reference's pass"
-    if trial.job == "distill":
-        yield "the teacher's pass"
+    yield from jobs.TRAITS[trial.job].not_counted
     # The compiler then gathers whole sequences, at places that no rule foretells.
     if len(trial.mesh.splitting(["context", "tensor_sequence"])) == 2:
         yield "context together with tensor_sequence"
@@ -64,6 +61,5 @@ def uncalibrated(trial: Trial) -> Iterator[str]:
         yield "LoRA"
     if fp8_weights.are_used(trial.settings):
         yield "fp8 weights"
-    if trial.job == "sft":
-        yield "the SFT trainer"
+    yield from jobs.TRAITS[trial.job].never_compared
     yield from _changed(trial, _NEVER_COMPARED)

@@ -5,6 +5,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from shardctl import __version__
+from shardctl.core.secrets import redact
 from shardctl.core.units import size
 from shardctl.render.html import colours
 
@@ -18,7 +19,11 @@ def filled(template: str, **values: Any) -> str:
         lstrip_blocks=True,
     )
     environment.globals.update(
-        size=size, class_of=colours.class_of, axis_colours=colours.of_axes(), version=__version__
+        size=size,
+        redact=redact,
+        class_of=colours.class_of,
+        axis_colours=colours.of_axes(),
+        version=__version__,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "ensure_ascii": False}
     return environment.get_template(template).render(values) + "\n"

@@ -68,7 +68,7 @@ def picture(dump: Dump) -> Picture | None:
     for axis, size in mesh.active.items():
         if sides is None:
             group = _in_the_meshs_order(axis, within, columns)
-            where = f"{within.sizes[axis]} within a {topology.slice_word}"
+            where = f"over {plural(within.sizes[axis], 'device')} of a {topology.slice_word}"
         else:
             group = _along(sides.get(axis, ()), topology)
             where = _on_the_torus(sides.get(axis, ()), topology)

@@ -30,7 +30,8 @@ def page(plan: Plan, top: int, command: str) -> str:
     candidates = listed + _others(plan, listed)
     best = plan.launches[0] if plan.launches else plan.current
     chart = None
-    if all(candidate.seconds for candidate in candidates):
+    any_launches = any(tables.verdict_of(plan, each) != "fails" for each in candidates)
+    if any_launches and all(candidate.seconds for candidate in candidates):
         chart = scatter.chart(candidates, plan.limits.device)
     facts = {"topology": notation.topology_line(plan.dump), "mesh": notation.mesh_line(plan.dump)}
     if plan.workload:
@@ -41,6 +42,7 @@ def page(plan: Plan, top: int, command: str) -> str:
         title=notation.title(plan.dump),
         verdicts=list(advice.verdicts(plan)),
         command=command,
+        notes=plan.dump.notes,
         facts=facts,
         chart=chart,
         limit=plan.limits.device,
@@ -48,6 +50,7 @@ def page(plan: Plan, top: int, command: str) -> str:
         legend=tables.legend(plan, top),
         launches=[_launch(plan, candidate) for candidate in candidates],
         picked=next(number for number, each in enumerate(listed) if each.is_same_launch(best)),
+        has_a_best=bool(plan.launches),
         styles=advice.STYLES,
         caveats=list(advice.caveats(plan)),
     )

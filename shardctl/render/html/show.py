@@ -8,6 +8,7 @@ from shardctl.analysis import fold
 from shardctl.analysis.checks import Finding
 from shardctl.analysis.plan import configured
 from shardctl.analysis.plan.candidates import Candidate
+from shardctl.analysis.plan.memory import STATE
 from shardctl.core.arrays import PARAMS
 from shardctl.core.dump import Dump
 from shardctl.core.units import size
@@ -15,7 +16,7 @@ from shardctl.core.wording import listed
 from shardctl.render import by_axis, memory, notation, show
 from shardctl.render import findings as finding_items
 from shardctl.render.html import chips, filled, table, treemap
-from shardctl.render.plan.advice import STYLES
+from shardctl.render.plan import advice
 from shardctl.render.report import Item
 from shardctl.render.spans import Line, line
 
@@ -54,6 +55,7 @@ def page(
         verdict=_verdict(launch, findings),
         tally=finding_items.closing(dump, findings),
         command=command,
+        notes=dump.notes,
         facts=show.facts(dump, view),
         parts=parts,
         tiles=list(treemap.tiles(parts)),
@@ -85,15 +87,15 @@ def _linked(
 def _verdict(launch: Candidate | None, findings: Sequence[Finding]) -> Line:
     errors = [finding for finding in findings if finding.severity == "error"]
     if errors:
-        codes = listed(list(dict.fromkeys(error.code for error in errors)))
-        return line(("It would not launch", "error"), f": {codes}.")
+        return line(("It would not launch", "error"), f": {errors[0].message}.")
     if launch is None:
         return line("The memory per device is not known, or there is no topology to hold it to.")
 
-    limit = launch.model.estimator.limits.device
-    share = f"{size(launch.needed)} of the {size(limit)} on each device"
+    limits = launch.model.estimator.limits
+    whose = "that JAX takes of" if limits.share else "on"
+    share = f"{size(launch.needed)} of the {size(limits.device)} {whose} each device"
     if launch.model.work is not None:
-        words = (_OF_THE_STEP[launch.verdict], STYLES[launch.verdict])
+        words = (_OF_THE_STEP[launch.verdict], advice.STYLES[launch.verdict])
         return line(words, f": the step needs an estimated {share}.")
     if launch.is_over:
         return line(("It does not fit", "error"), f": the state alone takes {share}.")
@@ -117,14 +119,16 @@ def _parts(dump: Dump, launch: Candidate | None, row_of: dict[str, str]) -> list
         return parts
     if launch.model.work.adapters:
         parts.append(treemap.Part("adapters", launch.model.work.adapters))
-    _state, *of_the_step = treemap.parts_of(launch)
-    return parts + of_the_step
+    return parts + [part for part in treemap.parts_of(launch) if part.name != STATE]
 
 
 def _caveats(dump: Dump, launch: Candidate | None) -> list[str]:
-    if launch is None or launch.model.work is None:
+    if launch is None:
         return show.caveats(dump, show.View(arrays=()))
+    share = list(advice.on_the_share(launch.model.estimator.limits))
     work = launch.model.work
+    if work is None:
+        return show.caveats(dump, show.View(arrays=())) + share
     sentences = ["The state is exact, and the rest an estimate of the step at its peak."]
     if launch.estimate.peak_bytes > launch.needed:
         sentences.append("The compiler does without the slack where it must.")
@@ -134,4 +138,4 @@ def _caveats(dump: Dump, launch: Candidate | None) -> list[str]:
         sentences.append(f"Memory is not calibrated for {listed(work.uncalibrated, 'or')}.")
     if launch.host_bytes:
         sentences.append(f"Another {size(launch.host_bytes)} per device is in host memory.")
-    return sentences
+    return sentences + share

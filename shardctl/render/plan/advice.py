@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shardctl.analysis.plan import Plan, efficiencies, largest, memory, serving
 from shardctl.analysis.plan.candidates import Candidate
-from shardctl.analysis.plan.limits import LARGEST_SHARE, SHARE_VARIABLE
+from shardctl.analysis.plan.limits import LARGEST_SHARE, SHARE_VARIABLE, Limits
 from shardctl.core.arguments import (
     launch_arguments,
     mesh_arguments,
@@ -26,6 +26,7 @@ STYLES = {
     "over": "error",
     "fails": "error",
 }
+_NEARLY = 1.01
 
 
 class Advice(NamedTuple):
@@ -45,7 +46,7 @@ def framework_arguments(plan: Plan, candidate: Candidate) -> str:
 def arguments(plan: Plan, candidate: Candidate) -> str:
     """To be pasted after this command, where `--mesh` beats keys, and a dump takes none."""
     mesh = mesh_arguments(plan.dump.layout, candidate.mesh)
-    if plan.workload is None:
+    if plan.workload is None and not plan.dump.has_another_kind_of_step:
         mesh = f"--mesh {candidate.mesh}"
     return f"{mesh} {_spelt(candidate.settings)}".strip()
 
@@ -60,7 +61,7 @@ def caveats(plan: Plan) -> Iterator[str]:
         yield "A prompt's activations are not counted."
         return
     if work is None:
-        yield "The architecture is not known, so activations and gradients are missing,"
+        yield "The step is not known, so activations and gradients are missing,"
         yield "and meshes are ranked by state."
         return
     yield "The state is exact, and the rest an estimate."
@@ -75,8 +76,12 @@ def caveats(plan: Plan) -> Iterator[str]:
         yield f"Times take the {chip.name} to be as efficient as the {relative}."
     if (plan.current.mfu or 0) > 1:
         yield "MFU is a share of the bfloat16 peak, which eight bits can pass."
-    if plan.limits.share:
-        yield f"JAX takes {plan.limits.share:.0%} of the card; {SHARE_VARIABLE} changes that."
+    yield from on_the_share(plan.limits)
+
+
+def on_the_share(limits: Limits) -> Iterator[str]:
+    if limits.share:
+        yield f"JAX takes {limits.share:.0%} of the card; {SHARE_VARIABLE} changes that."
 
 
 def on_shrinking(plan: Plan) -> Iterator[Advice]:
@@ -143,7 +148,7 @@ def _on_the_configured_launch(plan: Plan) -> Iterator[Advice]:
         yield from _with_more_of_the_gpu(plan, current)
     elif not plan.errors:
         yield _it_may_fit(plan)
-    if plan.waste:
+    if plan.waste and not serving.serves(plan.dump):  # a cache is split by the choice of mesh
         advice = f": {plan.waste.message}. `shardctl check` has the fix."
         yield Advice(line(("Fix the sharding rules first", "warning"), advice))
 
@@ -168,7 +173,7 @@ def _command(plan: Plan) -> str:
 
 def _doubt(work: Workload) -> str:
     if work.missing:
-        return f"the estimate leaves out what {listed(work.missing)} takes"
+        return f"the estimate does not count {listed(work.missing)}"
     return (
         f"where {listed(work.copied_if_offloaded, 'or')} is offloaded, some compilers copy a whole "
         "offloaded tensor on the device, and there is no room for that"
@@ -205,9 +210,11 @@ def _on_the_best_launch(plan: Plan) -> Advice:
         sentence = "Of the meshes that fit when compiled, the one with the least traffic:"
         return Advice(line(sentence), arguments(plan, best))
     if plan.workload is None:
-        least = [each.mesh for each in plan.launches if each.estimate.state == best.estimate.state]
-        is_configured = current.mesh in least and not plan.errors
-        sentence = "No mesh holds less:" if is_configured else "The mesh that holds the least:"
+        holds_as_little = current.estimate.state <= _NEARLY * best.estimate.state
+        is_configured = holds_as_little and current.fits and not plan.errors
+        sentence = (
+            "No mesh holds clearly less:" if is_configured else "The mesh that holds the least:"
+        )
         return Advice(line(sentence), arguments(plan, current if is_configured else best))
 
     is_as_safe = current.verdict in (best.verdict, "fits") and not plan.errors
@@ -278,6 +285,11 @@ def _when_nothing_fits(plan: Plan) -> Iterator[Advice]:
         topology = plan.larger.topology
         words = f"{topology_arguments(topology, plan.topology)} {arguments(plan, plan.larger)}"
         yield Advice(line(f"The smallest topology that fits is {topology}:"), words)
+    elif serving.serves(plan.dump) and plan.dump.has_another_kind_of_step:
+        advice = "Try a smaller batch or context, narrower weights or cache, or a larger topology."
+        yield Advice(line(advice))
+    elif plan.dump.has_another_kind_of_step:
+        yield Advice(line("Try a larger topology."))
     elif not plan.waste and not plan.smaller and closest:
         advice = "; lower the batch or the sequence length" if plan.workload else ""
         yield Advice(line(f"No larger {plan.topology.chip.name} topology fits either{advice}."))

@@ -6,6 +6,7 @@ from functools import partial
 from shardctl.core.step import Fault
 from shardctl.core.units import parse_dtype
 from shardctl.core.wording import did_you_mean, nearest
+from shardctl.maxtext import jobs
 from shardctl.maxtext.config import presets
 from shardctl.maxtext.config.keys import RELEASE, REMAT_POLICIES
 from shardctl.maxtext.fp8 import WITH_HISTORIES
@@ -113,6 +114,12 @@ def _kernel(trial: Trial) -> Iterator[Fault]:
 
 def _checkpoints(trial: Trial) -> Iterator[Fault]:
     settings = trial.settings
+    needs_a_teacher = trial.job == "distill" and not settings.text("offline_data_dir")
+    if needs_a_teacher and not jobs.overrides_of(settings, jobs.TEACHER).get(
+        "load_parameters_path"
+    ):
+        advice = f"set {jobs.TEACHER}.load_parameters_path"
+        yield trial.fault(CODE, "no teacher", "the teacher has no checkpoint", advice=advice)
     if not settings.text("load_full_state_path"):
         return
     if settings.text("load_parameters_path"):

@@ -9,5 +9,8 @@ function pick() {
   }
 }
 
-addEventListener("hashchange", pick);
+addEventListener("hashchange", () => {
+  pick();
+  document.querySelector(".launch:not([hidden]) .legend").scrollIntoView({block: "nearest"});
+});
 pick();

@@ -34,13 +34,24 @@ function addressWith(changes) {
   return `#${changed}`;
 }
 
+// A star stands for anything, as it does in -k.
+function hasWord(text, word) {
+  let from = 0;
+  for (const piece of word.split("*")) {
+    from = text.indexOf(piece, from);
+    if (from < 0) return false;
+    from += piece.length;
+  }
+  return true;
+}
+
 function chosenRows(chosen) {
   const words = (chosen.get("filter") ?? "").toLowerCase().split(/\s+/);
   const axis = chosen.get("copied");
   const positions = data.findings[chosen.get("finding") - 1];
   const candidates = positions ? positions.map(position => rows[position]) : rows;
   return candidates.filter(row =>
-    words.every(word => row.words.includes(word)) && (!axis || row.kind.copied.includes(axis)));
+    words.every(word => hasWord(row.words, word)) && (!axis || row.kind.copied.includes(axis)));
 }
 
 function sortRows(order) {
@@ -78,7 +89,7 @@ function drawnRow(row, isOpen) {
   link.dataset.position = row.position;
   const drawn = element("tr", isOpen ? "row open" : "row",
     element("td", "", link, ...spans(kind.remarks).flatMap(remark => [" ", remark])),
-    element("td", "right", ...spans(kind.shape)),
+    element("td", "right shape", ...spans(kind.shape)),
     ...kind.cells.map(cell => element("td", "", ...spans(cell))));
   for (const key of figures) {
     const cell = element("td", `right ${key}`, kind.figures[key][1]);
@@ -152,7 +163,7 @@ function arrive() {
 }
 
 filter.addEventListener("input", () => {
-  go({filter: filter.value}, isTyping);  // one step of history for all that is typed in one go
+  go({filter: filter.value, finding: ""}, isTyping);  // one step of history for all that is typed in one go
   isTyping = true;
   draw();
 });
