@@ -42,6 +42,8 @@ SLICES = [1, 4]
 ARRAYS_PER_LAYER = 27  # nine parameters, and two moments of each
 MAXRSS_PER_MIB = 2**20 if sys.platform == "darwin" else 2**10  # bytes there, KiB on Linux
 
+HAS_LIBTPU = not os.environ.get("WITHOUT_LIBTPU")
+
 Command = list[str]
 
 missed_goals: list[str] = []
@@ -132,10 +134,8 @@ def against_maxtext(python: str) -> None:
     goal("dump / that floor", ours.seconds / floor.seconds, most=1.5)
     goal("check / that floor", max(clean.seconds, refused.seconds) / floor.seconds, most=1.5)
 
-    Path("step.txt").write_text(step)
-    lower = ["sh", "-c", 'exec "$0" "$1" step.jsonl < step.txt', python, LOWERING_SCRIPT]
-    ours, theirs = measure({"check": check, "MaxText, lowering that step": lower}, runs=5)
-    goal("MaxText / check, time", theirs.seconds / ours.seconds, least=50)
+    if HAS_LIBTPU:
+        check_against_lowering(python, check, step)
 
     commands = {"dump": dump, "MaxText, the same state": [python, MAXTEXT_SCRIPT, launch]}
     ours, theirs = measure(commands, runs=7)
@@ -143,6 +143,15 @@ def against_maxtext(python: str) -> None:
     goal("MaxText / dump, memory", theirs.mebibytes / ours.mebibytes, least=10)
 
     matrix_against_maxtext(python, base, dump)
+
+
+def check_against_lowering(python: str, check: Command, step: str) -> None:
+    Path("step.txt").write_text(step)
+    lower = ["sh", "-c", 'exec "$0" "$1" step.jsonl < step.txt', python, LOWERING_SCRIPT]
+    ours, theirs = measure({"check": check, "MaxText, lowering that step": lower}, runs=5)
+    if '"lowers"' not in Path("step.jsonl").read_text():  # a refusal is recorded with status 0
+        sys.exit("failed: MaxText did not lower the step")
+    goal("MaxText / check, time", theirs.seconds / ours.seconds, least=50)
 
 
 def trace_against_train_compile(python: str) -> None:
@@ -298,13 +307,13 @@ def main() -> None:
         by_arrays()
         by_findings()
         against_orbax()
-        page_in_a_browser()
         for python in maxtext_pythons:
             against_maxtext(python)
-            if os.environ.get("WITHOUT_LIBTPU"):
-                print("trace and train_compile: not measured, since WITHOUT_LIBTPU is set")
-            else:
+            if HAS_LIBTPU:
                 trace_against_train_compile(python)
+            else:
+                print("Not measured without libtpu: MaxText's lowering, trace and train_compile")
+        page_in_a_browser()  # last, or the peak memory of every command would be Playwright's
     if missed_goals:
         sys.exit(f"missed: {', '.join(missed_goals)}")
 

@@ -1,12 +1,13 @@
 """Pieces of sentences: lists, plurals and suggestions."""
 
-import difflib
 from collections.abc import Iterable
 
 _LONGEST_WORD = 200  # difflib takes quadratic time
 
 
 def nearest(word: str, choices: Iterable[str], count: int = 3, cutoff: float = 0.6) -> list[str]:
+    import difflib  # only a message needs it
+
     return difflib.get_close_matches(word[:_LONGEST_WORD], list(choices), count, cutoff)
 
 

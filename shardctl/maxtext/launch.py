@@ -15,7 +15,7 @@ from shardctl.core.mesh import Mesh
 from shardctl.core.request import Job, Request
 from shardctl.files import fields
 from shardctl.files.documents import Table
-from shardctl.maxtext import fp8, fp8_weights, history, jobs, lora, serving, vision
+from shardctl.maxtext import fp8, fp8_weights, history, jobs, lora
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.config.derive import derive_arch, derive_family
 from shardctl.maxtext.config.merge import read_config
@@ -89,6 +89,8 @@ def load_launch(
     model = Model(settings, family, arch, job)
     variables = _variables(model, vintage, placement.topology.devices, report)
     if job == "serve":
+        from shardctl.maxtext import serving
+
         arrays = list(serving.weights_and_cache(variables))
     else:
         arrays = list(train_state(variables, settings, vintage, request, report))
@@ -135,6 +137,8 @@ def _variables(model: Model, vintage: Vintage, devices: int, report: Report) -> 
     if fp8_weights.are_used(settings):
         family = fp8_weights.in_eight_bits(family, settings)
     if job == "serve":
+        from shardctl.maxtext import serving
+
         report.gather(serving.problems(settings, arch))
         report.raise_errors()
         family = serving.with_a_cache(family, settings, devices)
@@ -143,6 +147,8 @@ def _variables(model: Model, vintage: Vintage, devices: int, report: Report) -> 
     if fp8.keeps_scales(settings):
         built = fp8.with_scales(built, settings)
     if settings.flag("use_multimodal"):
+        from shardctl.maxtext import vision
+
         built = chain(built, vision.variables(settings, arch))
     variables = list(islice(built, limits.ARRAYS + 1))
     for shape in {array.shape for array in variables}:
@@ -185,7 +191,10 @@ def _checked_model(settings: Settings, report: Report) -> tuple[Family, Arch] | 
     errors_before = len(report.errors)
     report.gather(unmodelled_settings(settings))
     report.gather(lora.problems(settings))
-    report.gather(vision.problems(settings))
+    if settings.flag("use_multimodal"):
+        from shardctl.maxtext import vision
+
+        report.gather(vision.problems(settings))
     family = report.attempt(derive_family, settings)
     if family is None or len(report.errors) > errors_before:
         return None  # what would be said of another model may not hold for this one

@@ -52,8 +52,6 @@ class _Tower(NamedTuple):
 
 
 def problems(settings: Settings) -> Iterator[ShardctlError]:
-    if not settings.flag("use_multimodal"):
-        return
     block = settings.text("vision_encoder_block")
     name = settings.text("model_name")
     if not name.startswith(_MULTIMODAL) or not block:

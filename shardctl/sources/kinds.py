@@ -9,7 +9,6 @@ from shardctl.core.request import Request
 from shardctl.core.wording import did_you_mean
 from shardctl.files.documents import Table, read_table
 from shardctl.files.reading import STDIN, no_such_file
-from shardctl.maxtext.commands import is_an_interpreter
 from shardctl.maxtext.config import keys, presets
 from shardctl.maxtext.goldens import LOGICAL, NAMED
 
@@ -99,10 +98,16 @@ def golden_files_in(folder: str) -> list[Table]:
     return [read_table(path, "a dump") for path in paths if os.path.exists(path)]
 
 
+def _is_an_interpreter(model: str) -> bool:
+    from shardctl.maxtext.commands import is_an_interpreter
+
+    return is_an_interpreter(model) and not os.path.exists(model)
+
+
 def document_at(model: str) -> Table:
     if os.path.isdir(model):
         return read_table(os.path.join(model, "config.json"), "a config")
-    if model.endswith(".sh") or is_an_interpreter(model):
+    if model.endswith(".sh") or (model.startswith("python") and _is_an_interpreter(model)):
         advice = "paste its command after --, as in: shardctl check -t v5e-16 -- python3 -m ..."
         raise ShardctlError("shardctl runs no script", at=Origin(model), help=advice)
     if model != STDIN and not os.path.exists(model):

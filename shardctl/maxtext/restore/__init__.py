@@ -2,15 +2,24 @@
 
 import os
 from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
-from shardctl.core.checkpoint import Cause, Checkpoint, Pairing, Wish
 from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
-from shardctl.core.origin import COMMAND_LINE
+from shardctl.core.origin import COMMAND_LINE, Origin
 from shardctl.maxtext.config.settings import Settings
+
+if TYPE_CHECKING:
+    from shardctl.core.checkpoint import Cause, Checkpoint, Pairing, Wish
 
 PARAMETERS = "load_parameters_path"
 FULL_STATE = "load_full_state_path"
+
+
+def _wish(path: str, at: Origin | None, is_whole_state: bool, is_its_own: bool = False) -> "Wish":
+    from shardctl.core.checkpoint import Wish  # most launches name no checkpoint
+
+    return Wish(path, at, is_whole_state, is_its_own)
 
 
 class MaxTextLoader:
@@ -24,20 +33,23 @@ class MaxTextLoader:
         self._is_pretraining = is_pretraining
         self._reload = reload
 
-    def wishes(self, given: str | None) -> list[Wish]:
-        settings = self._settings
-        is_whole_state = self._is_pretraining and bool(settings.text(FULL_STATE))
-        key = FULL_STATE if is_whole_state else PARAMETERS
-        named = []
-        if given is not None:
-            named.append(Wish(given, COMMAND_LINE, is_whole_state))
-        elif settings.text(key):
-            named.append(Wish(settings.text(key), settings.origin(key), is_whole_state))
-        if not self._is_pretraining or not settings.flag("enable_checkpointing"):
+    def wishes(self, given: str | None) -> "list[Wish]":
+        named = self._named(given)
+        if not self._is_pretraining or not self._settings.flag("enable_checkpointing"):
             return named
         return [*self._its_own(), *named]
 
-    def _its_own(self) -> list[Wish]:
+    def _named(self, given: str | None) -> "list[Wish]":
+        settings = self._settings
+        is_whole_state = self._is_pretraining and bool(settings.text(FULL_STATE))
+        key = FULL_STATE if is_whole_state else PARAMETERS
+        if given is not None:
+            return [_wish(given, COMMAND_LINE, is_whole_state)]
+        if settings.text(key):
+            return [_wish(settings.text(key), settings.origin(key), is_whole_state)]
+        return []
+
+    def _its_own(self) -> "list[Wish]":
         settings = self._settings
         folder = settings.text("checkpoint_dir") if settings.is_set("checkpoint_dir") else ""
         if not folder and settings.text("run_name") and settings.text("base_output_directory"):
@@ -45,9 +57,9 @@ class MaxTextLoader:
             folder = os.path.join(run, "checkpoints")
         if not folder:
             return []
-        return [Wish(folder, settings.origin("run_name"), is_whole_state=True, is_its_own=True)]
+        return [_wish(folder, settings.origin("run_name"), is_whole_state=True, is_its_own=True)]
 
-    def pair(self, dump: Dump, wish: Wish, checkpoint: Checkpoint) -> Pairing:
+    def pair(self, dump: Dump, wish: "Wish", checkpoint: "Checkpoint") -> "Pairing":
         from shardctl.maxtext.restore import pairing
 
         if self._is_pretraining:
@@ -60,7 +72,7 @@ class MaxTextLoader:
             dump = self.changed({"scan_layers": str(saved).lower()}) or dump
         return pairing.by_from_pretrained(dump, checkpoint, self._settings)
 
-    def guess(self, cause: Cause) -> Mapping[str, str]:
+    def guess(self, cause: "Cause") -> Mapping[str, str]:
         from shardctl.maxtext.restore import guesses
 
         return guesses.for_cause(cause, self._settings)

@@ -1,5 +1,5 @@
 // The address holds all that the reader has chosen, and the table is drawn from it.
-const ROWS_AT_ONCE = 150;
+const ROWS_AT_ONCE = 80;
 const body = document.querySelector("tbody");
 const headings = [...document.querySelectorAll("th[data-sort]")];
 const figures = headings.map(heading => heading.dataset.sort).filter(key => key !== "name");
