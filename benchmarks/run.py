@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -269,33 +270,44 @@ def against_orbax() -> None:
 
 
 def page_in_a_browser() -> None:
-    """The time until the browser has painted, for the page with the most rows."""
+    """The time until the browser has painted, for the page with the most rows and a small one."""
     from playwright.sync_api import sync_playwright
 
-    launch = "qwen3-235b-a22b -t v5p-512 scan_layers=false --all --format html -o page.html"
-    measure({"show, as a page of 3,400 rows": shardctl(f"show {launch}")}, runs=5)
+    launch = "show qwen3-235b-a22b -t v5p-512 --format html"
+    commands = {
+        "show, as a page of 15 rows": shardctl(f"{launch} -o few.html"),
+        "show, as a page of 3,400 rows": shardctl(f"{launch} scan_layers=false --all -o many.html"),
+    }
+    measure(commands, runs=5)
     painted = "await new Promise(done => requestAnimationFrame(() => setTimeout(done)));"
     opening = f"async () => {{ {painted} return performance.now(); }}"
     clearing = f"""async () => {{
+        {painted}
         const start = performance.now();
         filter.value = "";
         filter.dispatchEvent(new Event("input"));
         {painted}
         return performance.now() - start;
     }}"""
-    samples: dict[str, list[float]] = {"opening it": [], "clearing a filter": []}
+    samples: dict[str, list[float]] = defaultdict(list)
     with sync_playwright() as playwright:
         chromium = os.environ.get("CHROMIUM") or shutil.which("chromium")
         browser = playwright.chromium.launch(executable_path=chromium)
-        for _ in range(7):
+        for name in ["few", "many"] * 7:
             page = browser.new_page()
-            page.goto(Path("page.html").resolve().as_uri())
-            samples["opening it"].append(page.evaluate(opening))
+            page.goto(Path(f"{name}.html").resolve().as_uri())
+            samples[f"opening {name} rows"].append(page.evaluate(opening))
             page.get_by_label("Filter the arrays").fill("embedding")
-            samples["clearing a filter"].append(page.evaluate(clearing))
+            samples[f"clearing a filter of {name} rows"].append(page.evaluate(clearing))
             page.close()
-    for label, most in (("opening it", 0.5), ("clearing a filter", 0.2)):
-        goal(f"{label}, seconds", statistics.median(samples[label]) / 1000, most=most)
+
+    seconds = {label: statistics.median(times) / 1000 for label, times in samples.items()}
+    for label, median in seconds.items():
+        print(f"{label:52} {median:8.3f} s")
+    small_page = seconds["opening few rows"]
+    goal("opening many / few rows", seconds["opening many rows"] / small_page, most=2)
+    cleared = seconds["clearing a filter of many rows"]
+    goal("clearing many rows / opening few", cleared / small_page, most=1)
 
 
 def main() -> None:

@@ -43,10 +43,11 @@ class Table(dict[str, Any]):
 class Items(list[Any]):
     """A list, and the line of each item."""
 
-    __slots__ = ("lines",)
+    __slots__ = ("lines", "meaning")
 
     def __init__(self) -> None:
         self.lines: list[int] = []
+        self.meaning: Any = None  # what a reader has made of it, for the next case of a matrix
 
 
 def item_origin(items: list[Any], index: int, whole: Origin) -> Origin:

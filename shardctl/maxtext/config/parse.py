@@ -11,7 +11,7 @@ from shardctl.core.origin import COMMAND_LINE, Origin
 from shardctl.core.rules import Rule
 from shardctl.core.wording import listed
 from shardctl.files import fields
-from shardctl.files.documents import Table, parse_yaml, read_table
+from shardctl.files.documents import Items, Table, parse_yaml, read_table
 from shardctl.files.limits import NESTING
 from shardctl.maxtext import families
 from shardctl.maxtext.config import keys, presets
@@ -43,7 +43,12 @@ def rules_of(table: Table) -> tuple[Rule, ...]:
     value = table.get(RULES) or ()
     if isinstance(value, tuple):  # a preset's are already parsed
         return value
-    return fields.rules(value, table.origin(RULES))
+    if not isinstance(value, Items):
+        return fields.rules(value, table.origin(RULES))
+    if value.meaning is None:
+        value.meaning = fields.rules(value, table.origin(RULES))
+    parsed: tuple[Rule, ...] = value.meaning
+    return parsed
 
 
 def parse_overrides(overrides: Sequence[str]) -> Table:
