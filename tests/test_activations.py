@@ -387,7 +387,8 @@ def test_verify_gives_one_item_for_all_cases_at_the_rules_line(snapshots):
     result = cli("verify")
     assert result.status == 1
     assert result.out.count("activation: ") == 1
-    assert f"activation_batch cases run.yml/v5p-64 run.yml/v5e-16 at run.yml:{line}" in result.words
+    assert "activation_batch cases run.yml/v5p-64 run.yml/v5e-16" in result.words
+    assert f"at run.yml:{line}" in result.words
 
 
 def test_verify_mentions_another_batch_once(snapshots):
