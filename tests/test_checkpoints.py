@@ -81,7 +81,7 @@ def stored(tmp_path_factory):
     shutil.copytree(folder / "own/100", folder / "own/200.orbax-checkpoint-tmp")
 
     state = as_the_trainer_saves(shardctl.load("default", *TINY, topology="v5e-8"))
-    with ocp.CheckpointManager(folder / "run/checkpoints") as manager:
+    with ocp.CheckpointManager(folder / "run/checkpoints", item_names=["items"]) as manager:
         manager.save(5, args=ocp.args.Composite(items=ocp.args.PyTreeSave(state)))
     weights = {"model.layers.0.w": np.zeros((512, 512), "float16"), "head": np.zeros(3, "int8")}
     save_file(weights, folder / "model.safetensors")
