@@ -211,6 +211,7 @@ def test_own_code_restores_with_what_is_cast_and_resharded(here):
 
 
 @pytest.mark.parametrize(("keyword", "value"), [("rows", 32), ("has_bias", False)])
+@pytest.mark.recent_jax  # the Orbax of an older one restores another shape without a word
 def test_own_code_fails_where_orbax_does(here, keyword, value):
     (finding,) = check_own(f"{keyword}={value}").json["findings"]
     assert finding["code"] == "restore-fails"
@@ -331,12 +332,14 @@ def bucket(here):
     server.shutdown()
 
 
+@pytest.mark.recent_jax  # the Orbax of an older one marks no step on a disk as committed
 def test_a_bucket_gives_what_the_disk_does(bucket):
     for path in ("run/checkpoints", "own/9/default", "model.safetensors"):
         assert bucket.run("dump", f"gs://bucket/{path}").out == cli("dump", path).out
     assert bucket.bytes_sent < Path("model.safetensors").stat().st_size
 
 
+@pytest.mark.recent_jax  # the Orbax of an older one marks no step on a disk as committed
 def test_in_a_bucket_a_step_is_finished_once_it_is_committed(bucket):
     for file in Path("own/100").rglob("commit_success.txt"):
         file.unlink()
@@ -346,6 +349,7 @@ def test_in_a_bucket_a_step_is_finished_once_it_is_committed(bucket):
     assert "unfinished" in bucket.run("show", "gs://bucket/own/100/default").words
 
 
+@pytest.mark.recent_jax  # the Orbax of an older one marks no step on a disk as committed
 def test_a_configs_bucket_is_read_only_when_asked(bucket):
     path = "load_parameters_path=gs://bucket/run/checkpoints/5"
     launch = ["check", "default", "-t", "v5e-8", *TINY, "scan_layers=false", path]
