@@ -263,7 +263,8 @@ ON_GPUS += ["per_device_batch_size=1", "max_target_length=1024"]
 @pytest.mark.frameworks
 def test_a_maxtext_launch_is_refused_and_then_compiled_for_gpus():
     options = ["--python", environment("maxtext-gpu"), "--format", "json"]
-    (refusal,) = cli("trace", *ON_GPUS, *options).json["findings"]
+    findings = cli("trace", *ON_GPUS, *options).json["findings"]
+    (refusal,) = [finding for finding in findings if finding["code"] == "refused"]
     (ours,) = cli("check", *ON_GPUS, "--format", "json").json["findings"]
     assert "max_segments_per_seq" in refusal["message"]
     assert "max_segments_per_seq=32" in ours["help"]
