@@ -37,6 +37,6 @@ def gpu_mesh(config: Any) -> Any:
 
 
 if __name__ == "__main__":
-    maxtext_gpu.stand_in_for_cudnn(stand_ins=[])
+    maxtext_gpu.stand_in_for_transformer_engine(stand_ins=[])
     train_compile.get_topology_mesh = gpu_mesh
     train_compile.main(sys.argv)

@@ -115,6 +115,12 @@ def obstacle(hardware: Hardware) -> str:
     return ""
 
 
+def compute_capability(hardware: Hardware) -> int | None:
+    """Its major number, for a GPU that CUDA's compiler can be told of."""
+    gpu = _GPUS.get(hardware["chip"])
+    return gpu.capability if gpu else None
+
+
 def _has_cuda_plugin() -> bool:
     spec = importlib.util.find_spec("jax_plugins")
     if spec is None:

@@ -29,15 +29,20 @@ _REST_SECONDS = 0.5
 # A TPU also holds the program's code. With less room than this, only the whole compile can tell.
 _ROOM_FOR_CODE = 2**28
 
+_DISABLED_PASSES = "xla_disable_hlo_passes"
+# It compiles trial kernels for a GPU's fusions. That is most of the wait, and it moves no buffer.
+_CHOICE_OF_KERNELS = "config-assigner"
+
 
 class _Compiler(threading.Thread):
     """XLA cannot be stopped, so it goes on in this thread until the process ends."""
 
-    def __init__(self, lowered: Any, options: dict[str, Any], folder: str) -> None:
+    def __init__(self, lowered: Any, options: dict[str, Any], scratch: str, folder: str) -> None:
         super().__init__(daemon=True)
         self.lowered = lowered
         self.options = options
-        self.folder = folder
+        self.folder = os.path.join(scratch, folder)
+        self.log = os.path.join(scratch, COMPILER_LOG)
         self.error: str | None = None
 
     def run(self) -> None:
@@ -59,15 +64,33 @@ def compile_step(
 ) -> Compilation:
     """`options` are the launch's own, for the compiler."""
     progress.stage("compiling")
-    folder = os.path.join(scratch, "xla")
-    log = os.path.join(scratch, COMPILER_LOG)
-    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), _STDERR)  # XLA warns from C++
+    if backend == "gpu" and compiling["depth"] != "compiled":
+        quick = _Compiler(lowered, _without_choosing_kernels(options), scratch, "xla-quick")
+        compilation = _run(quick, backend, compiling)
+        if compilation["memory"] is not None:
+            return compilation
+    # Only a failure with every pass in place is one of the launch.
+    return _run(_Compiler(lowered, options, scratch, "xla"), backend, compiling)
+
+
+def _without_choosing_kernels(options: dict[str, Any]) -> dict[str, Any]:
+    """The option takes the place of the flag, so it repeats the passes that the launch disables."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    disabled = re.findall(rf"""--{_DISABLED_PASSES}=["']?([^\s"']+)""", flags)
+    if _DISABLED_PASSES in options:
+        disabled = [options[_DISABLED_PASSES]]
+    return {**options, _DISABLED_PASSES: ",".join([*disabled, _CHOICE_OF_KERNELS])}
+
+
+def _run(compiler: _Compiler, backend: Backend, compiling: Compiling) -> Compilation:
+    folder = compiler.folder
+    log = os.open(compiler.log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    os.dup2(log, _STDERR)  # XLA warns from C++
 
     wanted = [_PROGRAM[backend]]
     if backend != "cpu":
         wanted.append(_MEMORY)
 
-    compiler = _Compiler(lowered, options, folder)
     compiler.start()
     reports = _wait_for(wanted, compiler)
 
@@ -90,7 +113,7 @@ def compile_step(
         buffers=_find(folder, _BUFFERS),
         lifetimes=_find(folder, _LIFETIMES),
         shardings=_find(folder, _SHARDINGS),
-        log=log,
+        log=compiler.log,
         error=compiler.error if has_ended else None,
         has_ended=has_ended,
     )

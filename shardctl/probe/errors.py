@@ -2,13 +2,14 @@
 
 import difflib
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterable
 from traceback import FrameSummary
 
 from .files import is_users
-from .protocol import SHARDING_TYPE_ERRORS, Crash, Place, Refused
+from .protocol import SHARDING_TYPE_ERRORS, WANTS_A_DEVICE, Crash, Place, Refused
 
 _MOST_FRAMES = 8
 _MOST_CHOICES = 8
@@ -52,6 +53,11 @@ def is_about_sharding_types(error: BaseException) -> bool:
     return type(error).__name__ in SHARDING_TYPE_ERRORS
 
 
+def wants_a_device(error: BaseException) -> bool:
+    """The code has asked this machine for an accelerator, which says nothing of the launch."""
+    return re.search(WANTS_A_DEVICE, f"{type(error).__name__}: {error}") is not None
+
+
 def describe_crash(error: BaseException, framework: str) -> Crash:
     """With the user's frames, or the framework's where none is the user's."""
     frames = users_frames(error) or frames_of_package(error, framework)
@@ -68,17 +74,22 @@ def describe(error: BaseException, frames: list[FrameSummary]) -> Crash:
     else:
         message = f"{type(error).__name__}: {error}"
 
-    missing_module = None
-    if isinstance(error, ModuleNotFoundError):
-        missing_module = error.name
-
     return Crash(
         message=message,
         at=at,
         frames="".join(traceback.format_list(frames[-_MOST_FRAMES:])),
-        missing_module=missing_module,
+        missing_module=_missing_module(error),
         jax=getattr(sys.modules.get("jax"), "__version__", None),
     )
+
+
+def _missing_module(error: BaseException) -> str | None:
+    """Code that falls back on another import blames that one, although the first was the cause."""
+    if isinstance(error, ModuleNotFoundError):
+        return error.name
+    if isinstance(error, ImportError) and error.__context__ is not None:
+        return _missing_module(error.__context__)
+    return None
 
 
 def frames_of_package(error: BaseException, package: str) -> list[FrameSummary]:

@@ -12,6 +12,9 @@ from .errors import Refusal
 from .leaves import Path
 from .protocol import ArrayEntry, Compiling, Crash, StepAnswer
 
+# JAX makes this the cause of an error in a gradient. It has the right line, and the wrong words.
+_TRACEBACK_OF_THE_FORWARD_PASS = "JaxStackTraceBeforeTransformation"
+
 
 class Lowered(NamedTuple):
     step: Any
@@ -65,13 +68,16 @@ def noting_refusals(answer: StepAnswer, framework: str) -> Iterator[None]:
     except (Refusal, ImportError, OSError, MemoryError):  # this machine is at fault
         raise
     except (Exception, SystemExit) as error:
-        if not errors.frames_of_package(error, framework):
+        if not errors.frames_of_package(error, framework) or errors.wants_a_device(error):
             raise
         answer["refusals"].extend(_refusals(error, framework))
 
 
 def _refusals(error: BaseException, framework: str) -> Iterator[Crash]:
     while error.__cause__ is not None and errors.frames_of_package(error.__cause__, framework):
+        if type(error.__cause__).__name__ == _TRACEBACK_OF_THE_FORWARD_PASS:
+            yield errors.describe(error, errors.frames_of_package(error.__cause__, framework))
+            return
         error = error.__cause__  # AXLearn wraps an error once for each layer that it passes
     frames = errors.frames_of_package(error, framework)
     if not type(error).__module__.startswith("pydantic"):

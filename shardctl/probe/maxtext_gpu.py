@@ -1,15 +1,18 @@
 """What MaxText needs to compile for GPUs on a machine that has none."""
 
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
-from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import PartitionSpec
 
-from . import maxtext_state
-
-_STAND_IN = "cuDNN's attention"
-_LOGICAL_AXES = ("activation_batch_attn", None, "activation_heads", None)
+from . import compat, gpu_libraries, maxtext_state, opaque_attention
+from .errors import Refusal
 
 
 def grid(config: Any, devices: list[Any]) -> Any:
@@ -23,39 +26,88 @@ def grid(config: Any, devices: list[Any]) -> Any:
     return np.array(devices).reshape(np.multiply(ici, dcn))
 
 
-def stand_in_for_cudnn(stand_ins: list[str]) -> None:
-    """An opaque call with the inputs, outputs and residuals of its attention takes its place.
-
-    The compiler assigns the buffers, and only then fails on that call. If it is used, its name is
-    added to `stand_ins`.
-    """
-    attention = jax.custom_vjp(lambda query, key, value: _forward(query, key, value)[0])
-    attention.defvjp(_forward, _backward)
-
-    def opaque(self: Any, query: Any, key: Any, value: Any, *_others: Any, **_options: Any) -> Any:
-        if _STAND_IN not in stand_ins:
-            stand_ins.append(_STAND_IN)
-        spec = self._logical_to_mesh_axes(_LOGICAL_AXES)
-        mapped = jax.shard_map(
-            attention, mesh=self.mesh, in_specs=spec, out_specs=spec, check_vma=False
-        )
-        return mapped(query, key, value)
-
+def stand_in_for_transformer_engine(stand_ins: list[str]) -> None:
+    """Only its layer is replaced, so MaxText's own conditions on that attention still hold."""
     layers = maxtext_state.module("maxtext.layers.attention_op", "MaxText.layers.attention_op")
-    layers.AttentionOp.cudnn_flash_attention = opaque
+    own_method = layers.AttentionOp.cudnn_flash_attention
+
+    def with_the_stand_in(operation: Any, *arguments: Any, **options: Any) -> Any:
+        gpu_libraries.note(stand_ins, gpu_libraries.CUDNN_ATTENTION)
+        layer = mock.Mock(DotProductAttention=functools.partial(_layer, operation))
+        with (
+            _as_module("transformer_engine.jax.flax.transformer", layer),
+            _as_module("transformer_engine.jax.attention", mock.Mock(SequenceDescriptor=_Segments)),
+        ):
+            return own_method(operation, *arguments, **options)
+
+    layers.AttentionOp.cudnn_flash_attention = with_the_stand_in
 
 
-def _forward(query: Any, key: Any, value: Any) -> Any:
-    output = jax.ShapeDtypeStruct((*query.shape[:-1], value.shape[-1]), query.dtype)
-    log_sums = jax.ShapeDtypeStruct(query.shape[:-1], "float32")
-    results = jax.ffi.ffi_call("attention", (output, log_sums))(query, key, value)
-    output, log_sums = (checkpoint_name(result, "context") for result in results)
-    return output, (query, key, value, output, log_sums)
+class _Segments:
+    """Where each sequence starts takes next to no memory, so it is left out."""
+
+    @staticmethod
+    def from_segment_ids_and_pos(*_arguments: Any, **_options: Any) -> None:
+        return None
 
 
-def _backward(residuals: Any, gradient: Any) -> Any:
-    inputs = residuals[:3]
-    shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in inputs]
-    workspace = jax.ShapeDtypeStruct(inputs[0].shape, "float32")  # sums the query's gradient
-    results = jax.ffi.ffi_call("attention_gradient", (*shapes, workspace))(*residuals, gradient)
-    return tuple(results[:3])
+@contextlib.contextmanager
+def _as_module(name: str, module: Any) -> Iterator[None]:
+    """`mock.patch.dict` would also forget every module that is imported meanwhile."""
+    real = sys.modules.get(name)
+    sys.modules[name] = module
+    try:
+        yield
+    finally:
+        del sys.modules[name]
+        if real is not None:
+            sys.modules[name] = real
+
+
+def _layer(operation: Any, **options: Any) -> Any:
+    """`options` are those of Transformer Engine's DotProductAttention."""
+    linen = compat.flax_module("linen")
+    axis = options.get("context_parallel_axis", "")
+    ways = operation.mesh.shape.get(axis, 1)
+    is_a_ring = str(options.get("context_parallel_strategy")).lower() == "ring"
+    context = opaque_attention.Context(axis, ways, is_a_ring=is_a_ring and ways > 1)
+    has_sinks = options.get("softmax_type") == "learnable"
+
+    class Attention(linen.Module):  # type: ignore[name-defined, misc]
+        @linen.compact  # type: ignore[untyped-decorator]
+        def __call__(self, query: Any, key: Any, value: Any, *_masks: Any, **_others: Any) -> Any:
+            if has_sinks:  # MaxText puts its own in the place of this
+                shape = (1, options["num_attention_heads"], 1, 1)
+                self.param("softmax_offset", linen.initializers.zeros, shape)
+            if self.is_initializing():
+                return query
+            return _on_each_device(operation, context, query, key, value)
+
+    return Attention()
+
+
+def _on_each_device(operation: Any, context: opaque_attention.Context, *arrays: Any) -> Any:
+    batch, heads = operation._logical_to_mesh_axes(("activation_batch_attn", "activation_heads"))
+    length = None
+    if context.ways > 1:
+        length = context.axis
+        batch = _without(batch, context.axis)
+    spec = PartitionSpec(batch, length, heads)
+
+    attention = functools.partial(opaque_attention.attention, context)
+    mapped = jax.shard_map(
+        attention, mesh=operation.mesh, in_specs=spec, out_specs=spec, check_vma=False
+    )
+    try:
+        return mapped(*arrays)
+    except ValueError as error:  # this is no verdict of MaxText's
+        shapes = " and ".join(str(array.shape) for array in arrays[:2])
+        raise Refusal(
+            f"the stand-in for cuDNN's attention cannot split {shapes} as {spec}",
+            "use a batch and a number of heads that divide, or attention=dot_product",
+        ) from error
+
+
+def _without(entry: Any, axis: str) -> tuple[str, ...]:
+    axes = (entry,) if isinstance(entry, str) else entry or ()
+    return tuple(other for other in axes if other != axis)

@@ -4,9 +4,10 @@ CPU devices stand in for the chips, so libtpu is not needed.
 """
 
 import contextlib
+import gc
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -50,7 +51,18 @@ def describe_state(config: Any, shaped_inputs: Any) -> MaxTextAnswer:
 
 
 def train_compile() -> Any:
-    return module("maxtext.trainers.pre_train.train_compile", "MaxText.train_compile")
+    with _collecting_no_garbage():  # that would be a sixth of this long import, and free nothing
+        return module("maxtext.trainers.pre_train.train_compile", "MaxText.train_compile")
+
+
+@contextlib.contextmanager
+def _collecting_no_garbage() -> Iterator[None]:
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()  # or the next collection would do it all after all
+        gc.enable()
 
 
 def pyconfig() -> Any:

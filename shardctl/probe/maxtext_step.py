@@ -10,6 +10,7 @@ import jax
 from . import (
     backends,
     compat,
+    gpu_libraries,
     launch,
     maxtext_gpu,
     maxtext_leaves,
@@ -71,7 +72,12 @@ def _lower(
         progress.stage("building the state")
         if is_its_own:
             return own_mesh(config)
-        return _mesh(config, hardware)
+        mesh = _mesh(config, hardware)
+        if hardware["platform"] == "gpu":
+            stand_ins = answer["step"]["stand_ins"]
+            gpu_libraries.pretend(hardware, mesh.devices.flat[0], stand_ins)
+            maxtext_gpu.stand_in_for_transformer_engine(stand_ins)
+        return mesh
 
     def shaped_inputs(mesh: Any, config: Any) -> Any:
         shaped = own_inputs(mesh, config)
@@ -84,8 +90,6 @@ def _lower(
         progress.stage("lowering")
         return shaped
 
-    if hardware["platform"] == "gpu":
-        maxtext_gpu.stand_in_for_cudnn(answer["step"]["stand_ins"])
     with (
         mock.patch.object(maxtext_state.pyconfig(), "initialize", return_value=config),
         mock.patch.object(train_compile, "get_topology_mesh", topology_mesh),

@@ -15,6 +15,11 @@ REPLY_FILE = "reply.json"
 COMPILER_LOG = "xla.log"
 STAGE_MARK = "\x00stage: "  # in the probe's output, it is followed by what the probe does next
 SHARDING_TYPE_ERRORS = ("ShardingTypeError", "DuplicateSpecError")
+# What Tokamax, JAX and CUDA's bindings say when they look for an accelerator and find the CPU.
+WANTS_A_DEVICE = (
+    r"Not supported on cpu|Unsupported TPU device kind: cpu|cuDNN is not detected"
+    r"|CUDA_ERROR_NO_DEVICE|SystemError: nanobind"
+)
 
 
 class Job(Generic[Question, Answer]):

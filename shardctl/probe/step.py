@@ -34,8 +34,15 @@ def run(question: StepQuestion, scratch: str) -> StepAnswer:
         devices = backends.devices(compiling["hardware"])
     mesh = compat.mesh_of(target.mesh.devices, question["mesh"], question["code"]["explicit"])
     target = target._replace(mesh=mesh)
-    own_code.prepare(compiling["hardware"], None, devices)
+    pretended = own_code.prepare(compiling["hardware"], None, devices)
+    assert pretended is not None
 
+    answer = _judge(question, target, scratch)
+    answer["stand_ins"] = pretended.stand_ins
+    return answer
+
+
+def _judge(question: StepQuestion, target: backends.Target, scratch: str) -> StepAnswer:
     try:
         # As written first: turning the check off changes what autodiff does.
         return _analyse(question, target, scratch, afresh=False)

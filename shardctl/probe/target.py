@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.experimental import mesh_utils
 
-from . import compat
+from . import compat, gpu_libraries
 from .errors import Refusal
 from .protocol import Hardware, Sizes
 
@@ -79,6 +79,7 @@ class Target:
         self._number_of = {device: number for number, device in enumerate(self._devices)}
         self._repeats = len(self._number_of) < len(self._devices)
         self._slices_of_grids: dict[tuple[int, ...], Any] = {}
+        self.stand_ins: list[str] = []
 
     def pretend(self) -> None:
         """It lasts as long as the process."""
@@ -86,6 +87,8 @@ class Target:
         self._replace_the_makers_of_meshes()
         if self._is_the_cpu:
             self._disguise_the_cpu()
+        real_device = None if self._is_the_cpu else self._devices[0]
+        gpu_libraries.pretend(self._hardware, real_device, self.stand_ins)
 
     def across_slices(self, mesh: Any) -> Sizes | None:
         """How many slices each axis of a mesh spans, where that is known."""

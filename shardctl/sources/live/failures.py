@@ -6,7 +6,7 @@ import signal
 from shardctl.core import secrets
 from shardctl.core.errors import ShardctlError, ShardingTypeError
 from shardctl.core.request import Request
-from shardctl.probe.protocol import SHARDING_TYPE_ERRORS, Crash
+from shardctl.probe.protocol import SHARDING_TYPE_ERRORS, WANTS_A_DEVICE, Crash
 from shardctl.sources.live import answers, installing
 
 # A framework's error can quote a whole config. These are in characters, but for the count of lines.
@@ -66,6 +66,8 @@ def crashed(python: str, crash: Crash, request: Request) -> ShardctlError:
 
 
 def _advice(message: str, request: Request) -> str:
+    if re.search(WANTS_A_DEVICE, message):
+        return "that part needs a real accelerator, so try another kernel; the launch may be sound"
     if request.mesh and not request.explicit and re.search(_WANTS_EXPLICIT, message):
         return "add --explicit, so that the mesh has Explicit axes"
     if request.explicit and re.search(_WANTS_AUTO, message):

@@ -5,18 +5,20 @@ from pathlib import Path
 
 _OTHERWISE = "name the environment that has it with --python"
 _COMPILERS = {"libtpu": "tpu", "jax_plugins": "gpu"}
-_FRAMEWORKS = {
+_PACKAGES = {
     "maxtext": ["maxtext[tpu]"],
     "axlearn": ["axlearn[core] @ git+https://github.com/apple/axlearn"],
     "jax": ["jax"],
+    "jax_triton": ["jax-triton"],
+    "triton": ["jax-triton"],
 }
 
 
 def advice(python: str, module: str, jax: str | None) -> str:
     if module in _COMPILERS and jax is not None:
         return f"{_OTHERWISE}, or run: {compiler_command(python, _COMPILERS[module], jax)}"
-    if module in _FRAMEWORKS:
-        return f"{_OTHERWISE}, or run: {_command(python, _FRAMEWORKS[module])}"
+    if module in _PACKAGES:
+        return f"{_OTHERWISE}, or run: {_command(python, _PACKAGES[module])}"
     return f"install it there, or {_OTHERWISE}"
 
 
