@@ -159,6 +159,11 @@ def model():
             "ZeroDivisionError: division by zero at m.py:3",
         ),
         ("import no_such_package", "has no module no_such_package at m.py:3"),
+        (
+            "try: import no_such_package\nexcept ImportError: from os import older_name",
+            "has no module no_such_package",
+        ),
+        ("raise RuntimeError('cuDNN is not detected.')", "needs a real accelerator"),
         ("def model(:", "SyntaxError"),
         ("def modle(): pass", "did you mean modle"),
         ("def model(size): pass", "takes size"),

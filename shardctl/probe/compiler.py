@@ -29,9 +29,9 @@ _REST_SECONDS = 0.5
 # A TPU also holds the program's code. With less room than this, only the whole compile can tell.
 _ROOM_FOR_CODE = 2**28
 
-_DISABLED_PASSES = "xla_disable_hlo_passes"
-# It compiles trial kernels for a GPU's fusions. That is most of the wait, and it moves no buffer.
-_CHOICE_OF_KERNELS = "config-assigner"
+# A GPU's compiler tries out a kernel for each fusion, which is most of the wait and moves no
+# buffer. Its trials of matrix products must stay, since they decide the sizes of workspaces.
+_NO_TRIALS_OF_FUSIONS = {"xla_gpu_experimental_enable_fusion_autotuner": False}
 
 
 class _Compiler(threading.Thread):
@@ -65,21 +65,12 @@ def compile_step(
     """`options` are the launch's own, for the compiler."""
     progress.stage("compiling")
     if backend == "gpu" and compiling["depth"] != "compiled":
-        quick = _Compiler(lowered, _without_choosing_kernels(options), scratch, "xla-quick")
+        quick = _Compiler(lowered, options | _NO_TRIALS_OF_FUSIONS, scratch, "xla-quick")
         compilation = _run(quick, backend, compiling)
         if compilation["memory"] is not None:
             return compilation
-    # Only a failure with every pass in place is one of the launch.
+    # Another JAX may not know that option, so only a failure without it is one of the launch.
     return _run(_Compiler(lowered, options, scratch, "xla"), backend, compiling)
-
-
-def _without_choosing_kernels(options: dict[str, Any]) -> dict[str, Any]:
-    """The option takes the place of the flag, so it repeats the passes that the launch disables."""
-    flags = os.environ.get("XLA_FLAGS", "")
-    disabled = re.findall(rf"""--{_DISABLED_PASSES}=["']?([^\s"']+)""", flags)
-    if _DISABLED_PASSES in options:
-        disabled = [options[_DISABLED_PASSES]]
-    return {**options, _DISABLED_PASSES: ",".join([*disabled, _CHOICE_OF_KERNELS])}
 
 
 def _run(compiler: _Compiler, backend: Backend, compiling: Compiling) -> Compilation:

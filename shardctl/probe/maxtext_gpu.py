@@ -71,6 +71,7 @@ def _layer(operation: Any, **options: Any) -> Any:
     ways = operation.mesh.shape.get(axis, 1)
     is_a_ring = str(options.get("context_parallel_strategy")).lower() == "ring"
     context = opaque_attention.Context(axis, ways, is_a_ring=is_a_ring and ways > 1)
+    capability = float(operation.mesh.devices.flat[0].compute_capability)
     has_sinks = options.get("softmax_type") == "learnable"
 
     class Attention(linen.Module):  # type: ignore[name-defined, misc]
@@ -81,6 +82,8 @@ def _layer(operation: Any, **options: Any) -> Any:
                 self.param("softmax_offset", linen.initializers.zeros, shape)
             if self.is_initializing():
                 return query
+            if not opaque_attention.can_be_fused(query, capability):
+                return opaque_attention.unfused(query, key, value)
             return _on_each_device(operation, context, query, key, value)
 
     return Attention()

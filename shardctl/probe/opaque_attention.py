@@ -11,6 +11,7 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 
 _LENGTH = 1
+_HOPPER = 9
 
 
 class Context(NamedTuple):
@@ -19,6 +20,21 @@ class Context(NamedTuple):
     axis: str
     ways: int
     is_a_ring: bool
+
+
+def can_be_fused(query: Any, capability: float) -> bool:
+    width = query.shape[-1]
+    widest = 256 if capability >= _HOPPER else 128
+    return bool(query.dtype.itemsize == 2 and width <= widest and width % 8 == 0)
+
+
+def unfused(query: Any, key: Any, value: Any) -> Any:
+    """What Transformer Engine falls back on. These arrays are whole, and no one device's."""
+    batch, length, heads, width = query.shape
+    grouped = query.reshape(batch, length, key.shape[2], -1, width)
+    scores = jax.numpy.einsum("bqhgd,bkhd->bhgqk", grouped, key)
+    output = jax.numpy.einsum("bhgqk,bkhd->bqhgd", jax.nn.softmax(scores), value)
+    return output.reshape(batch, length, heads, -1)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
