@@ -9,13 +9,16 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 QUIET := JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 DECOUPLE_GCLOUD=TRUE TPU_WORKER_HOSTNAMES=localhost $(OFFLINE)
 JAX_VERSIONS ?= 0.4.33 0.4.38 0.5.3 0.6.0 0.6.1 0.6.2 0.8.3 newest
-# The seed and the number of the random launches that record-launches draws.
+# The seed and the number of the random launches that record-launches and record-gpu-launches draw.
 LAUNCHES ?= 101 120
+GPU_LAUNCHES ?= 302 100
+RECORD_ON_GPUS := $(QUIET) .envs/maxtext-gpu/bin/python scripts/record_launches.py
 RECORD_LAUNCHES := $(QUIET) .envs/maxtext/bin/python scripts/record_launches.py
 
 .PHONY: demo test lint docs test-browser test-jax test-frameworks test-install test-lowest \
 	test-workflow test-hub bench calibrate import-maxtext record-maxtext \
-	record-huggingface record-launches record-memory record-traces record-everyday record-serving
+	record-huggingface record-launches record-gpu-launches record-memory record-kernel-memory \
+	record-traces record-everyday record-serving
 
 demo: $(READY)
 	$(BIN)/shardctl show llama3.1-70b -t v5p-128 --mesh fsdp=-1,tensor=4
@@ -57,8 +60,8 @@ test-hub: $(READY)
 test-install: $(READY)
 	UV=$(abspath $(BIN))/uv sh scripts/check-install
 
-bench: .envs/maxtext/.ready
-	$(QUIET) $(BIN)/python benchmarks/run.py .envs/maxtext/bin/python
+bench: .envs/maxtext/.ready .envs/maxtext-gpu/.ready
+	$(QUIET) $(BIN)/python benchmarks/run.py .envs/maxtext/bin/python .envs/maxtext-gpu/bin/python
 
 calibrate: $(READY)
 	$(BIN)/python scripts/calibrate_memory.py
@@ -83,6 +86,13 @@ record-launches: .envs/maxtext/.ready
 	cat build/launches.jsonl build/fixed.jsonl | xz -9 > fixtures/maxtext-launches.jsonl.xz
 	$(BIN)/python scripts/launch_agreement.py build/launches.jsonl build/fixed.jsonl
 
+record-gpu-launches: .envs/maxtext-gpu/.ready
+	mkdir -p build
+	$(BIN)/python scripts/launch_cases.py $(GPU_LAUNCHES) gpu | $(RECORD_ON_GPUS) build/gpu.jsonl gpu
+	$(BIN)/python scripts/launch_agreement.py --fixes build/gpu.jsonl | $(RECORD_ON_GPUS) build/gpu-fixed.jsonl gpu
+	cat build/gpu.jsonl build/gpu-fixed.jsonl | xz -9 > fixtures/maxtext-gpu-launches.jsonl.xz
+	$(BIN)/python scripts/launch_agreement.py build/gpu.jsonl build/gpu-fixed.jsonl
+
 import-maxtext: .envs/maxtext/.ready
 	$(QUIET) .envs/maxtext/bin/python scripts/import_maxtext.py
 
@@ -94,6 +104,10 @@ record-memory: .envs/maxtext/.ready .envs/maxtext-gpu/.ready
 		$(QUIET) .envs/maxtext/bin/python scripts/record_memory.py > fixtures/peak-memory/held-out.jsonl
 	$(BIN)/python scripts/memory_cases.py 22 16 gpu largest | \
 		$(QUIET) .envs/maxtext-gpu/bin/python scripts/record_memory.py >> fixtures/peak-memory/held-out.jsonl
+
+record-kernel-memory: .envs/maxtext-gpu/.ready
+	$(BIN)/python scripts/memory_cases.py 23 14 gpu-kernels | \
+		$(QUIET) .envs/maxtext-gpu/bin/python scripts/record_memory.py > fixtures/peak-memory/gpu-kernels.jsonl
 
 record-traces: .envs/jax-newest/.ready .envs/tpu-0.8.3/.ready .envs/gpu/.ready
 	$(QUIET) $(BIN)/python scripts/record_traces.py

@@ -116,6 +116,7 @@ def main():
     for name, cases in (("Fitted", calibration), ("Held out", read_cases("held-out"))):
         for platform in ("tpu", "gpu"):
             summary(f"{name}, {platform.upper()}", [c for c in cases if c.platform == platform])
+    summary("Held out, GPU, other attention kernels", read_cases("gpu-kernels"))
 
 
 if __name__ == "__main__":

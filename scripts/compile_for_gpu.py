@@ -2,6 +2,7 @@
 
 cuDNN's attention does not compile without a GPU, so an opaque call with its inputs, outputs and
 residuals takes its place. The compiler assigns the buffers, and only then fails on that call.
+With any other attention it runs to its end.
 """
 
 import sys
@@ -14,29 +15,40 @@ from maxtext.trainers.pre_train import train_compile
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from shardctl.core.chips import CHIPS
-from shardctl.probe import backends, maxtext_gpu
+from shardctl.probe import backends, compat, gpu_libraries, maxtext_gpu, maxtext_state
 from shardctl.probe.protocol import Hardware
 
 GPUS_PER_HOST = 8
 
 
-def gpu_mesh(config: Any) -> Any:
-    """MaxText's own function asks for a real GPU."""
-    hardware = Hardware(
+def hosts_of_h100s(count: int) -> Hardware:
+    return Hardware(
         platform="gpu",
         chip="H100",
         memory=CHIPS["H100"].memory,
         slice_devices=GPUS_PER_HOST,
         shape=[],
-        slices=config.compile_topology_num_slices,
+        slices=count,
         ici=[],
         dcn=[],
     )
-    grid = maxtext_gpu.grid(config, backends.devices(hardware))
-    return jax.sharding.Mesh(grid, config.mesh_axes)
+
+
+def gpu_mesh(config: Any) -> jax.sharding.Mesh:
+    maxtext_state.configure_jax(config)
+    devices = backends.devices(hosts_of_h100s(config.compile_topology_num_slices))
+    grid = maxtext_gpu.grid(config, devices)
+    return compat.mesh_of(grid, config.mesh_axes, maxtext_state.is_explicit(config))
+
+
+def do_without_a_gpu() -> None:
+    """MaxText's own way to make the mesh asks for a real one, and so do its kernels."""
+    hardware = hosts_of_h100s(1)
+    gpu_libraries.pretend(hardware, backends.devices(hardware)[0], stand_ins=[])
+    maxtext_gpu.stand_in_for_transformer_engine(stand_ins=[])
+    train_compile.get_topology_mesh = gpu_mesh
 
 
 if __name__ == "__main__":
-    maxtext_gpu.stand_in_for_transformer_engine(stand_ins=[])
-    train_compile.get_topology_mesh = gpu_mesh
+    do_without_a_gpu()
     train_compile.main(sys.argv)

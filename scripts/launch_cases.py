@@ -1,4 +1,4 @@
-"""Print seeded random launches, one command line each: `launch_cases.py SEED COUNT`.
+"""Print seeded random launches, one command line each: `launch_cases.py SEED COUNT [gpu]`.
 
 Each starts from a stock model and changes a few topics. The values are chosen so that MaxText
 refuses about half of the launches.
@@ -31,6 +31,7 @@ BLOCK_KEYS = [
 ]  # fmt: skip
 RULE_SETS = ["pure-fsdp", "ep-as-cp", "ep-as-dp", "cp-as-ep", "tp-as-ep", "shard-exp-on-fsdp"]
 REMAT_POLICIES = ["minimal", "save_qkv_proj", "save_dot_except_mlp", "qkv_proj_offloaded", "none"]
+REAL_DATA = {"dataset_type": "hf", "hf_path": "allenai/c4"}
 EDITED_NAMES = [
     "activation_batch", "activation_batch_attn", "activation_kv_batch", "activation_length",
     "activation_norm_length", "activation_q_length", "activation_kv_length", "activation_embed",
@@ -172,8 +173,59 @@ def launch(rng):
     return [f"{key}={value}" for key, value in settings.items()]
 
 
+def gpu_kernel(rng):
+    kernels = ["cudnn_flash_te"] * 4 + ["cudnn_flash_jax"] * 3 + ["autoselected", "dot_product"]
+    settings = {"attention": rng.choice(kernels)}
+    if rng.random() < 0.7:
+        settings["max_segments_per_seq"] = rng.choice([32, 32, 1])
+    if rng.random() < 0.3:
+        settings["packing"] = "false"
+    if rng.random() < 0.6:
+        settings |= REAL_DATA
+    return settings
+
+
+def gpu_context(rng):
+    settings = {"ici_context_parallelism": rng.choice([2, 4])}
+    if rng.random() < 0.3:
+        settings["context_parallel_load_balance"] = "false"
+    if rng.random() < 0.5:
+        settings["context_parallel_strategy"] = "ring"
+    return settings
+
+
+def precision(rng):
+    return {"dtype": "float32"}
+
+
+GPU_TOPICS = [gpu_context, gpu_context, gpu_context, tensor, length, loss, everyday, precision]
+
+
+def gpu_launch(rng):
+    model = rng.choice(DENSE + SPARSE)
+    settings = {
+        "model_name": model,
+        "compile_topology": "a3",
+        "compile_topology_num_slices": rng.choice([1, 2]),
+        "hardware": "gpu",
+        "per_device_batch_size": rng.choice([1, 1, 2]),
+    }
+    if model in SPARSE:
+        settings |= {"sparse_matmul": "false", "megablox": "false", "capacity_factor": 1}
+    for topic in [gpu_kernel, *rng.sample(GPU_TOPICS, rng.choice([0, 1, 1, 2]))]:
+        settings |= topic(rng)
+    if settings["attention"] == "autoselected":
+        settings.pop("dtype", None)  # in float32, Triton can take many minutes over its kernel
+    is_a_ring = "context_parallel_strategy" in settings
+    is_balanced = "context_parallel_load_balance" not in settings
+    if "ici_context_parallelism" in settings and not (is_a_ring and is_balanced):
+        settings |= REAL_DATA  # with synthetic data only the trainer may refuse, and it is not run
+    return [f"{key}={value}" for key, value in settings.items()]
+
+
 if __name__ == "__main__":
-    seed, count = map(int, sys.argv[1:])
-    rng = random.Random(seed)
-    for _ in range(count):
-        print(shlex.join(launch(rng)))
+    seed, count, *options = sys.argv[1:]
+    draw = gpu_launch if "gpu" in options else launch
+    rng = random.Random(int(seed))
+    for _ in range(int(count)):
+        print(shlex.join(draw(rng)))

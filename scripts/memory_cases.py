@@ -1,6 +1,6 @@
 """Print seeded random MaxText launches, one per line, for recording peak memory.
 
-python scripts/memory_cases.py SEED COUNT tpu|gpu [largest]
+python scripts/memory_cases.py SEED COUNT tpu|gpu|gpu-kernels [largest]
 
 Each is a stock model with up to three of the things that people change to make a launch fit.
 With `largest`, every second one has the largest batch that `plan` advises for it.
@@ -199,6 +199,22 @@ def random_gpu_launch(rng):
     return [f"{key}={value}" for key, value in settings.items()]
 
 
+def random_gpu_launch_with_another_kernel(rng):
+    """MaxText's default attention, or JAX's binding of cuDNN, which may give way to dot_product."""
+    settings = dict(word.split("=") for word in random_gpu_launch(rng))
+    settings["attention"] = rng.choice(["autoselected", "autoselected", "cudnn_flash_jax"])
+    if rng.random() < 0.25:
+        settings["ici_context_parallelism"] = 2
+    return [f"{key}={value}" for key, value in settings.items()]
+
+
+DRAWS = {
+    "tpu": random_launch,
+    "gpu": random_gpu_launch,
+    "gpu-kernels": random_gpu_launch_with_another_kernel,
+}
+
+
 def would_launch(words):
     """Whether it fits is for the compiler to say."""
     try:
@@ -218,7 +234,7 @@ def with_the_largest_batch(words):
 
 def main() -> None:
     seed, count, platform, *options = sys.argv[1:]
-    draw = random_gpu_launch if platform == "gpu" else random_launch
+    draw = DRAWS[platform]
     rng = random.Random(int(seed))
     for number in range(int(count)):
         words = draw(rng)

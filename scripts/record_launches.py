@@ -1,7 +1,8 @@
 """Records whether the real MaxText gets from a launch to a lowered train step.
 
-Run it in MaxText's environment: record_launches.py OUT.jsonl < CASES
+Run it in MaxText's environment: record_launches.py OUT.jsonl [gpu] < CASES
 Each line of the cases is the KEY=VALUE arguments of one launch. Nothing is compiled.
+With `gpu` the launches are for H100s, and the environment needs JAX's CUDA plugin.
 """
 
 import json
@@ -49,7 +50,7 @@ def traced_step(config: Any, mesh: Any) -> Any:
     )
     with jax.set_mesh(mesh), logical_axis_rules(config.logical_axis_rules):
         context = max_utils.reordered_cp_size(config, mesh)
-        if context > 1:
+        if context > 1 and config.hardware == "tpu":  # on a GPU, Transformer Engine does it
             order = max_utils.resolve_reorder_strategy(config)
             max_utils.reorder_causal_load_balanced.eval_shape(
                 batch, context, order, config.hardware
@@ -101,12 +102,17 @@ def record(arguments: list[str]) -> dict[str, Any]:
     except (ImportError, OSError):  # the environment is at fault, not the arguments
         raise
     except (Exception, SystemExit) as error:
+        print(f"{shlex.join(arguments)}\n  refused: {str(error)[:300]}", file=sys.stderr)
         return {"args": arguments, "verdict": "refused", "error": type(error).__name__}
     return {"args": arguments, "verdict": "lowers", "placed": placements(traced, mesh)}
 
 
 def main() -> None:
-    (output,) = sys.argv[1:]
+    output, *options = sys.argv[1:]
+    if "gpu" in options:
+        from compile_for_gpu import do_without_a_gpu
+
+        do_without_a_gpu()
     with open(output, "w") as file:
         for line in sys.stdin:
             result = record(shlex.split(line))

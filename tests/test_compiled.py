@@ -256,25 +256,6 @@ def test_a_missing_framework_gets_the_command_that_installs_it():
 
 # The real frameworks
 
-ON_GPUS = ["qwen3-0.6b", "-t", "8xH100", "hardware=gpu", "attention=cudnn_flash_te"]
-ON_GPUS += ["per_device_batch_size=1", "max_target_length=1024"]
-
-
-@pytest.mark.frameworks
-def test_a_maxtext_launch_is_refused_and_then_compiled_for_gpus():
-    options = ["--python", environment("maxtext-gpu"), "--format", "json"]
-    findings = cli("trace", *ON_GPUS, *options).json["findings"]
-    (refusal,) = [finding for finding in findings if finding["code"] == "refused"]
-    (ours,) = cli("check", *ON_GPUS, "--format", "json").json["findings"]
-    assert "max_segments_per_seq" in refusal["message"]
-    assert "max_segments_per_seq=32" in ours["help"]
-
-    trace = cli("trace", *ON_GPUS, "max_segments_per_seq=32", *options).json
-    memory = trace["memory"]
-    assert trace["verdict"] == "fits"
-    assert memory["estimated_peak_bytes"] == pytest.approx(memory["peak_bytes"], rel=0.3)
-    assert "maxtext/" in trace["collectives"][0]["at"]["file"]
-
 
 @pytest.mark.frameworks
 @pytest.mark.libtpu

@@ -16,6 +16,7 @@ class Split(NamedTuple):
     only_if_even: bool = False  # every device takes all the sequences if they do not divide
     # If given, it is there only where these split sequences that could have a device each.
     needless: Axes | None = None
+    only_with: Axes | None = None  # if given, it is there only where one of these splits anything
 
 
 class Shares(dict[Split, float]):
@@ -30,6 +31,8 @@ class Shares(dict[Split, float]):
         if split.rows is not None:
             share *= self._rows(split.rows, split)
         if split.needless is not None and not self._splits_needlessly(split.needless):
+            share = 0
+        if split.only_with is not None and self.mesh.ways(split.only_with) == 1:
             share = 0
         self[split] = share
         return share
@@ -79,6 +82,12 @@ class Amount:
         terms = {}
         for split, whole in self.terms.items():
             terms[split._replace(axes=(*split.axes, *axes))] = whole
+        return Amount(terms)
+
+    def only_with(self, axes: Axes) -> "Amount":
+        terms = {}
+        for split, whole in self.terms.items():
+            terms[split._replace(only_with=axes)] = whole
         return Amount(terms)
 
     def on(self, shares: Shares) -> float:

@@ -69,6 +69,9 @@ class Fault(NamedTuple):
     advice: str = ""  # what to do, in words
     cost: int = 0  # in bytes per device
     doubt: str = ""  # why the user's framework may not refuse this
+    outlasts_lowering: bool = (
+        False  # only the trainer meets it, so a lowered step disproves nothing
+    )
 
 
 class Step(Protocol):

@@ -14,6 +14,7 @@ Kind = Literal[
     "gathered keys",  # what keys and values grow by, once the whole sequence is gathered
     "log sums",  # the attention kernel's, padded to a vector register
     "scores",
+    "gathered batch",  # what a kernel that is not split works on
     "partial sums",  # of the query's gradient, one for each block of keys
     "recurrent",  # the chunks of linear attention
     "hidden",
@@ -135,6 +136,8 @@ class Workload(NamedTuple):
     sparing: Callable[[Policy, Sequence[str]], list[Policy]]  # like one, less these tensors
     settings_for: Callable[[Options], Mapping[str, str]]  # those that differ from the configured
     narrower_gradients: Mapping[str, str]  # the settings for that, if they could be any narrower
+    better_kernel: Mapping[str, str]  # the settings for one, if all devices repeat this one's work
+    for_split_sequences: Mapping[str, str]  # the settings that a mesh needs to split them
     # Offloading one of these may make the compiler copy a whole offloaded tensor on the device.
     copied_if_offloaded: tuple[str, ...]
     adapters: int  # bytes on each device that are trained beside the state, with all their slots

@@ -30,6 +30,7 @@ def from_fault(subject: Subject, fault: Fault, stops_the_launch: bool = True) ->
         bytes_per_device=fault.cost,
         fix=fixes[0] if fixes else None,
         severity="warning" if fault.doubt else "error",
+        outlasts_lowering=fault.outlasts_lowering,
     )
 
 

@@ -24,6 +24,7 @@ class Finding(NamedTuple):
     code: str = ""
     severity: Severity = "error"
     cause: str = ""  # the code of the finding that this one follows from
+    outlasts_lowering: bool = False  # as for a fault
 
     @property
     def owners(self) -> dict[str, str]:

@@ -69,7 +69,11 @@ def plan(dump: Dump, global_batch: int | None = None) -> Plan:
     errors = _launch_errors(current)
     if any(error.code in _ON_ANY_MESH for error in errors):
         return Plan(dump, topology, limits, model.work, current, errors, ranked=[], launches=[])
-    ranked = model.ranked(topology, options, may_split)
+
+    # No mesh or policy makes up for a kernel that is not split, so the search does without it.
+    searched = model.with_the_better_kernel()
+    start = searched.candidate(topology, current.mesh, options)
+    ranked = searched.ranked(topology, options, may_split)
     result = Plan(
         dump=dump,
         topology=topology,
@@ -78,7 +82,7 @@ def plan(dump: Dump, global_batch: int | None = None) -> Plan:
         current=current,
         errors=errors,
         ranked=ranked,
-        launches=search.launches(current, ranked, choices, search.pipelines(model)),
+        launches=search.launches(start, ranked, choices, search.pipelines(model)),
     )
     if current.is_over:
         result = result._replace(waste=_largest_waste(dump))
@@ -86,14 +90,14 @@ def plan(dump: Dump, global_batch: int | None = None) -> Plan:
         return result
     if not may_split:
         split = search.launches(
-            current, model.ranked(topology, options, may_split=True), choices, []
+            start, searched.ranked(topology, options, may_split=True), choices, []
         )
         result = result._replace(split=next(iter(split), None))
     if result.split or result.is_refused_on_any_mesh:
         return result
     return result._replace(
-        smaller=None if global_batch else search.with_a_smaller_batch(current, may_split),
-        larger=search.smallest_that_fits(current, may_split),
+        smaller=None if global_batch else search.with_a_smaller_batch(start, may_split),
+        larger=search.smallest_that_fits(start, may_split),
     )
 
 
@@ -124,11 +128,12 @@ def _current(
     choices = search.batchings(global_batch, topology.devices)
     if (options.batch, options.accumulation) in choices:  # the config has spread it already
         return model.candidate(topology, mesh, options), search.around(options, choices)
-    spread = list(model.on(topology, mesh, [search.batched(options, each) for each in choices]))
+    batched = [search.batched(options, each) for each in choices]
+    spread = list(model.with_the_better_kernel().on(topology, mesh, batched))
     roomy = (each for each in spread if each.estimate.verdict == "fits" and each.launches())
-    current = next(roomy, spread[-1])
-    assert current.estimate.options is not None
-    return current, search.around(current.estimate.options, choices)
+    chosen = next(roomy, spread[-1]).estimate.options
+    assert chosen is not None
+    return model.candidate(topology, mesh, chosen), search.around(chosen, choices)
 
 
 def _launch_errors(current: Candidate) -> list[Finding]:

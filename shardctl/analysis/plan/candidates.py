@@ -126,8 +126,10 @@ class Candidate(NamedTuple):
 class Model:
     """A dump whose arrays stay as they are, on any mesh."""
 
-    def __init__(self, dump: Dump, limits: Limits) -> None:
+    def __init__(self, dump: Dump, limits: Limits, given: Mapping[str, str] | None = None) -> None:
+        """`given` are the settings by which the dump's step differs from the configured one."""
         self.dump = dump
+        self.given = given or {}
         self.work = dump.step.workload(dump) if dump.step else None
         self.estimator = Estimator(dump, self.work, limits)
         self._settings: dict[Options, Mapping[str, str]] = {}
@@ -141,8 +143,22 @@ class Model:
         if options is None or self.work is None:
             return {}
         if options not in self._settings:
-            self._settings[options] = self.work.settings_for(options)
+            self._settings[options] = {**self.given, **self.work.settings_for(options)}
         return self._settings[options]
+
+    def changed(self, settings: Mapping[str, str]) -> "Model":
+        """These must leave the arrays as they are."""
+        if not settings or self.dump.step is None:
+            return self
+        dump = self.dump._replace(step=self.dump.step.changed(settings))
+        return Model(dump, self.estimator.limits, {**self.given, **settings})
+
+    def with_the_better_kernel(self) -> "Model":
+        return self.changed(self.work.better_kernel) if self.work else self
+
+    @cached_property
+    def for_split_sequences(self) -> "Model":
+        return self.changed(self.work.for_split_sequences) if self.work else self
 
     def on(
         self, topology: Topology, mesh: Mesh, choices: Iterable[Options | None]

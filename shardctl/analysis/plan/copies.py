@@ -35,6 +35,7 @@ _TABLE = {
         "gathered keys": (2.0, 1.83, 2.0),
         "log sums": (1.0, 1.09, 1.0),
         "scores": (3.0, 3.37, 3.0),
+        "gathered batch": (1.0, 1.0, 1.0),
         "partial sums": (1.0, 2.32, 1.0),
         "recurrent": (8.0, 8.0, 8.0),
         "weights": (0.5, 1.08, 0.5),

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from shardctl.analysis.plan import memory
-from shardctl.analysis.plan.candidates import Candidate, Model
+from shardctl.analysis.plan.candidates import Candidate
 from shardctl.core.workload import Options, Workload
 
 _LEAST_GAIN = 0.98
@@ -52,13 +52,15 @@ def lever(candidate: Candidate) -> Lever | None:
 def _tried(item: Item, candidate: Candidate) -> Iterator[tuple[Mapping[str, str], Candidate]]:
     model = candidate.model
     options = candidate.estimate.options
-    assert options and model.work and model.dump.step
-    narrower = model.work.narrower_gradients
-    if item.part == memory.GRADIENTS and narrower:
-        dump = model.dump._replace(step=model.dump.step.changed(narrower))
-        changed = Model(dump, model.estimator.limits)
-        result = changed.candidate(candidate.topology, candidate.mesh, options)
-        yield {**result.settings, **narrower}, result
+    assert options and model.work
+    changes: Mapping[str, str] = {}
+    if item.part == memory.GRADIENTS:
+        changes = model.work.narrower_gradients
+    elif item.part == memory.WORKING:
+        changes = model.work.better_kernel
+    if changes:
+        result = model.changed(changes).candidate(candidate.topology, candidate.mesh, options)
+        yield result.settings, result
     for result in model.on(
         candidate.topology, candidate.mesh, _shrinking(item, options, model.work)
     ):

@@ -53,7 +53,8 @@ def pipelines(model: Model) -> list[Model]:
     found = []
     for other in dump.step.restaged(dump):
         if _state_bytes(other) == _state_bytes(dump):
-            found.append(Model(other._replace(topology=dump.topology), model.estimator.limits))
+            staged = Model(other._replace(topology=dump.topology), model.estimator.limits)
+            found.append(staged.with_the_better_kernel())
     return found
 
 
@@ -64,6 +65,7 @@ def _state_bytes(dump: Dump) -> int:
 def shortlist(ranked: Sequence[Candidate]) -> list[Candidate]:
     """The best as they are, the fastest if memory were no object, and the leanest."""
     holding = [each for each in ranked if each.estimate.state < each.model.estimator.limits.device]
+    holding = [_with_what_its_mesh_needs(each) for each in holding]
     by_time = sorted(holding, key=lambda each: each.seconds)
     by_memory = sorted(holding, key=lambda each: each.estimate.needed)
     found = {}
@@ -71,6 +73,16 @@ def shortlist(ranked: Sequence[Candidate]) -> list[Candidate]:
         for candidate in islice(launching(order[:_MOST_VERDICTS]), _SHORTLIST):
             found[id(candidate)] = candidate
     return list(found.values())
+
+
+def _with_what_its_mesh_needs(candidate: Candidate) -> Candidate:
+    model = candidate.model
+    if not candidate.mesh.splitting(model.dump.layout.habits.sequence_axes):
+        return candidate
+    if model.for_split_sequences is model:
+        return candidate
+    options = candidate.estimate.options
+    return model.for_split_sequences.candidate(candidate.topology, candidate.mesh, options)
 
 
 def launches(

@@ -217,8 +217,13 @@ def _of_check(step: RealStep, given: Arguments) -> list[Finding]:
         return errors or arguments.findings(given)
     if not _is_as_built_in(step):
         return arguments.findings(given)
-    found = run_checks(step.built_in)
-    return [each for each in found if each.severity == "warning" or each.code == "exceeds-memory"]
+    return [each for each in run_checks(step.built_in) if _holds_for_a_lowered_step(each)]
+
+
+def _holds_for_a_lowered_step(finding: Finding) -> bool:
+    if finding.severity == "warning" or finding.outlasts_lowering:
+        return True
+    return finding.code == "exceeds-memory"
 
 
 def _distinct(findings: Iterator[Finding]) -> list[Finding]:

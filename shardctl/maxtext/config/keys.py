@@ -81,7 +81,7 @@ READ_FOR_ALL = frozenset(
     use_tokamax_splash sa_use_fused_bwd_kernel sa_block_q sa_block_kv sa_block_kv_compute
     sa_block_q_dkv sa_block_kv_dkv sa_block_kv_dkv_compute sa_block_q_dq sa_block_kv_dq
     capacity_factor use_ring_of_experts use_ragged_sort num_moe_token_chunks
-    sliding_window_size chunk_attn_window_size
+    sliding_window_size chunk_attn_window_size max_segments_per_seq attn_logits_soft_cap
 
     load_parameters_path load_full_state_path enable_checkpointing
 

@@ -161,8 +161,8 @@ class MaxTextStep:
         if not self._vintage.is_current:
             gaps.append(f"what {self._vintage} refuses and {keys.RELEASE} does not")
         is_on_gpu = dump.topology is not None and dump.topology.chip.platform == "gpu"
-        if is_on_gpu and settings.value("attention") != "dot_product":
-            gaps.append("the conditions of the GPU's attention kernel")
+        if is_on_gpu and str(settings.value("attention")).startswith("cudnn"):
+            gaps.append("cuDNN's own conditions")
         judged = {
             *keys.READ_FOR_ALL,
             *keys.REMAT_TENSORS,

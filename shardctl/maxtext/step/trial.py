@@ -65,16 +65,46 @@ class Trial:
 
     @cached_property
     def uses_splash(self) -> bool:
+        return self.is_on_tpu and self._asks_for_flash
+
+    @cached_property
+    def uses_triton(self) -> bool:
+        """A GPU's flash attention, which MaxText does not split over the devices."""
+        return not self.is_on_tpu and self._asks_for_flash
+
+    @cached_property
+    def _asks_for_flash(self) -> bool:
         kernel = self.settings.text("attention")
-        is_flash = kernel == "flash" or (kernel == "autoselected" and self.batch.length >= LANES)
-        return self.is_on_tpu and is_flash
+        return kernel == "flash" or (kernel == "autoselected" and self.batch.length >= LANES)
+
+    @cached_property
+    def uses_transformer_engine(self) -> bool:
+        return not self.is_on_tpu and self.settings.text("attention") == "cudnn_flash_te"
+
+    @cached_property
+    def uses_cudnn_through_jax(self) -> bool:
+        """Where it cannot serve, dot_product does: also for a window or a split sequence."""
+        if self.is_on_tpu or self.settings.text("attention") != "cudnn_flash_jax":
+            return False
+        segments = self.settings.integer("max_segments_per_seq", least=-1)
+        is_packed = segments > 1 or (segments <= 0 and self.packs_real_data)
+        return self.arch.latent is None and not (is_packed and self.is_before_hopper)
+
+    @cached_property
+    def is_before_hopper(self) -> bool:
+        assert self.dump.topology is not None
+        return self.dump.topology.chip.name.startswith("A100")
+
+    @cached_property
+    def packs_real_data(self) -> bool:
+        return self.settings.flag("packing") and self.settings.text("dataset_type") != "synthetic"
 
     @cached_property
     def has_fused_attention(self) -> bool:
-        """Whether a kernel spares the step its attention scores."""
-        if self.is_on_tpu:
-            return self.uses_splash
-        return self.settings.text("attention") != "dot_product"
+        """Whether a kernel spares every layer its attention scores."""
+        if self.uses_cudnn_through_jax:
+            return not self.window
+        return self._asks_for_flash or self.uses_transformer_engine
 
     @cached_property
     def precision(self) -> str:

@@ -11,7 +11,7 @@ from shardctl.core.wording import nearest, plural
 from shardctl.maxtext.config import presets
 from shardctl.maxtext.config.merge import with_rules
 from shardctl.maxtext.step import sizes
-from shardctl.maxtext.step.conditions import splash
+from shardctl.maxtext.step.conditions import gpu_kernels, splash
 from shardctl.maxtext.step.rule_editor import alternatives
 from shardctl.maxtext.step.trial import Trial
 
@@ -28,6 +28,7 @@ def faults(trial: Trial) -> Iterator[Fault]:
     yield from splash.wrong_results(trial)
     yield from _copied_by_rules(trial)
     yield from _copied_for_experts(trial)
+    yield from _copied_for_attention(trial)
     yield from _idle_axes(trial)
 
 
@@ -146,6 +147,27 @@ def _copied_for_experts(trial: Trial) -> Iterator[Fault]:
     )
     changes = sizes.layer_batches(trial, ways)
     fault = trial.fault(_COPIED, "copied for experts", message, *changes, axes=axes, paths=paths)
+    yield fault._replace(cost=cost)
+
+
+def _copied_for_attention(trial: Trial) -> Iterator[Fault]:
+    """The compiler cannot split a GPU's flash kernel, and MaxText does not."""
+    better = gpu_kernels.better_kernel(trial)
+    paths = trial.paths("/query")
+    if not better or not paths:
+        return
+    cost = 0
+    for leaf in ("/query", "/key", "/value"):
+        for path in trial.paths(leaf)[:1]:
+            array = trial.activations[path]
+            cost += (array.nbytes or 0) - array.device_bytes
+    if cost < _LEAST_COST:
+        return
+    message = (
+        f"attention={trial.settings.text('attention')} is not split over GPUs, so each gathers "
+        f"the whole batch and repeats the others' work; for its inputs {_cost(paths[0], cost)}"
+    )
+    fault = trial.fault(_COPIED, "copied for attention", message, better, paths=paths)
     yield fault._replace(cost=cost)
 
 

@@ -11,6 +11,7 @@ from shardctl.core.units import nbytes, parse_dtype
 from shardctl.core.workload import Head, Itemsizes, Layer, Options, Turn, Weight, Workload
 from shardctl.maxtext import lora
 from shardctl.maxtext.arch import Arch
+from shardctl.maxtext.step.conditions import gpu_kernels
 from shardctl.maxtext.step.trial import Trial
 from shardctl.maxtext.work import gaps, policies
 from shardctl.maxtext.work.arrays import LayerArrays, in_order, without
@@ -48,6 +49,8 @@ def workload_of(trial: Trial) -> Workload:
         sparing=partial(policies.sparing, can_offload=can_offload),
         settings_for=partial(policies.settings_for, given=options, settings=settings),
         narrower_gradients={"grad_dtype": "bfloat16"} if itemsizes.gradient > 2 else {},
+        better_kernel=gpu_kernels.better_kernel(trial),
+        for_split_sequences=gpu_kernels.for_split_sequences(trial),
         copied_if_offloaded=_copied_if_offloaded(trial),
         adapters=_adapters(trial),
         missing=tuple(gaps.missing(trial)),

@@ -101,13 +101,25 @@ class LayerArrays:
 
     def size(self, array: Array) -> Amount:
         rows = row_axes(array)
-        whole = (array.nbytes or 0) / self.tokens.rows
-        return self.per_sequence(whole, rows, without(array.axes, rows))
+        return self.per_sequence(self.bytes_per_sequence(array), rows, without(array.axes, rows))
 
     def per_token(self, whole: float, like: Array, axes: Iterable[str] = ()) -> Amount:
         """For tokens that are split as those of this array are."""
         splitting = {*length_axes(like), *axes}
         return self.per_sequence(whole * self.tokens.length, row_axes(like), splitting)
+
+    def unsplit(self, per_sequence: float) -> Amount:
+        """For every sequence on every device, and in a pipeline for every stage."""
+        stages = self.arch.pipeline.stages if self.microbatches > 1 and self.arch.pipeline else 1
+        return self.per_sequence(per_sequence * stages, rows=(), axes=())
+
+    def bytes_per_sequence(self, array: Array) -> float:
+        return (array.nbytes or 0) / self.tokens.rows
+
+    def gathered_for_triton(self) -> Amount:
+        """The query, the key and the value, and a byte for each pair of tokens as the mask."""
+        arrays = [self.query, *self.keys_and_values()]
+        return self.unsplit(sum(map(self.bytes_per_sequence, arrays)) + self.tokens.length**2)
 
     @cached_property
     def itemsize(self) -> float:
@@ -132,7 +144,7 @@ class LayerArrays:
     def whole_keys(self) -> Amount:
         sizes = []
         for array in self.keys_and_values():
-            whole = (array.nbytes or 0) / self.tokens.rows
+            whole = self.bytes_per_sequence(array)
             sizes.append(self.per_sequence(whole, row_axes(array), width_axes(array)))
         return Amount.sum(sizes)
 

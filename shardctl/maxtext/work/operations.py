@@ -69,6 +69,8 @@ def other_products(layer: LayerArrays) -> Iterator[Product]:
         if layer.tokens.uses_splash:
             padding *= (_in_lanes(key_dim) + _in_lanes(value_dim)) / (key_dim + value_dim)
         amount = layer.per_token(operations, layer.query, head_axes)
+        if layer.trial.uses_triton:
+            amount = layer.unsplit(operations * layer.tokens.length)
         backward = 2.5  # it multiplies queries and keys again
         yield Product("attention", amount, backward, CONTEXT, padding=padding)
     else:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from shardctl.core.amounts import Amount, Split
 from shardctl.core.workload import Tensor, Weight
+from shardctl.maxtext.step.conditions import gpu_kernels
 from shardctl.maxtext.step.trial import LANES
 from shardctl.maxtext.work.arrays import (
     CONTEXT,
@@ -21,6 +22,7 @@ from shardctl.maxtext.work.arrays import (
 
 _TOUCHED = ("attention", "hidden", "scores", "recurrent")
 _REDUCTION_STEPS = 3  # in which tokamax sums the blocks, unless it is told otherwise
+_TRITON_GRADIENTS = 4  # of the output, the query, the key and the value, all with the query's heads
 _STREAM_STEPS = 4  # two norms and two sums
 
 
@@ -63,14 +65,26 @@ def _latents(layer: LayerArrays) -> Iterator[Tensor]:
 def _kernel_buffers(layer: LayerArrays) -> Iterator[Tensor]:
     heads = (layer.query.shape or ())[2]
     head_axes = width_axes(layer.query)
-    if not layer.trial.has_fused_attention:
-        scores = heads * layer.tokens.length * layer.itemsize
-        yield Tensor("attention scores", "scores", layer.per_token(scores, layer.query, head_axes))
+    scores = layer.per_token(heads * layer.tokens.length * layer.itemsize, layer.query, head_axes)
+    if not _is_fused(layer):
+        yield Tensor("attention scores", "scores", scores)
+    elif layer.trial.uses_cudnn_through_jax:
+        yield Tensor("attention scores", "scores", scores.only_with((layer.trial.context_axis,)))
+    if layer.trial.uses_triton:
+        gradients = layer.unsplit(_TRITON_GRADIENTS * layer.bytes_per_sequence(layer.query))
+        size = layer.gathered_for_triton() + gradients
+        yield Tensor("attention kernel's gathered batch", "gathered batch", size)
     if not layer.tokens.uses_splash:
         return
     log_sums = layer.per_token(heads * LANES * 4, layer.query, head_axes)
     yield Tensor("attention kernel's sums", "log sums", log_sums)
     yield Tensor("query's gradient, by block", "partial sums", _partial_sums(layer))
+
+
+def _is_fused(layer: LayerArrays) -> bool:
+    if layer.trial.uses_transformer_engine:
+        return not gpu_kernels.cudnn_obstacle(layer.trial, layer.query)
+    return layer.trial.has_fused_attention
 
 
 def _partial_sums(layer: LayerArrays) -> Amount:

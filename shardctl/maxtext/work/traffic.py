@@ -17,7 +17,9 @@ def exchanges(layer: LayerArrays) -> Iterator[Exchange]:
     yield Exchange("gather", layer.widened * 2, shared, ())  # the inputs of both blocks
     yield Exchange("gather", layer.widened, shared, ("out_proj",))
     yield Exchange("gather", layer.widened, shared, None)
-    if layer.has_softmax:
+    if layer.has_softmax and layer.trial.uses_triton:
+        yield Exchange("gather", layer.gathered_for_triton(), in_order(layer.query.axes), ())
+    elif layer.has_softmax:
         yield Exchange("gather", layer.whole_keys(), length_axes(layer.query), ())
     if not layer.all_named("router_logits"):
         return

@@ -162,6 +162,9 @@ def _changes(plan: Plan, candidate: Candidate) -> str:
     given = plan.current.estimate.options
     assert options and given
     words = []
+    for value in candidate.model.given.values():
+        if not value.isdecimal() and value != "true":  # a kernel's name says enough
+            words.append(value)
     if options.policy != given.policy:
         words.append(_policy(candidate, options.policy, given.policy))
     if options.tiles != given.tiles:

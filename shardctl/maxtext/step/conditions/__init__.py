@@ -5,6 +5,7 @@ from shardctl.maxtext.step.conditions import (
     context,
     experts,
     explicit,
+    gpu_kernels,
     pairs,
     pipeline,
     settings,
@@ -18,6 +19,7 @@ CONDITIONS = (
     pipeline.faults,
     context.faults,
     splash.faults,
+    gpu_kernels.faults,
     experts.faults,
     explicit.faults,
 )

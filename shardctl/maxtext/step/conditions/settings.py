@@ -92,17 +92,6 @@ def _kernel(trial: Trial) -> Iterator[Fault]:
         message = f"attention={kernel} is a GPU kernel, and this is a TPU"
         yield refuse("gpu kernel", message, {"attention": "flash"}, plain)
 
-    packs_for_cudnn = kernel == "cudnn_flash_te" and settings.flag("packing")
-    has_no_bound = settings.integer("max_segments_per_seq", least=-1) <= 0
-    if packs_for_cudnn and has_no_bound and settings.text("hardware") == "gpu":
-        message = f"attention={kernel} can pack sequences only with a max_segments_per_seq"
-        yield refuse("segments", message, {"max_segments_per_seq": 32}, {"packing": False})
-
-    is_gpu_flash = not trial.is_on_tpu and kernel in ("flash", "autoselected", "cudnn_flash_jax")
-    if is_gpu_flash and trial.arch.attention.sinks:
-        message = f"on a GPU, attention={kernel} cannot have this model's attention sinks"
-        yield refuse("sinks", message, {"attention": "cudnn_flash_te"}, plain)
-
     latent = trial.arch.latent
     is_tokamax = kernel == "flash" and settings.flag("use_tokamax_splash")
     if latent and latent.indexer and kernel != "dot_product" and not is_tokamax:
