@@ -1,6 +1,6 @@
 """Wall time and peak memory of whole commands, side by side. Exits 1 if a goal is missed.
 
-python benchmarks/run.py [MAXTEXT_PYTHON]
+python benchmarks/run.py [MAXTEXT_PYTHON [MAXTEXT_PYTHON_FOR_GPUS]]
 """
 
 import itertools
@@ -21,6 +21,7 @@ SHARDCTL = str(Path(sys.executable).with_name("shardctl"))
 MAXTEXT_SCRIPT = str(Path(__file__).resolve().with_name("maxtext_states.py"))
 CHECKPOINT_SCRIPT = str(Path(__file__).resolve().with_name("write_checkpoint.py"))
 LOWERING_SCRIPT = str(Path(__file__).resolve().parents[1] / "scripts/record_launches.py")
+GPU_COMPILE_SCRIPT = str(Path(__file__).resolve().parents[1] / "scripts/compile_for_gpu.py")
 
 # The matrix that `verify` is timed on.
 MODELS = [
@@ -155,16 +156,29 @@ def check_against_lowering(python: str, check: Command, step: str) -> None:
     goal("MaxText / check, time", theirs.seconds / ours.seconds, least=50)
 
 
-def trace_against_train_compile(python: str) -> None:
+def trace_for_tpus(python: str) -> None:
     launch = settings("llama3.1-70b", "v6e-256", slices=1).split()
     launch += ["per_device_batch_size=1", "max_target_length=8192", "attention=flash"]
-    module = "maxtext.trainers.pre_train.train_compile"
+    train_compile = [python, "-m", "maxtext.trainers.pre_train.train_compile"]
+    trace_against_train_compile("TPUs", launch, train_compile)
+
+
+def trace_for_gpus(python: str) -> None:
+    """With dot_product, since cuDNN's attention cannot be compiled to its end without a GPU."""
+    launch = settings("llama3.1-70b", "a3", slices=16).split()
+    launch += ["hardware=gpu", "dcn_fsdp_parallelism=16", "attention=dot_product"]
+    launch += ["per_device_batch_size=1", "max_target_length=4096"]
+    trace_against_train_compile("GPUs", launch, [python, GPU_COMPILE_SCRIPT])
+
+
+def trace_against_train_compile(chips: str, launch: list[str], train_compile: Command) -> None:
+    python = train_compile[0]
     commands = {
-        "trace": [SHARDCTL, "trace", *launch, "--python", python],
-        "MaxText's train_compile, to its end": [python, "-m", module, base_config(python), *launch],
+        f"trace, for {chips}": [SHARDCTL, "trace", *launch, "--python", python],
+        "MaxText's train_compile, to its end": [*train_compile, base_config(python), *launch],
     }
     ours, theirs = measure(commands, runs=3)
-    goal("trace / train_compile, time", ours.seconds / theirs.seconds, most=1 / 3)
+    goal(f"trace / train_compile for {chips}, time", ours.seconds / theirs.seconds, most=1 / 3)
 
 
 def matrix_against_maxtext(python: str, base: str, dump: Command) -> None:
@@ -319,12 +333,14 @@ def main() -> None:
         by_arrays()
         by_findings()
         against_orbax()
-        for python in maxtext_pythons:
+        for python in maxtext_pythons[:1]:
             against_maxtext(python)
             if HAS_LIBTPU:
-                trace_against_train_compile(python)
+                trace_for_tpus(python)
             else:
-                print("Not measured without libtpu: MaxText's lowering, trace and train_compile")
+                print("Not measured without libtpu: MaxText's lowering, and a trace for TPUs")
+        for python in maxtext_pythons[1:]:
+            trace_for_gpus(python)
         page_in_a_browser()  # last, or the peak memory of every command would be Playwright's
     if missed_goals:
         sys.exit(f"missed: {', '.join(missed_goals)}")
