@@ -64,6 +64,11 @@ def test_a_soft_cap_is_not_sent_to_the_kernel_that_would_leave_it_out():
     assert offers == {"attention=dot_product"}
 
 
+def test_the_fix_for_sinks_holds_once_the_hardware_is_named():
+    (offer,) = offers_of(check("gpt-oss-20b", "-t", "16xH100"))
+    assert codes(f"gpt-oss-20b -t 16xH100 hardware=gpu {offer}") == []
+
+
 @pytest.mark.parametrize("record", PEAKS, ids=name_of)
 def test_the_estimate_of_a_kernel_that_it_was_not_fitted_to(record):
     estimate = estimated(record["args"]).estimate

@@ -84,7 +84,7 @@ def _sinks(trial: Trial) -> Iterator[Fault]:
     kernel = trial.settings.text("attention")
     if trial.arch.attention.sinks and (trial.uses_triton or kernel == "cudnn_flash_jax"):
         message = f"on a GPU, attention={kernel} cannot have this model's attention sinks"
-        yield trial.fault(_SETTING, "sinks", message, {"attention": "cudnn_flash_te"}, _PLAIN)
+        yield trial.fault(_SETTING, "sinks", message, _split_kernel(trial), _PLAIN)
 
 
 def _triton(trial: Trial) -> Iterator[Fault]:
