@@ -61,7 +61,7 @@ def test_cudnns_conditions_are_those_of_the_target():
 
 
 def test_maxtexts_refusal_is_a_finding_and_check_has_the_fix():
-    findings = trace(*QWEN, "attention=cudnn_flash_te", *MAXTEXT, "hardware=gpu")["findings"]
+    findings = trace(*QWEN, "attention=cudnn_flash_te", *MAXTEXT)["findings"]
     (refusal,) = [finding for finding in findings if finding["code"] == "refused"]
     (ours,) = [finding for finding in findings if finding["code"] == "refused-setting"]
     assert "max_segments_per_seq" in refusal["message"]

@@ -37,6 +37,12 @@ def test_the_trainer_refuses_a_packed_context_axis_even_for_synthetic_data():
     assert codes(f"{launch} packing=false") == []
 
 
+def test_packing_needs_its_segments_before_the_hardware_is_named():
+    launch = "llama3.1-8b -t 16xH100 attention=cudnn_flash_te"
+    assert codes(launch) == ["error refused-setting"]
+    assert codes(f"{launch} hardware=gpu_multiprocess") == []
+
+
 def test_the_default_attention_is_said_to_gather_the_batch():
     (finding,) = findings(ONE_SEQUENCE_EACH)
     assert finding["code"] == "copied-activation"

@@ -12,7 +12,7 @@ from shardctl.analysis.plan.limits import Limits
 
 LLAMA = ["llama3.1-70b", "-t", "v5p-128", "per_device_batch_size=2", "max_target_length=8192"]
 ON_GPUS = ["llama3.1-70b", "-t", "64xH100", "dcn_fsdp_parallelism=8", "max_target_length=8192"]
-ON_GPUS += ["attention=cudnn_flash_te"]
+ON_GPUS += ["attention=cudnn_flash_te", "max_segments_per_seq=32"]
 
 
 def plan(*words):

@@ -102,7 +102,9 @@ def _missing_segments(trial: Trial) -> Fault:
 
 def _transformer_engine(trial: Trial) -> Iterator[Fault]:
     settings = trial.settings
-    if settings.flag("packing") and _lacks_segments(trial) and settings.text("hardware") == "gpu":
+    # MaxText tests this for hardware=gpu, which a launch on GPUs has unless it names the other.
+    is_tested = settings.text("hardware") != "gpu_multiprocess"
+    if is_tested and settings.flag("packing") and _lacks_segments(trial):
         yield _missing_segments(trial)
     if _context_ways(trial) == 1:
         return
