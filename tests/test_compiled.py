@@ -296,13 +296,24 @@ def test_the_launchs_compiler_flags_reach_the_compiler(monkeypatch):
     assert "xla_no_such_flag" in result.words
 
 
+TOO_LARGE_FOR_TPUS = "qwen3-8b -t v5e-16 per_device_batch_size=1 max_target_length=4096"
+TOO_LARGE_FOR_GPUS = (
+    "llama3.1-8b -t 8xH100 per_device_batch_size=4 max_target_length=8192"
+    " attention=cudnn_flash_te max_segments_per_seq=32"
+)
+
+
 @pytest.mark.frameworks
-@pytest.mark.libtpu
-def test_a_plan_is_confirmed_by_maxtext():
-    launch = ["qwen3-8b", "-t", "v5e-16", "per_device_batch_size=1", "remat_policy=minimal"]
-    result = cli(
-        "plan", *launch, "max_target_length=4096", "--compile", *MAXTEXT, "--format", "json"
-    )
+@pytest.mark.parametrize(
+    ("launch", "framework"),
+    [
+        pytest.param(TOO_LARGE_FOR_TPUS, "maxtext", marks=pytest.mark.libtpu),
+        (TOO_LARGE_FOR_GPUS, "maxtext-gpu"),
+    ],
+)
+def test_a_plan_is_confirmed_by_maxtext(launch, framework):
+    options = ["--compile", "--python", environment(framework), "--format", "json"]
+    result = cli("plan", *launch.split(), "remat_policy=minimal", *options)
     assert result.status == 1
     assert result.json["current"]["compiled"]
     assert result.json["current"]["verdict"] == "over"

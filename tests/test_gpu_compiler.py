@@ -1,4 +1,4 @@
-"""`trace` and `plan --compile` with the real CUDA compiler, and no GPU."""
+"""`trace` with the real CUDA compiler, and no GPU."""
 
 import pytest
 from conftest import EXAMPLES, cli, environment
@@ -115,15 +115,3 @@ def test_a_peak_is_the_one_that_was_recorded_from_train_compile(monkeypatch):
         each for each in recorded if {"hardware=gpu", "num_vocab_tiling=2"} < {*each["args"]}
     )
     assert trace(*record["args"], *MAXTEXT)["memory"]["peak_bytes"] == record["peak_bytes"]
-
-
-def test_a_plan_is_confirmed_by_maxtext():
-    launch = ["llama3.1-8b", "-t", "8xH100", "per_device_batch_size=4", "max_target_length=8192"]
-    options = ["remat_policy=minimal", "--compile", "--format", "json"]
-    result = cli("plan", *launch, *CUDNN, *options, *MAXTEXT)
-    assert result.status == 1
-    assert result.json["current"]["compiled"]
-    assert result.json["current"]["verdict"] == "over"
-    winner = result.json["launches"][0]
-    assert winner["compiled"]
-    assert winner["peak_bytes"] <= result.json["allowed_bytes"]

@@ -51,7 +51,7 @@ def describe_state(config: Any, shaped_inputs: Any) -> MaxTextAnswer:
 
 
 def train_compile() -> Any:
-    with _collecting_no_garbage():  # that would be a sixth of this long import, and free nothing
+    with _collecting_no_garbage():  # collecting would take a sixth of this long import
         return module("maxtext.trainers.pre_train.train_compile", "MaxText.train_compile")
 
 
@@ -61,7 +61,7 @@ def _collecting_no_garbage() -> Iterator[None]:
     try:
         yield
     finally:
-        gc.freeze()  # or the next collection would do it all after all
+        gc.freeze()  # later collections then skip what was imported
         gc.enable()
 
 

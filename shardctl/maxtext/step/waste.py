@@ -158,9 +158,9 @@ def _copied_for_attention(trial: Trial) -> Iterator[Fault]:
         return
     cost = 0
     for leaf in ("/query", "/key", "/value"):
-        for path in trial.paths(leaf)[:1]:
-            array = trial.activations[path]
-            cost += (array.nbytes or 0) - array.device_bytes
+        of_each_kind_of_layer = trial.paths(leaf)
+        array = trial.activations[of_each_kind_of_layer[0]]
+        cost += (array.nbytes or 0) - array.device_bytes
     if cost < _LEAST_COST:
         return
     message = (

@@ -161,10 +161,8 @@ def _changes(plan: Plan, candidate: Candidate) -> str:
     options = candidate.estimate.options
     given = plan.current.estimate.options
     assert options and given
-    words = []
-    for value in candidate.model.given.values():
-        if not value.isdecimal() and value != "true":  # a kernel's name says enough
-            words.append(value)
+    # The name of a kernel or a strategy says enough, without the numbers and flags that it needs.
+    words = [value for value in candidate.model.given.values() if _is_a_name(value)]
     if options.policy != given.policy:
         words.append(_policy(candidate, options.policy, given.policy))
     if options.tiles != given.tiles:
@@ -172,6 +170,10 @@ def _changes(plan: Plan, candidate: Candidate) -> str:
     if options.accumulation != given.accumulation:
         words.append(f"accumulate {options.accumulation}")
     return ", ".join(words)
+
+
+def _is_a_name(value: str) -> bool:
+    return value.isidentifier() and value not in ("true", "false")
 
 
 def _policy(candidate: Candidate, policy: Policy, given: Policy) -> str:

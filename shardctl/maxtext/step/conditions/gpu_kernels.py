@@ -137,7 +137,9 @@ def _cudnn_through_jax(trial: Trial) -> Iterator[Fault]:
         obstacle = cudnn_obstacle(trial, trial.activations[path])
         if obstacle:
             message = f"attention=cudnn_flash_jax cannot have {obstacle}"
-            changes = [{"dtype": "bfloat16"}, _PLAIN] if "dtype" in obstacle else [_PLAIN]
+            changes = [_PLAIN]
+            if trial.tokens.dtype not in _CUDNN_DTYPES:
+                changes.insert(0, {"dtype": "bfloat16"})
             yield trial.fault(_SETTING, "cudnn's inputs", message, *changes, paths=(path,))
             return
 
