@@ -8,7 +8,7 @@ from unittest import mock
 import jax
 import numpy as np
 
-from . import axlearn_state, backends, imports, launch, progress, step_answer
+from . import axlearn_state, backends, gpu_libraries, imports, launch, progress, step_answer
 from .errors import Refusal, did_you_mean
 from .leaves import Path
 from .protocol import (
@@ -30,13 +30,16 @@ def run(question: AXLearnStepQuestion, scratch: str) -> AXLearnStepAnswer:
     progress.stage("loading AXLearn")
     os.environ["DATA_DIR"] = "FAKE"  # its own switch for made-up data of the real shapes
     jax.config.update("jax_default_prng_impl", "rbg")  # as its launcher does
+    compiling = question["compiling"]
+    _show_every_device(compiling["hardware"])
     config, state = axlearn_state.selected(question["launch"])
     config.set(dir=os.path.join(scratch, "run"), evalers={}, mesh_axis_names=state["mesh"]["axes"])
     _set_mesh_shape(config, state["mesh"], question["mesh"])
 
-    compiling = question["compiling"]
     devices, target = _devices(compiling)
     step = step_answer.empty(target)
+    if target.backend == "gpu":
+        gpu_libraries.pretend(compiling["hardware"], devices[0], step["stand_ins"])
     lowered = None
     with launch.noting_refusals(step, "axlearn"):
         lowered = _lower(config, devices, compiling["hardware"], step)
@@ -46,6 +49,14 @@ def run(question: AXLearnStepQuestion, scratch: str) -> AXLearnStepAnswer:
             lowered = lowered._replace(options=options)
         launch.finish(step, lowered, _state_path, compiling, scratch)
     return AXLearnStepAnswer(state=state, step=step)
+
+
+def _show_every_device(hardware: Hardware) -> None:
+    """A batch can depend on their number, and this process may have fewer than the topology."""
+    count = hardware["slice_devices"] * hardware["slices"]
+    repeated = list(itertools.islice(itertools.cycle(jax.devices()), count))
+    jax.devices = lambda backend=None: list(repeated)
+    jax.device_count = lambda backend=None: count
 
 
 def _set_mesh_shape(config: Any, own: AXLearnMesh, given: Sizes | None) -> None:
@@ -68,19 +79,19 @@ def _devices(compiling: Compiling) -> tuple[list[Any], backends.Target]:
             return backends.devices(hardware), backends.Target(None, hardware["platform"])
         except Exception as error:
             reason = backends.complaint_about_the_topology(error)
-    count = hardware["slice_devices"] * hardware["slices"]
-    repeated = list(itertools.islice(itertools.cycle(jax.devices()), count))
-    return repeated, backends.on_the_cpu(None, reason, compiling)
+    return jax.devices(), backends.on_the_cpu(None, reason, compiling)
 
 
 def _lower(config: Any, devices: list[Any], hardware: Hardware, step: StepAnswer) -> launch.Lowered:
     progress.stage("building the trainer")
     grid = _grid(config, devices, hardware)
     config.mesh_shape = grid.shape
+    # Some layers refuse to be built for another backend, even where the CPU can then stand in.
+    with mock.patch.object(jax, "default_backend", return_value=hardware["platform"]):
+        trainer = config.instantiate(parent=None, devices=grid)
+    progress.stage("lowering")
     # AXLearn picks its kernels by the backend.
     with mock.patch.object(jax, "default_backend", return_value=step["backend"] or "cpu"):
-        trainer = config.instantiate(parent=None, devices=grid)
-        progress.stage("lowering")
         lowered = launch.lowered_by(trainer.compile_train_step)
 
     (_state, batch), _options = lowered.step.args_info

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from . import compat
-from .protocol import Backend, Compiling, Hardware, Sizes
+from .protocol import OLDEST_JAX_FOR_GPUS, Backend, Compiling, Hardware, Sizes
 
 _LONGEST_REASON = 200
 
@@ -91,7 +91,7 @@ def complaint_about_the_topology(error: Exception) -> str:
 
 def on_the_cpu(mesh: Any, reason: str, compiling: Compiling) -> Target:
     hardware = compiling["hardware"]
-    lacks_compiler = not has_compiler(hardware)
+    lacks_compiler = not has_compiler(hardware) or _is_too_old(hardware)
     most = compiling["most_cpu_devices"]
     if hardware["slice_devices"] * hardware["slices"] > most:
         reason += f", and the CPU compiler takes at most {most} devices"
@@ -107,12 +107,18 @@ def has_compiler(hardware: Hardware) -> bool:
 
 def obstacle(hardware: Hardware) -> str:
     """Why the real compiler cannot even be tried, or ""."""
+    if _is_too_old(hardware):
+        return f"the CUDA compiler of JAX {jax.__version__} needs a GPU"
     if not has_compiler(hardware):
         compiler = "libtpu" if hardware["platform"] == "tpu" else "JAX's CUDA plugin"
         return f"{compiler} is not installed"
     if not hardware["shape"] and hardware["chip"] not in _GPUS:
         return f"shardctl cannot describe a {hardware['chip']} to the compiler"
     return ""
+
+
+def _is_too_old(hardware: Hardware) -> bool:
+    return hardware["platform"] == "gpu" and compat.VERSION < OLDEST_JAX_FOR_GPUS
 
 
 def compute_capability(hardware: Hardware) -> int | None:

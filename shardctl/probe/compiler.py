@@ -32,6 +32,9 @@ _ROOM_FOR_CODE = 2**28
 # A GPU's compiler tries out a kernel for each fusion, which is most of the wait and moves no
 # buffer. Its trials of matrix products must stay, since they decide the sizes of workspaces.
 _NO_TRIALS_OF_FUSIONS = {"xla_gpu_experimental_enable_fusion_autotuner": False}
+# Before JAX 0.9 it can try out nothing without a GPU, and says so with these words.
+_WANTS_TRIALS = "autotune result cache hit for deviceless compilation"
+_NO_TRIALS = {"xla_gpu_autotune_level": 0}
 
 
 class _Compiler(threading.Thread):
@@ -70,7 +73,11 @@ def compile_step(
         if compilation["memory"] is not None:
             return compilation
     # Another JAX may not know that option, so only a failure without it is one of the launch.
-    return _run(_Compiler(lowered, options, scratch, "xla"), backend, compiling)
+    compilation = _run(_Compiler(lowered, options, scratch, "xla"), backend, compiling)
+    if _WANTS_TRIALS in (compilation["error"] or ""):
+        untried = _Compiler(lowered, options | _NO_TRIALS, scratch, "xla-untried")
+        return _run(untried, backend, compiling)
+    return compilation
 
 
 def _run(compiler: _Compiler, backend: Backend, compiling: Compiling) -> Compilation:

@@ -15,9 +15,11 @@ REPLY_FILE = "reply.json"
 COMPILER_LOG = "xla.log"
 STAGE_MARK = "\x00stage: "  # in the probe's output, it is followed by what the probe does next
 SHARDING_TYPE_ERRORS = ("ShardingTypeError", "DuplicateSpecError")
+# With no GPU, an older compiler refuses the topology, or keeps what is offloaded on the device.
+OLDEST_JAX_FOR_GPUS = (0, 8, 2)
 # What Tokamax, JAX and CUDA's bindings say when they look for an accelerator and find the CPU.
 WANTS_A_DEVICE = (
-    r"Not supported on cpu|Unsupported TPU device kind: cpu|cuDNN is not detected"
+    r"Not supported on cpu|Unsupported TPU device kind: cpu|cuDNN (is not detected|not found)"
     r"|CUDA_ERROR_NO_DEVICE|SystemError: nanobind"
 )
 
@@ -328,7 +330,7 @@ class StepAnswer(TypedDict):
     jax: JaxRelease
     backend: Backend | None  # None where nothing was compiled
     fallback_reason: str  # why the backend is not the one that was asked for, or ""
-    lacks_compiler: bool  # that reason is that it is not installed
+    lacks_compiler: bool  # that reason is that it is not installed, or is too old
     mesh: Sizes | None  # the one that the user's own step is on
     inputs: list[ArrayEntry]
     outputs: list[ArrayEntry]

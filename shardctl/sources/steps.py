@@ -7,7 +7,16 @@ from shardctl.core.request import Request
 from shardctl.files.documents import Table
 from shardctl.probe.protocol import STEP, Depth, StepQuestion
 from shardctl.sources import load, preset
-from shardctl.sources.live import axlearn, child, code, environment, installing, maxtext, real_step
+from shardctl.sources.live import (
+    axlearn,
+    child,
+    code,
+    environment,
+    failures,
+    installing,
+    maxtext,
+    real_step,
+)
 from shardctl.sources.live.child import Progress
 from shardctl.sources.live.real_step import RealStep
 
@@ -16,6 +25,14 @@ _NOT_IN_THE_STEP = ("rules", "optimizer", "accumulate", "maxtext", "serve", "job
 
 
 def real_step_of(request: Request, depth: Depth, progress: Progress) -> RealStep:
+    step = _of_its_source(request, depth, progress)
+    compilation = step.answer["compilation"]
+    if compilation and compilation["error"]:
+        failures.require_cuda_tools(environment.interpreter(request.python), compilation["error"])
+    return step
+
+
+def _of_its_source(request: Request, depth: Depth, progress: Progress) -> RealStep:
     request = load.checked(request)
     request = load.as_plain_training(request)
     request.reject("the real step, which its own code defines", *_NOT_IN_THE_STEP)
@@ -77,10 +94,15 @@ def note_on_fallback(step: RealStep, request: Request) -> Note:
     else:
         outcome = "compiled for the CPU"
 
+    message = f"{outcome}, since {answer['fallback_reason']}"
+    if step.framework:
+        chips = step.topology.chip.platform.upper()
+        message += f"; {step.framework}'s kernels for {chips}s were not tried"
+
     advice = ""
     if answer["lacks_compiler"]:
         python = environment.interpreter(request.python)
         platform = step.topology.chip.platform
         command = installing.compiler_command(python, platform, answer["jax"]["version"])
         advice = f"for the real compiler, run: {command}"
-    return Note(f"{outcome}, since {answer['fallback_reason']}", help=advice, level="note")
+    return Note(message, help=advice, level="note")

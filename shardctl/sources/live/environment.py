@@ -13,6 +13,8 @@ _VARIABLES = {
     "HIP_VISIBLE_DEVICES": "",
     "JAX_ENABLE_COMPILATION_CACHE": "false",
     "JAX_TRACEBACK_FILTERING": "off",
+    # An older CUDA plugin withholds its compiler unless it finds a GPU, although nothing is run.
+    "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1",
     "PYTHONUNBUFFERED": "1",
     # libtpu and MaxText ask the cloud's metadata server who they are, unless told.
     "TPU_SKIP_MDS_QUERY": "1",

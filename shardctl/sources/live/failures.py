@@ -20,6 +20,7 @@ _WANTS_EXPLICIT = r"of type Auto|AxisType\.Auto|out_sharding.*Auto"
 _WANTS_AUTO = r"only refer to Auto axes"
 _WANTS_A_HYBRID_MESH = r"several slices|multi-slice"
 _WANTS_A_MESH = r"non-empty mesh|not under a mesh context|set_mesh"
+_WANTS_CUDA_TOOLS = r"No PTX compilation provider|libdevice not found"
 
 
 def timed_out(seconds: float) -> ShardctlError:
@@ -63,6 +64,15 @@ def crashed(python: str, crash: Crash, request: Request) -> ShardctlError:
     detail = "\n".join(part for part in (explanation, crash["frames"]) if part)
     advice = _advice(crash["message"], request)
     return ShardctlError(message[:_LONGEST_MESSAGE], at=at, help=advice, detail=detail)
+
+
+def require_cuda_tools(python: str, compilers_error: str) -> None:
+    """A compiler that cannot find its own tools has said nothing of the step."""
+    if re.search(_WANTS_CUDA_TOOLS, compilers_error):
+        raise ShardctlError(
+            f"the CUDA compiler of {python} cannot find ptxas or libdevice",
+            help=f"run: {installing.cuda_tools_command(python)}",
+        )
 
 
 def _advice(message: str, request: Request) -> str:

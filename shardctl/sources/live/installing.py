@@ -1,9 +1,13 @@
 """The command that installs what the probe's interpreter lacks."""
 
+import re
 import shlex
 from pathlib import Path
 
+from shardctl.probe.protocol import OLDEST_JAX_FOR_GPUS
+
 _OTHERWISE = "name the environment that has it with --python"
+_CUDA_TOOLS = "nvidia-cuda-nvcc"
 _COMPILERS = {"libtpu": "tpu", "jax_plugins": "gpu"}
 _PACKAGES = {
     "maxtext": ["maxtext[tpu]"],
@@ -23,13 +27,17 @@ def advice(python: str, module: str, jax: str | None) -> str:
 
 
 def compiler_command(python: str, platform: str, jax: str) -> str:
-    """It keeps the installed JAX, whose extra names the compiler that goes with it."""
+    """It keeps the installed JAX if it can, whose extra names the compiler that goes with it."""
     if platform == "tpu":
         return _command(python, [f"jax[tpu]=={jax}"])
-    major, minor, *_ = jax.split(".")
-    if (int(major), int(minor)) < (0, 8):
-        return _command(python, [f"jax[cuda12]=={jax}"])
-    return _command(python, [f"jax[cuda13-local]=={jax}", "nvidia-cuda-nvcc"])
+    release = f"=={jax}"
+    if tuple(int(part) for part in re.findall(r"\d+", jax)[:3]) < OLDEST_JAX_FOR_GPUS:
+        release = ">=" + ".".join(str(part) for part in OLDEST_JAX_FOR_GPUS)
+    return _command(python, [f"jax[cuda13-local]{release}", _CUDA_TOOLS])
+
+
+def cuda_tools_command(python: str) -> str:
+    return _command(python, [_CUDA_TOOLS])
 
 
 def _command(python: str, packages: list[str]) -> str:
