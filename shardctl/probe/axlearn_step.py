@@ -8,7 +8,7 @@ from unittest import mock
 import jax
 import numpy as np
 
-from . import axlearn_state, backends, gpu_libraries, imports, launch, progress, step_answer
+from . import axlearn_state, backends, errors, gpu_libraries, imports, launch, progress, step_answer
 from .errors import Refusal, did_you_mean
 from .leaves import Path
 from .protocol import (
@@ -92,7 +92,12 @@ def _lower(config: Any, devices: list[Any], hardware: Hardware, step: StepAnswer
     progress.stage("lowering")
     # AXLearn picks its kernels by the backend.
     with mock.patch.object(jax, "default_backend", return_value=step["backend"] or "cpu"):
-        lowered = launch.lowered_by(trainer.compile_train_step)
+        try:
+            lowered = launch.lowered_by(trainer.compile_train_step)
+        except Exception as error:
+            if step["fallback_reason"] and errors.is_a_kernel_on_the_cpu(error):
+                raise backends.needed(hardware, step["fallback_reason"]) from None
+            raise
 
     (_state, batch), _options = lowered.step.args_info
     batch = jax.tree_util.tree_map(lambda argument: getattr(argument, "aval", argument), batch)

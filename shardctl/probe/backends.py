@@ -11,9 +11,11 @@ import jax
 import numpy as np
 
 from . import compat
+from .errors import Refusal
 from .protocol import OLDEST_JAX_FOR_GPUS, Backend, Compiling, Hardware, Sizes
 
 _LONGEST_REASON = 200
+_COMPILERS = {"tpu": "libtpu", "gpu": "jax_plugins"}
 
 
 class Target(NamedTuple):
@@ -115,6 +117,16 @@ def obstacle(hardware: Hardware) -> str:
     if not hardware["shape"] and hardware["chip"] not in _GPUS:
         return f"shardctl cannot describe a {hardware['chip']} to the compiler"
     return ""
+
+
+def needed(hardware: Hardware, reason: str) -> Exception:
+    """What to raise where only the real compiler will do. `reason` is why it is not at hand."""
+    if not has_compiler(hardware):
+        return ModuleNotFoundError(name=_COMPILERS[hardware["platform"]])
+    if _is_too_old(hardware):
+        oldest = ".".join(str(part) for part in OLDEST_JAX_FOR_GPUS)
+        return Refusal(reason, f"use JAX {oldest} or later")
+    return Refusal(reason, "`shardctl check` and `shardctl plan` need no compiler")
 
 
 def _is_too_old(hardware: Hardware) -> bool:

@@ -32,9 +32,14 @@ _ROOM_FOR_CODE = 2**28
 # A GPU's compiler tries out a kernel for each fusion, which is most of the wait and moves no
 # buffer. Its trials of matrix products must stay, since they decide the sizes of workspaces.
 _NO_TRIALS_OF_FUSIONS = {"xla_gpu_experimental_enable_fusion_autotuner": False}
-# Before JAX 0.9 it can try out nothing without a GPU, and says so with these words.
-_WANTS_TRIALS = "autotune result cache hit for deviceless compilation"
-_NO_TRIALS = {"xla_gpu_autotune_level": 0}
+
+# The failures that a GPU would not have had, in the order they come, and the options without them.
+_FOR_WANT_OF_A_GPU: dict[str, dict[str, Any]] = {
+    # Before JAX 0.9 the compiler can try out no kernel at all.
+    "autotune result cache hit for deviceless compilation": {"xla_gpu_autotune_level": 0},
+    # Timed trials would have left such a product to cuBLAS.
+    "Couldn't find output tile sizes": {"xla_gpu_enable_triton_gemm": False},
+}
 
 
 class _Compiler(threading.Thread):
@@ -67,16 +72,22 @@ def compile_step(
 ) -> Compilation:
     """`options` are the launch's own, for the compiler."""
     progress.stage("compiling")
+
+    def attempt(folder: str, changes: dict[str, Any]) -> Compilation:
+        return _run(_Compiler(lowered, options | changes, scratch, folder), backend, compiling)
+
     if backend == "gpu" and compiling["depth"] != "compiled":
-        quick = _Compiler(lowered, options | _NO_TRIALS_OF_FUSIONS, scratch, "xla-quick")
-        compilation = _run(quick, backend, compiling)
+        compilation = attempt("xla-quick", _NO_TRIALS_OF_FUSIONS)
         if compilation["memory"] is not None:
             return compilation
+
     # Another JAX may not know that option, so only a failure without it is one of the launch.
-    compilation = _run(_Compiler(lowered, options, scratch, "xla"), backend, compiling)
-    if _WANTS_TRIALS in (compilation["error"] or ""):
-        untried = _Compiler(lowered, options | _NO_TRIALS, scratch, "xla-untried")
-        return _run(untried, backend, compiling)
+    changes: dict[str, Any] = {}
+    compilation = attempt("xla", changes)
+    for complaint, way_out in _FOR_WANT_OF_A_GPU.items():
+        if complaint in (compilation["error"] or ""):
+            changes |= way_out
+            compilation = attempt(f"xla-{len(changes)}", changes)
     return compilation
 
 

@@ -58,6 +58,11 @@ def wants_a_device(error: BaseException) -> bool:
     return re.search(WANTS_A_DEVICE, f"{type(error).__name__}: {error}") is not None
 
 
+def is_a_kernel_on_the_cpu(error: BaseException) -> bool:
+    """Pallas has no compiler for the CPU, which says nothing of the launch."""
+    return "Only interpret mode is supported on CPU" in str(error)
+
+
 def describe_crash(error: BaseException, framework: str) -> Crash:
     """With the user's frames, or the framework's where none is the user's."""
     frames = users_frames(error) or frames_of_package(error, framework)

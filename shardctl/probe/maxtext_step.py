@@ -30,7 +30,6 @@ from .protocol import (
 )
 
 _FRAMEWORK = "maxtext"
-_COMPILERS = {"tpu": "libtpu", "gpu": "jax_plugins"}
 
 
 @MAXTEXT_STEP.handler
@@ -38,7 +37,10 @@ def run(question: MaxTextStepQuestion, scratch: str) -> MaxTextStepAnswer:
     hardware = question["compiling"]["hardware"]
     progress.stage("loading MaxText")
     maxtext_state.train_compile()
-    _require_the_compiler(hardware)
+    # The CPU cannot stand in, even to lower: MaxText picks its kernels by the platform.
+    obstacle = backends.obstacle(hardware)
+    if obstacle:
+        raise backends.needed(hardware, obstacle)
 
     step = step_answer.empty(backends.Target(mesh=None, backend=hardware["platform"]))
     answer = MaxTextStepAnswer(state=None, step=step)
@@ -48,15 +50,6 @@ def run(question: MaxTextStepQuestion, scratch: str) -> MaxTextStepAnswer:
     if lowered is not None:
         launch.finish(step, lowered, _state_path, question["compiling"], scratch)
     return answer
-
-
-def _require_the_compiler(hardware: Hardware) -> None:
-    """The CPU's cannot stand in, even to lower: MaxText picks its kernels by the platform."""
-    if not backends.has_compiler(hardware):
-        raise ModuleNotFoundError(name=_COMPILERS[hardware["platform"]])
-    obstacle = backends.obstacle(hardware)
-    if obstacle:
-        raise Refusal(obstacle, "`shardctl check` and `shardctl plan` need no compiler")
 
 
 def _lower(

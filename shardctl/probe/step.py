@@ -88,7 +88,14 @@ def _analyse(
         answer["lacks_compiler"] = False
     elif target.backend is not None:
         progress.stage("lowering")
-        lowered = _lower(step, traced)
+        try:
+            lowered = _lower(step, traced)
+        except ValueError as error:
+            if target.backend != "cpu" or not errors.is_a_kernel_on_the_cpu(error):
+                raise
+            answer["backend"] = None
+            answer["fallback_reason"] += ", and the CPU cannot compile a Pallas kernel"
+            return answer
         answer["named_values"] = named_values.find(jaxpr)
         answer["donates"] = step_answer.donates(lowered)
         answer["compilation"] = compiler.compile_step(
