@@ -45,7 +45,8 @@ test-browser: $(READY)
 test-jax: $(JAX_VERSIONS:%=.envs/jax-%/.ready)
 	JAX_VERSIONS="$(JAX_VERSIONS)" $(QUIET) $(BIN)/pytest -q -n 2 -m jax_matrix
 
-test-frameworks: .envs/maxtext/.ready .envs/maxtext-gpu/.ready .envs/axlearn/.ready .envs/jax-newest/.ready .envs/gpu/.ready
+test-frameworks: .envs/maxtext/.ready .envs/maxtext-gpu/.ready .envs/axlearn/.ready .envs/jax-newest/.ready \
+	.envs/gpu/.ready .envs/gpu-0.8.3/.ready
 	$(QUIET) $(BIN)/pytest -q -n 2 -rfEs -m frameworks
 
 test-lowest: .envs/lowest/.ready
@@ -131,6 +132,8 @@ ENV_maxtext-gpu := $(ENV_maxtext) 'jax[cuda13-local]==0.12.1' 'nvidia-cuda-nvcc>
 ENV_axlearn := 3.11 axlearn==0.0.1.post20240213000026 'setuptools<81' sentencepiece==0.1.99 'scipy<1.13'
 ENV_transformers := 3.11 transformers==5.27.1 torch
 ENV_gpu := 3.12 'jax[cuda13-local]' nvidia-cuda-nvcc
+# AXLearn's JAX, whose CUDA compiler can do less without a GPU.
+ENV_gpu-0.8.3 := 3.12 'jax[cuda13-local]==0.8.3' nvidia-cuda-nvcc
 # Flax 0.12.12 cannot be imported under JAX 0.12.2, so only ENV_gpu has the very newest.
 ENV_jax-newest := 3.12 'jax[tpu]<0.12.2' flax optax equinox keras 'haliax>=1.4.dev0'
 ENV_tpu-0.8.3 := 3.11 'jax[tpu]==0.8.3'

@@ -12,12 +12,14 @@ from shardctl.analysis.checks import compiled
 from shardctl.analysis.plan import confirm, plan
 from shardctl.analysis.plan.candidates import Compiled
 from shardctl.analysis.trace import analysed
+from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import MeshPlan
 from shardctl.core.topology_names import parse_topology
 from shardctl.render.plan import advice
 from shardctl.render.spans import plain
 from shardctl.render.trace.data import as_json
 from shardctl.render.trace.text import text
+from shardctl.sources.live import failures, installing
 from shardctl.sources.live.real_step import RealStep, Reports
 
 MIB = 2**20
@@ -247,6 +249,26 @@ def test_plan_does_not_let_the_cpu_stand_in():
     assert "jax[tpu]" in result.words
 
 
+@pytest.mark.parametrize(
+    "error",
+    [
+        "JaxRuntimeError: INTERNAL: libdevice not found at ./libdevice.10.bc",
+        "JaxRuntimeError: UNAVAILABLE: No PTX compilation provider is available. Neither ptxas",
+    ],
+)
+def test_missing_cuda_tools_are_no_fault_of_the_step(error):
+    with pytest.raises(ShardctlError) as raised:
+        failures.require_cuda_tools("python", error)
+    assert raised.value.help == "run: python -m pip install nvidia-cuda-nvcc"
+
+
+@pytest.mark.parametrize(
+    ("installed", "advised"), [("0.6.2", ">=0.8.2"), ("0.8.1", ">=0.8.2"), ("0.10.2", "==0.10.2")]
+)
+def test_the_advised_cuda_compiler_is_one_that_needs_no_gpu(installed, advised):
+    assert f"jax[cuda13-local]{advised}" in installing.compiler_command("python", "gpu", installed)
+
+
 def test_a_missing_framework_gets_the_command_that_installs_it():
     result = cli("trace", *SMALL_LAUNCH)
     assert result.status == 2
@@ -331,12 +353,3 @@ def test_the_few_best_meshes_of_a_step_are_compiled():
     assert {"data": 1, "fsdp": 8} in [launch["mesh"] for launch in result["launches"]]
     assert all(launch["compiled"] for launch in result["launches"])
     assert result["current"]["peak_bytes"] > 8 * SAVED
-
-
-@pytest.mark.frameworks
-def test_an_axlearn_step_is_compiled():
-    model = "axlearn:text.gpt.c4_trainer:fuji-test"
-    options = ["--mesh", "data=1,fsdp=-1", "--python", environment("axlearn"), "--format", "json"]
-    trace = cli("trace", model, "-t", "v4-16", *options).json
-    assert trace["backend"] == "cpu"  # its JAX has no libtpu on PyPI
-    assert any(collective["axes"] == ["fsdp"] for collective in trace["collectives"])

@@ -8,8 +8,9 @@ from test_trace import REMATERIALIZING, codes, step, totals, trace
 pytestmark = pytest.mark.frameworks
 
 JAX = ["--python", environment("gpu")]
+OLDER_JAX = ["--python", environment("gpu-0.8.3")]
 MAXTEXT = ["--python", environment("maxtext-gpu")]
-REMAT_STEP = [f"{EXAMPLES}/remat_step.py:build", "-t", "8xH100", "--mesh", "fsdp=8", *JAX]
+REMAT_STEP = [f"{EXAMPLES}/remat_step.py:build", "-t", "8xH100", "--mesh", "fsdp=8"]
 
 QWEN = ["qwen3-0.6b", "-t", "8xH100", "per_device_batch_size=1", "max_target_length=1024"]
 CUDNN = ["attention=cudnn_flash_te", "max_segments_per_seq=32"]
@@ -21,21 +22,39 @@ ATTENTION = """\
 sharding = NamedSharding(mesh, P("data"))
 query = jax.ShapeDtypeStruct((8, 1024, 16, {width}), jnp.bfloat16, sharding=sharding)
 attend = lambda q: jax.nn.dot_product_attention(q, q, q, implementation="cudnn")
-return jax.grad(lambda q: attend(q).astype(jnp.float32).sum()), (query,)
+return jax.grad(lambda q: (attend(q) ** 2).astype(jnp.float32).sum()), (query,)
+"""
+
+HUGE_PRODUCT = """\
+narrow = lambda x: x.astype(jnp.bfloat16)
+product = lambda a, b: jnp.einsum("bkm,bkn->bmn", narrow(a), narrow(b))
+return product, (array(mesh, (2, 8, 2**20)), array(mesh, (2, 8, 2**17)))
 """
 
 
 def test_the_early_answer_is_that_of_the_whole_compile():
-    early = trace(*REMAT_STEP)
-    whole = trace(*REMAT_STEP, "--full")
+    early = trace(*REMAT_STEP, *JAX)
+    whole = trace(*REMAT_STEP, *JAX, "--full")
     assert early["memory"] == whole["memory"]
     assert early["collectives"] == whole["collectives"]
 
 
+def test_a_compiler_that_can_try_no_kernel_finds_the_same_memory():
+    older = trace(*REMAT_STEP, *OLDER_JAX)["memory"]
+    newest = trace(*REMAT_STEP, *JAX)["memory"]
+    assert older["peak_bytes"] == pytest.approx(newest["peak_bytes"], rel=0.01)
+    assert older["host_bytes"] == newest["host_bytes"] > 0
+
+
+@pytest.mark.parametrize("jax", [JAX, OLDER_JAX], ids=["newest", "older"])
+def test_a_product_that_triton_cannot_tile_is_left_to_cublas(jax):
+    assert codes(trace(step(HUGE_PRODUCT), "-t", "8xH100", *jax)) == ["exceeds-memory"]
+
+
 def test_the_launchs_flags_reach_the_compiler(monkeypatch):
-    assert ("reduce-scatter", "fsdp") in totals(trace(*REMAT_STEP))
+    assert ("reduce-scatter", "fsdp") in totals(trace(*REMAT_STEP, *JAX))
     monkeypatch.setenv("XLA_FLAGS", "--xla_disable_hlo_passes=reduce-scatter-creator")
-    assert ("reduce-scatter", "fsdp") not in totals(trace(*REMAT_STEP))
+    assert ("reduce-scatter", "fsdp") not in totals(trace(*REMAT_STEP, *JAX))
 
 
 def test_steps_that_go_wrong():
@@ -46,8 +65,9 @@ def test_steps_that_go_wrong():
     assert codes(result) == ["rematerialization"]
 
 
-def test_cudnn_in_your_own_step_is_split_as_jax_splits_it():
-    result = trace(step(ATTENTION.format(width=256)), "-t", "8xH100", *JAX)
+@pytest.mark.parametrize("jax", [JAX, OLDER_JAX], ids=["newest", "older"])
+def test_cudnn_in_your_own_step_is_split_as_jax_splits_it(jax):
+    result = trace(step(ATTENTION.format(width=256)), "-t", "8xH100", *jax)
     assert result["verdict"] == "fits"
     assert result["collectives"] == []
     scores = 16 * 1024 * 1024 * 2

@@ -35,6 +35,14 @@ def f(x):
 return f, (array(mesh, (8, 8, 8), ("a", "b")),)
 """
 
+PALLAS = """\
+from jax.experimental import pallas
+def double(x, out):
+    out[...] = 2 * x[...]
+doubled = pallas.pallas_call(double, out_shape=jax.ShapeDtypeStruct((8, 128), jnp.float32))
+return doubled, (array(mesh, (8, 128)),)
+"""
+
 WITH_LIBTPU = ["--python", environment("jax-newest")]
 
 
@@ -60,6 +68,13 @@ def totals(result):
 
 def codes(result):
     return [finding["code"] for finding in result["findings"]]
+
+
+def test_a_pallas_kernel_gets_the_command_that_installs_its_compiler():
+    result = cli("trace", step(PALLAS), "-t", "v5e-8")
+    assert result.status == 0
+    assert "the CPU cannot compile a Pallas kernel" in result.words
+    assert "jax[tpu]" in result.words
 
 
 def test_the_collectives_of_an_fsdp_step_are_those_worked_out_here():

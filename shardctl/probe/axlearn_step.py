@@ -1,7 +1,9 @@
 """The train step of an AXLearn trainer config, as its own trainer makes it."""
 
+import contextlib
 import itertools
 import os
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -23,6 +25,7 @@ from .protocol import (
 )
 
 _USUAL_NAMES = {"model": "params", "learner": "opt_state"}
+_READERS_OF_DATA = ("tensorflow_datasets.", "tensorflow.python.framework.errors")
 
 
 @AXLEARN_STEP.handler
@@ -41,7 +44,10 @@ def run(question: AXLearnStepQuestion, scratch: str) -> AXLearnStepAnswer:
     if target.backend == "gpu":
         gpu_libraries.pretend(compiling["hardware"], devices[0], step["stand_ins"])
     lowered = None
-    with launch.noting_refusals(step, "axlearn"):
+    with (
+        launch.noting_refusals(step, "axlearn"),
+        _blaming_this_machine(compiling["hardware"], step),
+    ):
         lowered = _lower(config, devices, compiling["hardware"], step)
     if lowered is not None:
         if step["backend"] == "tpu":
@@ -82,6 +88,26 @@ def _devices(compiling: Compiling) -> tuple[list[Any], backends.Target]:
     return jax.devices(), backends.on_the_cpu(None, reason, compiling)
 
 
+@contextlib.contextmanager
+def _blaming_this_machine(hardware: Hardware, step: StepAnswer) -> Iterator[None]:
+    """The launch has its compiler and its data, so their absence here is no verdict on it."""
+    try:
+        yield
+    except Exception as error:
+        if step["fallback_reason"] and errors.is_a_kernel_on_the_cpu(error):
+            raise backends.needed(hardware, step["fallback_reason"]) from None
+        cause: BaseException | None = error
+        while cause is not None and not type(cause).__module__.startswith(_READERS_OF_DATA):
+            cause = cause.__cause__
+        if cause is None:
+            raise
+        complaint = str(cause).partition("\n")[0]
+        raise Refusal(
+            f"the config opens data that is not at hand: {complaint}",
+            "let its input make up data where get_data_dir() is FAKE; `show` and `check` need none",
+        ) from None
+
+
 def _lower(config: Any, devices: list[Any], hardware: Hardware, step: StepAnswer) -> launch.Lowered:
     progress.stage("building the trainer")
     grid = _grid(config, devices, hardware)
@@ -92,12 +118,7 @@ def _lower(config: Any, devices: list[Any], hardware: Hardware, step: StepAnswer
     progress.stage("lowering")
     # AXLearn picks its kernels by the backend.
     with mock.patch.object(jax, "default_backend", return_value=step["backend"] or "cpu"):
-        try:
-            lowered = launch.lowered_by(trainer.compile_train_step)
-        except Exception as error:
-            if step["fallback_reason"] and errors.is_a_kernel_on_the_cpu(error):
-                raise backends.needed(hardware, step["fallback_reason"]) from None
-            raise
+        lowered = launch.lowered_by(trainer.compile_train_step)
 
     (_state, batch), _options = lowered.step.args_info
     batch = jax.tree_util.tree_map(lambda argument: getattr(argument, "aval", argument), batch)
