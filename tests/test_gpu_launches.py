@@ -70,6 +70,22 @@ def test_a_soft_cap_is_not_sent_to_the_kernel_that_would_leave_it_out():
     assert offers == {"attention=dot_product"}
 
 
+@pytest.mark.parametrize("kernel", ["cudnn_flash_te", "cudnn_flash_jax"])
+def test_cudnn_is_said_to_leave_out_a_soft_cap(kernel):
+    launch = f"gemma2-9b -t 8xH100 attention={kernel} max_segments_per_seq=32"
+    assert codes(launch) == ["warning attention-kernel"]
+    assert findings(launch)[0]["help"] == "use attention=dot_product"
+    assert codes(f"{launch} override_model_config=true attn_logits_soft_cap=0.0") == []
+
+
+@pytest.mark.parametrize(
+    ("model", "status"),
+    [("llama3.1-8b", 1), ("deepseek2-16b", 1), ("qwen3-0.6b", 0), ("mistral-7b", 0)],
+)
+def test_a_soft_cap_is_refused_only_by_a_model_that_uses_it(model, status):
+    assert check(model, "-t", "8xH100", "attn_logits_soft_cap=50.0").status == status
+
+
 def test_the_fix_for_sinks_holds_once_the_hardware_is_named():
     (offer,) = offers_of(check("gpt-oss-20b", "-t", "16xH100"))
     assert codes(f"gpt-oss-20b -t 16xH100 hardware=gpu {offer}") == []

@@ -94,6 +94,7 @@ class Family(NamedTuple):
     # What MaxText allows it
     takes_muon: bool = False
     takes_explicit_mode: bool = True
+    takes_soft_cap: bool = False  # the others ignore attn_logits_soft_cap
     capacity_factor: Literal["taken", "refused if used", "refused"] = "taken"
     predicts_tokens: bool = True  # mtp_num_layers works
     needs_layer_index: bool = False  # an unscanned layer cannot be built outside the stack

@@ -31,7 +31,8 @@ def attention_kernel(subject: Subject) -> Iterator[Finding]:
 
     Its blocks, 512 tokens by default, must divide the part of the sequence that a device has, and
     must be multiples of 128. Its inputs must be split alike. GPUs are not held to this. It is a
-    warning where the kernel launches, but takes a shard of a key for the whole key.
+    warning where a kernel launches and is wrong: the TPU's takes a shard of a key for the whole
+    key, or cuDNN's leaves out a soft cap.
     """
     yield from _reported(subject, "attention-kernel")
     for found in wasteful(subject, "attention-kernel"):

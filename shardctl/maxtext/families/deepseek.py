@@ -66,6 +66,7 @@ FAMILY = Family(
     layer=layer,
     stack=DenseLayersFirst(),
     reads=LATENT_ATTENTION | EXPERTS,
+    takes_soft_cap=True,
     takes_muon=True,
     needs_expert_width=True,
     may_copy_offloads=False,

@@ -43,6 +43,7 @@ FAMILY = Family(
     layer=layer,
     stack=_Pairs(),
     reads=GROUPED_ATTENTION | POST_NORMS,
+    takes_soft_cap=True,
     is_calibrated=True,
     window="sliding",
 )

@@ -19,6 +19,7 @@ FAMILY = Family(
     layer=gemma.layer,
     stack=FixedCycles(CYCLE),
     reads=GROUPED_ATTENTION | POST_NORMS | {"use_qk_norm"},
+    takes_soft_cap=True,
     adjust=with_qk_norm,
     takes_muon=True,
     window="sliding",

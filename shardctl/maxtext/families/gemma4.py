@@ -72,6 +72,7 @@ FAMILY = Family(
     layer=layer,
     stack=NestedCycles("scanned_blocks", length=gemma3.CYCLE),
     reads=GROUPED_ATTENTION | EXPERTS | POST_NORMS | _OWN_KEYS,
+    takes_soft_cap=True,
     since="2026-07-29",
     adjust=_adjust,
     problems=_problems,

@@ -115,6 +115,7 @@ FAMILY = Family(
     layer=layer,
     stack=_Unscanned(),
     reads=GROUPED_ATTENTION | POST_NORMS | _OWN_KEYS,
+    takes_soft_cap=True,
     since="release 0.2.5",
     adjust=_adjust,
     problems=_problems,

@@ -51,6 +51,7 @@ FAMILY = Family(
     layer=deepseek.layer,
     stack=deepseek.DenseLayersFirst(),
     reads=LATENT_ATTENTION | EXPERTS | _INDEX_SHARING,
+    takes_soft_cap=True,
     adjust=_adjust,
     problems=_problems,
     needs_expert_width=True,

@@ -27,6 +27,7 @@ FAMILY = Family(
     layer=layer,
     stack=Uniform(),
     reads=GROUPED_ATTENTION,
+    takes_soft_cap=True,
     takes_muon=True,
     is_calibrated=True,
 )

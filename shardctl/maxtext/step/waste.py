@@ -26,6 +26,7 @@ def faults(trial: Trial) -> Iterator[Fault]:
         yield _empty_batch(trial)
         return
     yield from splash.wrong_results(trial)
+    yield from gpu_kernels.wrong_results(trial)
     yield from _copied_by_rules(trial)
     yield from _copied_for_experts(trial)
     yield from _copied_for_attention(trial)

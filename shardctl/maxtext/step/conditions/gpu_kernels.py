@@ -32,6 +32,16 @@ def faults(trial: Trial) -> Iterator[Fault]:
         yield from _cudnn_through_jax(trial)
 
 
+def wrong_results(trial: Trial) -> Iterator[Fault]:
+    through_jax = trial.uses_cudnn_through_jax and _context_ways(trial) == 1
+    if _caps_scores(trial) and (trial.uses_transformer_engine or through_jax):
+        message = (
+            f"attention={trial.settings.text('attention')} would compute wrong results in "
+            "silence, because it leaves out attn_logits_soft_cap"
+        )
+        yield trial.fault("attention-kernel", "uncapped scores", message, _PLAIN)
+
+
 def better_kernel(trial: Trial) -> dict[str, str]:
     """The settings for attention that is split over the devices, where the launch's is not."""
     if not trial.uses_triton or trial.mesh.devices == 1:
@@ -65,7 +75,7 @@ def _context_ways(trial: Trial) -> int:
 
 
 def _caps_scores(trial: Trial) -> bool:
-    return bool(trial.settings.value("attn_logits_soft_cap"))
+    return trial.family.takes_soft_cap and bool(trial.settings.value("attn_logits_soft_cap"))
 
 
 def _lacks_segments(trial: Trial) -> bool:
