@@ -3,7 +3,7 @@
 import pytest
 from conftest import EXAMPLES, cli, environment
 from test_plan import records
-from test_trace import REMATERIALIZING, codes, step, totals, trace
+from test_trace import PRINTING, REMATERIALIZING, codes, step, totals, trace
 
 pytestmark = pytest.mark.frameworks
 
@@ -49,6 +49,18 @@ def test_a_compiler_that_can_try_no_kernel_finds_the_same_memory():
 @pytest.mark.parametrize("jax", [JAX, OLDER_JAX], ids=["newest", "older"])
 def test_a_product_that_triton_cannot_tile_is_left_to_cublas(jax):
     assert codes(trace(step(HUGE_PRODUCT), "-t", "8xH100", *jax)) == ["exceeds-memory"]
+
+
+@pytest.mark.parametrize("jax", [JAX, OLDER_JAX], ids=["newest", "older"])
+def test_a_callback_compiles_and_what_it_gathers_counts(jax):
+    whole_array = 1024 * 1024 * 4
+    result = trace(step(PRINTING.format(printed="x")), "-t", "8xH100", *jax, "--full")
+    assert result["verdict"] == "fits"
+    assert totals(result)["all-gather", "data"] == whole_array
+    assert result["memory"]["peak_bytes"] > whole_array
+
+    result = trace(step(PRINTING.format(printed="x.sum()")), "-t", "8xH100", *jax)
+    assert result["memory"]["peak_bytes"] < whole_array
 
 
 def test_the_launchs_flags_reach_the_compiler(monkeypatch):

@@ -35,6 +35,13 @@ def f(x):
 return f, (array(mesh, (8, 8, 8), ("a", "b")),)
 """
 
+PRINTING = """\
+def f(x):
+    jax.debug.print("{{}}", {printed})
+    return x * 2
+return f, (array(mesh, (1024, 1024), "data"),)
+"""
+
 PALLAS = """\
 from jax.experimental import pallas
 def double(x, out):
@@ -145,6 +152,13 @@ return f, ({"w": array(mesh, (8, 8), "a")},)
 def test_involuntary_rematerialization():
     result = trace(step(REMATERIALIZING), "-t", "v5e-8", "--mesh", "a=2,b=2,c=2")
     assert codes(result) == ["rematerialization"]
+
+
+def test_a_callback_that_gathers_an_array_is_named_as_the_cause():
+    (finding,) = trace(step(PRINTING.format(printed="x")), "-t", "v5e-8")["findings"]
+    assert finding["message"].endswith("to go from 1024/data × 1024 to a single device")
+    assert "jax.debug.print" in finding["help"]
+    assert codes(trace(step(PRINTING.format(printed="x.sum()")), "-t", "v5e-8")) == []
 
 
 def test_a_loop_of_unknown_length_is_marked():

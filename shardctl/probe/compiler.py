@@ -72,6 +72,8 @@ def compile_step(
 ) -> Compilation:
     """`options` are the launch's own, for the compiler."""
     progress.stage("compiling")
+    if backend != "cpu":
+        _forget_callbacks(lowered)
 
     def attempt(folder: str, changes: dict[str, Any]) -> Compilation:
         return _run(_Compiler(lowered, options | changes, scratch, folder), backend, compiling)
@@ -89,6 +91,16 @@ def compile_step(
             changes |= way_out
             compilation = attempt(f"xla-{len(changes)}", changes)
     return compilation
+
+
+def _forget_callbacks(lowered: Any) -> None:
+    """A compiler with no device refuses the Python functions behind `jax.debug.print` and its kin.
+
+    Only a run needs them. The calls stay in the program, with all that they gather.
+    """
+    arguments = getattr(getattr(lowered, "_lowering", None), "compile_args", {})
+    if "host_callbacks" in arguments:  # both names are private to JAX
+        arguments["host_callbacks"] = []
 
 
 def _run(compiler: _Compiler, backend: Backend, compiling: Compiling) -> Compilation:

@@ -34,6 +34,11 @@ def pretend(hardware: Hardware, device: Any, stand_ins: list[str]) -> None:
     triton = importlib.import_module("jax._src.lib").gpu_triton
     triton.get_compute_capability = lambda number: 10 * capability
 
+    # The compiler calls its platform "gpu", and JAX would look on this machine for which kind.
+    bridge: Any = importlib.import_module("jax._src.xla_bridge")
+    canonical = bridge.canonicalize_platform
+    bridge.canonicalize_platform = lambda name: "cuda" if name == "gpu" else canonical(name)
+
 
 def note(stand_ins: list[str], part: str) -> None:
     if part not in stand_ins:

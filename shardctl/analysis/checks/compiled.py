@@ -78,6 +78,7 @@ class Gathering(NamedTuple):
 
     before: Spec | None  # None where no spec on this mesh describes it
     after: Spec | None
+    for_one_device: bool = False  # as for a callback, which runs on the first
     name: str = ""  # of the operation that makes it
     dtype: str | None = None
     shape: Shape | None = None
@@ -97,9 +98,16 @@ def rematerialization(gathering: Gathering) -> Finding:
         message = f"XLA gathers {array}, {size(whole)} of {gathering.dtype}, on every device"
     before = _split(gathering.shape, gathering.before)
     after = _split(gathering.shape, gathering.after)
+    advice = "add a with_sharding_constraint in between, so that only one axis moves at a time"
+    if gathering.for_one_device:
+        after = "a single device"
+        advice = (
+            "a callback such as jax.debug.print takes its arguments whole:"
+            " pass it a sum or a slice, or call it within a shard_map"
+        )
     return Finding(
         f"{message}, to go from {before} to {after}",
-        "add a with_sharding_constraint in between, so that only one axis moves at a time",
+        advice,
         origins=gathering.origins,
         bytes_per_device=whole,
     )

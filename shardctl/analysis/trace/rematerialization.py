@@ -27,7 +27,8 @@ def find(log: str, unpartitioned: str | None, mesh: Mesh) -> Iterator[Gathering]
         shardings = _SHARDINGS.search(warning)
         before = devices.spec_of(shardings[1], mesh) if shardings else None
         after = devices.spec_of(shardings[2], mesh) if shardings else None
-        gathering = Gathering(before=before, after=after)
+        for_one_device = shardings is not None and shardings[2].startswith("maximal")
+        gathering = Gathering(before=before, after=after, for_one_device=for_one_device)
 
         quoted = _INSTRUCTION.search(warning)
         if quoted is not None:
