@@ -63,6 +63,14 @@ def test_a_callback_compiles_and_what_it_gathers_counts(jax):
     assert result["memory"]["peak_bytes"] < whole_array
 
 
+@pytest.mark.parametrize("jax", [JAX, OLDER_JAX], ids=["newest", "older"])
+def test_a_step_that_asks_cusolver_for_its_version_gets_no_verdict(jax):
+    body = "return jnp.linalg.eigvals, (array(mesh, (64, 64)),)"
+    result = cli("trace", step(body), "-t", "8xH100", *jax)
+    assert result.status == 2
+    assert "needs a real accelerator" in result.words
+
+
 def test_the_launchs_flags_reach_the_compiler(monkeypatch):
     assert ("reduce-scatter", "fsdp") in totals(trace(*REMAT_STEP, *JAX))
     monkeypatch.setenv("XLA_FLAGS", "--xla_disable_hlo_passes=reduce-scatter-creator")

@@ -20,7 +20,7 @@ OLDEST_JAX_FOR_GPUS = (0, 8, 2)
 # What Tokamax, JAX and CUDA's bindings say when they look for an accelerator and find the CPU.
 WANTS_A_DEVICE = (
     r"Not supported on cpu|Unsupported TPU device kind: cpu|cuDNN (is not detected|not found)"
-    r"|CUDA_ERROR_NO_DEVICE|SystemError: nanobind"
+    r"|CUDA_ERROR_NO_DEVICE|SystemError: nanobind|jaxlib/cuda/versions_helpers"
 )
 
 
