@@ -129,6 +129,7 @@ $(READY): pyproject.toml
 # One environment per framework and per JAX: its Python, then its packages.
 ENV_maxtext := 3.12 --resolution=lowest-direct 'maxtext[tpu]==0.2.7' typeguard==2.13.3 jax==0.12.1 jaxlib==0.12.1 libtpu==0.0.55
 ENV_maxtext-gpu := $(ENV_maxtext) 'jax[cuda13-local]==0.12.1' 'nvidia-cuda-nvcc>=13.0.88' jax-triton==0.4.1
+ENV_maxtext-tunix := $(ENV_maxtext) google-tunix==0.1.8 --overrides scripts/tunix-overrides.txt
 ENV_axlearn := 3.11 axlearn==0.0.1.post20240213000026 'setuptools<81' sentencepiece==0.1.99 'scipy<1.13'
 ENV_transformers := 3.11 transformers==5.27.1 torch
 ENV_gpu := 3.12 'jax[cuda13-local]' nvidia-cuda-nvcc

@@ -9,11 +9,11 @@ import numpy as np
 from scipy.optimize import least_squares
 
 import shardctl
-from shardctl.analysis.plan import efficiencies
-from shardctl.analysis.plan.candidates import Model
-from shardctl.analysis.plan.efficiencies import Efficiencies
-from shardctl.analysis.plan.limits import limits_of
-from shardctl.analysis.plan.timing import Clock
+from shardctl.analysis.cost import efficiencies
+from shardctl.analysis.cost.efficiencies import Efficiencies
+from shardctl.analysis.cost.limits import limits_of
+from shardctl.analysis.cost.timing import Clock
+from shardctl.analysis.search.candidates import Model
 
 RUNS = Path(__file__).parents[1] / "fixtures" / "published-runs.jsonl"
 

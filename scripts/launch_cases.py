@@ -1,7 +1,7 @@
-"""Print seeded random launches, one command line each: `launch_cases.py SEED COUNT [gpu]`.
+"""Print seeded random launches, one command line each: `launch_cases.py SEED COUNT [gpu|wide]`.
 
 Each starts from a stock model and changes a few topics. The values are chosen so that MaxText
-refuses about half of the launches.
+refuses about half of the launches. `wide` ones combine the other settings that `check` vouches for.
 """
 
 import random
@@ -223,9 +223,114 @@ def gpu_launch(rng):
     return [f"{key}={value}" for key, value in settings.items()]
 
 
+# Each is a line of KEY=VALUE words, in which | separates the values to draw from.
+WIDE_TOPICS = """
+rope_type=llama3.1|yarn|default rope_max_timescale=500000|1000000
+normalization_layer_epsilon=1e-5|1e-6 final_logits_soft_cap=30|0 attn_logits_soft_cap=50|0
+dropout_rate=0.1 enable_dropout=true|true|false
+shardy=false
+matmul_precision=high|highest dtype=float32|bfloat16|float16
+activations_in_float32=true weight_dtype=bfloat16|float32
+float32_logits=true float32_qk_product=true|false
+logits_dot_in_fp32=true|false cast_logits_to_fp32=true|false z_loss_multiplier=0.0001
+num_vocab_tiling=4|8 vocab_tiling_ag_once=true|false z_loss_multiplier=0|0.0001
+use_iota_embed=true logits_via_embedding=true|false
+mtp_num_layers=1|2 mtp_loss_scaling_factor=0.3
+opt_type=muon muon_consistent_rms=0.2 muon_beta=0.9 muon_weight_decay=0.1
+opt_type=sgd|adam_pax|adamw adam_weight_decay=0.01 gradient_clipping_threshold=0|1
+mu_dtype=bfloat16 grad_dtype=bfloat16 weight_dtype=bfloat16|float32
+skip_step_on_spikes=true gradient_clipping_threshold=0|1
+gradient_accumulation_steps=2|4
+shard_optimizer_over_data=true ici_fsdp_parallelism=1 ici_data_parallelism=-1
+shard_optimizer_over_data=true ici_fsdp_parallelism=1 ici_data_parallelism=-1 shard_mode=explicit
+shard_optimizer_over_data=true ici_fsdp_parallelism=1 ici_data_parallelism=-1 \
+    gradient_accumulation_steps=4
+shard_mode=explicit
+optimizer_memory_host_offload=true
+parameter_memory_host_offload=true param_scan_axis=0
+param_scan_axis=0
+trainable_parameters_mask=['.*attention.*'] adamw_mask=['bias','.*norm.*']
+scan_layers=false base_num_decoder_layers=4
+fused_qkv=true|false fused_mlp=true|false
+head_dim=64|80|128|256
+base_emb_dim=2048|2560|6144 vocab_size=32768|151669
+attention_type=local_sliding sliding_window_size=512|4096
+attention_type=chunk chunk_attn_window_size=1024|1536
+attention=dot_product|flash use_tokamax_splash=true sa_use_fused_bwd_kernel=true|false
+attention=flash use_tokamax_splash=true use_max_logit_estimate=30 use_splash_scheduler=true|false \
+    dq_reduction_steps=0|3 cost_estimate_flops_fwd=5000000000000 cost_estimate_flops_bwd=-1
+sa_q_layout=SEQ_MINOR sa_k_layout=SEQ_MINOR|HEAD_DIM_MINOR sa_v_layout=SEQ_MINOR|HEAD_DIM_MINOR
+local_sa_block_q=512|1024 local_sa_block_kv=512 local_sa_block_kv_compute=256|512|1024
+quantization=int8|fp8|fp8_full|int4 use_qwix_quantization=true
+quantization=fp8_full use_qwix_quantization=true \
+    weight_quantization_calibration_method=fixed,-224,224 \
+    act_quantization_calibration_method=fixed,-224,224|absmax
+quantization=int8|fp8 quantization_local_shard_count=1|-1
+remat_policy=custom decoder_layer_input=offload|device context=offload|device|remat \
+    mlpwi=device|remat qkv_proj=offload|remat
+remat_policy=minimal|minimal_flash|save_out_proj|minimal_offloaded
+ici_tensor_parallelism=2|4 dense_fsdp_use_two_stage_all_gather=true|false
+ici_fsdp_transpose_parallelism=2|4 dense_fsdp_use_two_stage_all_gather=true|false
+ici_context_parallelism=2|4
+ici_context_parallelism=2 context_parallel_strategy=ring attention=flash use_tokamax_splash=true
+ici_pipeline_parallelism=2 num_pipeline_microbatches=2|4
+custom_mesh_and_rule=pure-fsdp
+use_sft=true sft_train_on_completion_only=true packing=true|false
+lora.enable_lora=true lora.lora_rank=16 lora.lora_alpha=32 lora.lora_weight_qtype=nf4|null
+record_internal_nn_metrics=1
+lr_schedule_type=wsd wsd_decay_steps_fraction=0.2|0.95 steps=1000
+"""
+WIDE_EXPERT_TOPICS = """
+ici_expert_parallelism=2|4 use_random_routing=true|false use_custom_sort_vjp=true|false
+ici_expert_parallelism=4 use_ring_of_experts=true
+megablox=false
+sparse_matmul=false megablox=false capacity_factor=-1|1|1.25
+capacity_factor=1.25
+use_tokamax_gmm=true merge_gating_gmm=true|false
+prefuse_moe_weights=true
+shard_exp_on_fsdp=true
+ici_fsdp_transpose_parallelism=2 moe_fsdp_use_two_stage_all_gather=true
+float32_weight_sum=true|false float32_gate_logits=true|false
+load_balance_loss_weight=0.01 routed_bias_update_rate=0|0.001
+wi_tile_fwd_batch_seq=128|256|768|1024 wi_tile_fwd_embed_dim=512|2816 wi_tile_fwd_mlp_dim=512|704
+wo_tile_dlhs_embed_dim=2048|704 wo_tile_drhs_mlp_dim=704|1792 wo_tile_drhs_batch_seq=256|768
+"""
+WIDE_TOPOLOGIES = ["v4-128", "v5e-16", "v5p-32", "v5p-128", "v6e-8", "v6e-32", "tpu7x-16"]
+
+
+def drawn_from(topics, count, rng):
+    settings = {}
+    for topic in rng.sample(topics.strip().splitlines(), count):
+        for word in topic.split():
+            key, _, values = word.partition("=")
+            settings[key] = rng.choice(values.split("|"))
+    return settings
+
+
+def wide_launch(rng):
+    model = rng.choice([*DENSE, *SPARSE, "default", "qwen3.5-9b", "kimi-k2-1t", "glm5.1-744b"])
+    settings = {
+        "model_name": model,
+        "compile_topology": rng.choice(WIDE_TOPOLOGIES),
+        "compile_topology_num_slices": 1,
+        "per_device_batch_size": rng.choice([1, 2, 4, 8]),
+        "max_target_length": rng.choice([2048, 4096, 8192]),
+        "allow_split_physical_axes": "true",
+        "override_model_config": "true",
+    }
+    if model in SPARSE:
+        settings |= drawn_from(WIDE_EXPERT_TOPICS, rng.choice([0, 1, 1, 2]), rng)
+    settings |= drawn_from(WIDE_TOPICS, rng.choice([2, 3, 3]), rng)
+    return [f"{key}={value}" for key, value in settings.items()]
+
+
 if __name__ == "__main__":
     seed, count, *options = sys.argv[1:]
-    draw = gpu_launch if "gpu" in options else launch
+    draw = launch
+    if "gpu" in options:
+        draw = gpu_launch
+    if "wide" in options:
+        draw = wide_launch
     rng = random.Random(int(seed))
     for _ in range(int(count)):
         print(shlex.join(draw(rng)))

@@ -1,7 +1,8 @@
 """Records whether the real MaxText gets from a launch to a lowered train step.
 
 Run it in MaxText's environment: record_launches.py OUT.jsonl [gpu] < CASES
-Each line of the cases is the KEY=VALUE arguments of one launch. Nothing is compiled.
+Each line of the cases is the KEY=VALUE arguments of one launch. Nothing is compiled, so libtpu is
+not needed.
 With `gpu` the launches are for H100s, and the environment needs JAX's CUDA plugin.
 """
 
@@ -19,6 +20,7 @@ from jax.extend.core import jaxprs_in_params
 from maxtext.configs import pyconfig
 from maxtext.trainers.pre_train import train, train_compile
 from maxtext.utils import max_utils, maxtext_utils, sharding
+from stand_in_tpus import do_without_libtpu
 
 BASE_CONFIG = Path(pyconfig.__file__).parent / "base.yml"
 
@@ -56,7 +58,7 @@ def traced_step(config: Any, mesh: Any) -> Any:
                 batch, context, order, config.hardware
             )
         traced = jitted.trace(state, batch)
-        traced.lower()
+        traced.lower(lowering_platforms=("tpu",) if config.hardware == "tpu" else None)
     return traced
 
 
@@ -113,6 +115,8 @@ def main() -> None:
         from compile_for_gpu import do_without_a_gpu
 
         do_without_a_gpu()
+    else:
+        do_without_libtpu()
     with open(output, "w") as file:
         for line in sys.stdin:
             result = record(shlex.split(line))

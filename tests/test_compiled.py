@@ -10,7 +10,7 @@ from conftest import EXAMPLES, FIXTURES, cli, environment, write
 import shardctl
 from shardctl.analysis.checks import compiled
 from shardctl.analysis.plan import confirm, plan
-from shardctl.analysis.plan.candidates import Compiled
+from shardctl.analysis.search.candidates import Compiled
 from shardctl.analysis.trace import analysed
 from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import MeshPlan

@@ -7,8 +7,8 @@ import pytest
 from conftest import FIXTURES, cli
 
 import shardctl
-from shardctl.analysis.plan.candidates import Model
-from shardctl.analysis.plan.limits import Limits
+from shardctl.analysis.cost.limits import Limits
+from shardctl.analysis.search.candidates import Model
 
 LLAMA = ["llama3.1-70b", "-t", "v5p-128", "per_device_batch_size=2", "max_target_length=8192"]
 ON_GPUS = ["llama3.1-70b", "-t", "64xH100", "dcn_fsdp_parallelism=8", "max_target_length=8192"]

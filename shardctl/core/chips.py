@@ -4,8 +4,6 @@ from typing import Literal, NamedTuple
 
 from shardctl.core.units import GIB, MIB
 
-JAX_GPU_SHARE = 0.75  # what JAX takes of a card unless XLA_CLIENT_MEM_FRACTION says otherwise
-
 
 class Chip(NamedTuple):
     """Figures are per JAX device.

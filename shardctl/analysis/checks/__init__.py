@@ -86,7 +86,7 @@ def launch_warnings(dump: Dump, findings: Iterable[Finding] | None = None) -> li
             at = finding.origins[0] if finding.origins else None
             message = f"{finding.message} [{finding.code}]"
             notes.setdefault(message, Note(message, at, finding.help))
-    return [*notes.values(), *devices.gpu_share_notes(dump)]
+    return list(notes.values())
 
 
 class Coverage(NamedTuple):
@@ -127,4 +127,4 @@ def unchecked(dump: Dump) -> list[Note]:
     if missing:
         message = f"the source has no {listed(missing, 'or')}; checks that need them are skipped"
         notes.append(Note(message, level="note"))
-    return notes + devices.gpu_share_notes(dump)
+    return notes

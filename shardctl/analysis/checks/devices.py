@@ -13,9 +13,7 @@ from shardctl.analysis.meshes import (
     with_sizes,
 )
 from shardctl.analysis.subject import Subject
-from shardctl.core.chips import CHIPS, JAX_GPU_SHARE
 from shardctl.core.dump import Dump
-from shardctl.core.errors import Note
 from shardctl.core.mesh import Mesh
 from shardctl.core.placement import physical_axes, unplaceable_axis
 from shardctl.core.topology import Topology
@@ -142,20 +140,6 @@ def _grown(dump: Dump, topology: Topology) -> Mesh | None:
     ici[growing] = rest
     grown = with_sizes(mesh._replace(across_slices={}), ici, {growing: topology.slices})
     return as_given(dump._replace(topology=topology), grown)
-
-
-def gpu_share_notes(dump: Dump) -> list[Note]:
-    """Not a finding, since a variable that shardctl cannot see decides it."""
-    if dump.topology is None or dump.topology.chip.platform != "gpu":
-        return []
-    chip = dump.topology.chip
-    if chip.memory != CHIPS[chip.name].memory:  # the user has said how much is usable
-        return []
-    share = chip.memory * JAX_GPU_SHARE
-    if not share < (dump.bytes_per_device or 0) <= chip.memory:
-        return []
-    message = f"the state is over the {size(share)} (75% of the card) that JAX takes by default"
-    return [Note(message, help="raise XLA_CLIENT_MEM_FRACTION", level="note")]
 
 
 @check("slow-axis", "warning")

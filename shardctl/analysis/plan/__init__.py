@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from shardctl.analysis.checks import CHECKS, Finding, run_checks
 from shardctl.analysis.checks.causes import WASTEFUL
-from shardctl.analysis.plan import search
-from shardctl.analysis.plan.candidates import Candidate, Model
-from shardctl.analysis.plan.limits import Limits, limits_of
+from shardctl.analysis.cost.limits import Limits, limits_of
+from shardctl.analysis.search import launches as search
+from shardctl.analysis.search.candidates import Candidate, Model
 from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
 from shardctl.core.topology import Topology

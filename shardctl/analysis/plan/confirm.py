@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from shardctl.analysis import trace
 from shardctl.analysis.plan import Plan
-from shardctl.analysis.plan.candidates import Candidate, Compiled
+from shardctl.analysis.search.candidates import Candidate, Compiled
 from shardctl.core.arguments import mesh_arguments
 from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from shardctl.analysis.plan import memory
-from shardctl.analysis.plan.candidates import Candidate
+from shardctl.analysis.cost import memory
+from shardctl.analysis.search.candidates import Candidate
 from shardctl.core.workload import Options, Workload
 
 _LEAST_GAIN = 0.98

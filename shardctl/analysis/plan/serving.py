@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from shardctl.analysis.plan.candidates import Candidate
+from shardctl.analysis.search.candidates import Candidate
 from shardctl.core.arrays import Array, Role
 from shardctl.core.dump import Dump, place
 

@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple
 
 from shardctl.analysis.checks import Finding, compiled, run_checks
 from shardctl.analysis.checks import steps as step_checks
-from shardctl.analysis.plan import efficiencies
-from shardctl.analysis.plan.candidates import Candidate, Model
-from shardctl.analysis.plan.limits import Limits, limits_of
-from shardctl.analysis.plan.timing import Clock
+from shardctl.analysis.cost import efficiencies
+from shardctl.analysis.cost.limits import Limits, limits_of
+from shardctl.analysis.cost.timing import Clock
+from shardctl.analysis.search.candidates import Candidate, Model
 from shardctl.analysis.trace import arguments, collectives, hlo, memory, outputs, rematerialization
 from shardctl.analysis.trace.arguments import Arguments
 from shardctl.analysis.trace.collectives import Collective
@@ -86,7 +86,7 @@ def analysed(step: RealStep, name: str) -> Trace:
     answer = step.answer
     given = arguments.of(step, name)
     inputs = given.as_in_the_step()
-    limits = limits_of(step.topology.chip)
+    limits = limits_of(step.topology.chip, answer["jax"]["version"])
 
     results = []
     flow = None

@@ -5,7 +5,7 @@ from collections import Counter
 from functools import cache
 from typing import NamedTuple
 
-from shardctl.analysis.plan.timing import Clock
+from shardctl.analysis.cost.timing import Clock
 from shardctl.analysis.trace import devices, hlo, notations, sites
 from shardctl.analysis.trace.devices import Reach
 from shardctl.analysis.trace.flow import Flow

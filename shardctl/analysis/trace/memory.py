@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardctl.analysis.checks import Finding, compiled
-from shardctl.analysis.plan.limits import LARGEST_SHARE, SHARE_VARIABLE, Limits
+from shardctl.analysis.cost.limits import LARGEST_SHARE, SHARE_VARIABLE, Limits
 from shardctl.analysis.trace import assignment, buffers
 from shardctl.analysis.trace.buffers import Buffer
 from shardctl.analysis.trace.flow import Flow

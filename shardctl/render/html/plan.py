@@ -3,8 +3,9 @@
 from itertools import islice
 from typing import NamedTuple
 
-from shardctl.analysis.plan import Plan, search
-from shardctl.analysis.plan.candidates import Candidate
+from shardctl.analysis.plan import Plan
+from shardctl.analysis.search.candidates import Candidate
+from shardctl.analysis.search.launches import launching
 from shardctl.render import notation
 from shardctl.render.html import filled, scatter, treemap
 from shardctl.render.plan import advice, tables
@@ -67,7 +68,7 @@ def _others(plan: Plan, listed: list[Candidate]) -> list[Candidate]:
         if is_near and candidate.seconds < _FARTHEST * fastest:
             near.append(candidate)
     others: list[Candidate] = []
-    for candidate in islice(search.launching(near), _MOST_OTHERS):
+    for candidate in islice(launching(near), _MOST_OTHERS):
         if not any(candidate.is_same_launch(other) for other in (*listed, *others)):
             others.append(candidate)
     return others

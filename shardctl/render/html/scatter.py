@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shardctl.analysis.plan.candidates import Candidate
+from shardctl.analysis.search.candidates import Candidate
 
 _GIBIBYTE = 2**30
 _TICKS = 5

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from shardctl.analysis import fold
 from shardctl.analysis.checks import Finding
+from shardctl.analysis.cost.memory import STATE
 from shardctl.analysis.plan import configured
-from shardctl.analysis.plan.candidates import Candidate
-from shardctl.analysis.plan.memory import STATE
+from shardctl.analysis.search.candidates import Candidate
 from shardctl.core.arrays import PARAMS
 from shardctl.core.dump import Dump
 from shardctl.core.units import size

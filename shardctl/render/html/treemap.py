@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from shardctl.analysis.plan import largest, memory
-from shardctl.analysis.plan.candidates import Candidate
+from shardctl.analysis.cost import memory
+from shardctl.analysis.plan import largest
+from shardctl.analysis.search.candidates import Candidate
 
 _ASPECT = 3  # of the whole, on a desktop
 _LEAST_SHARE = 0.006  # what is smaller joins the rest of its part

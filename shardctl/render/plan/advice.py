@@ -5,9 +5,10 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from shardctl.analysis.plan import Plan, efficiencies, largest, memory, serving
-from shardctl.analysis.plan.candidates import Candidate
-from shardctl.analysis.plan.limits import LARGEST_SHARE, SHARE_VARIABLE, Limits
+from shardctl.analysis.cost import efficiencies, memory
+from shardctl.analysis.cost.limits import LARGEST_SHARE, SHARE_VARIABLE, Limits
+from shardctl.analysis.plan import Plan, largest, serving
+from shardctl.analysis.search.candidates import Candidate
 from shardctl.core.arguments import (
     launch_arguments,
     mesh_arguments,
@@ -81,7 +82,7 @@ def caveats(plan: Plan) -> Iterator[str]:
 
 def on_the_share(limits: Limits) -> Iterator[str]:
     if limits.share:
-        yield f"JAX takes {limits.share:.0%} of the card; {SHARE_VARIABLE} changes that."
+        yield f"JAX may take {limits.share:.0%} of the card; {SHARE_VARIABLE} changes that."
 
 
 def on_shrinking(plan: Plan) -> Iterator[Advice]:

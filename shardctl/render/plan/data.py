@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from shardctl.analysis.plan import Plan, largest, search, serving
-from shardctl.analysis.plan.candidates import Candidate
+from shardctl.analysis.plan import Plan, largest, serving
+from shardctl.analysis.search.candidates import Candidate
+from shardctl.analysis.search.launches import launching
 from shardctl.render.plan.advice import framework_arguments
 
 
@@ -32,7 +33,7 @@ def as_json(plan: Plan, top: int) -> dict[str, Any]:
 def _as_compiled(plan: Plan, candidates: list[Candidate]) -> Iterator[Candidate]:
     """Those that launch. No launch is listed with two verdicts."""
     compiled = [each for each in (plan.current, *plan.launches, *plan.rejected) if each.compiled]
-    for candidate in search.launching(candidates):
+    for candidate in launching(candidates):
         yield next((each for each in compiled if each.is_same_launch(candidate)), candidate)
 
 

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from shardctl.analysis.plan import Plan, largest, memory
-from shardctl.analysis.plan.candidates import Candidate
-from shardctl.analysis.plan.timing import HOST
+from shardctl.analysis.cost import memory
+from shardctl.analysis.cost.timing import HOST
+from shardctl.analysis.plan import Plan, largest
+from shardctl.analysis.search.candidates import Candidate
 from shardctl.core.mesh import Mesh
 from shardctl.core.units import size
 from shardctl.core.workload import Policy

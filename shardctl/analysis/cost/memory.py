@@ -6,7 +6,7 @@ docs/plan.md explains the terms.
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from shardctl.analysis.plan.copies import Copies
+from shardctl.analysis.cost.copies import Copies
 from shardctl.core.amounts import Amount, Split
 from shardctl.core.workload import Layer, Options, Tensor, Turn, Weight, Workload
 

@@ -4,9 +4,9 @@ import math
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from shardctl.analysis.plan import copies, efficiencies, memory
-from shardctl.analysis.plan.limits import Limits
-from shardctl.analysis.plan.timing import Clock, Schedule, Timing
+from shardctl.analysis.cost import copies, efficiencies, memory
+from shardctl.analysis.cost.limits import Limits
+from shardctl.analysis.cost.timing import Clock, Schedule, Timing
 from shardctl.analysis.sample import Sample
 from shardctl.core.amounts import Amount, Shares, Split
 from shardctl.core.dump import Dump

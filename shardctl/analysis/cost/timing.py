@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from shardctl.analysis.plan.efficiencies import Efficiencies, host_link
+from shardctl.analysis.cost.efficiencies import Efficiencies, host_link
 from shardctl.core.amounts import Amount, Shares, Split
 from shardctl.core.rules import Axes
 from shardctl.core.topology import Topology

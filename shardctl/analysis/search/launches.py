@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, product
 
 from shardctl.analysis.meshes import larger_topologies
-from shardctl.analysis.plan.candidates import Candidate, Model
+from shardctl.analysis.search.candidates import Candidate, Model
 from shardctl.core.dump import Dump
 from shardctl.core.mesh import Mesh, divisors
 from shardctl.core.workload import Options, Policy, Workload
