@@ -1,13 +1,13 @@
-"""Write shardctl/maxtext/data from an installed MaxText: its keys, models and rules.
+"""Write shardctl/maxtext/data from an installed MaxText: its keys, schema, models and rules.
 
 Run it with that MaxText's interpreter (`make import-maxtext`), and read the diff.
 """
 
-import ast
 import enum
 import json
 import sys
 import typing
+import zlib
 from importlib.metadata import version
 from pathlib import Path
 
@@ -20,6 +20,12 @@ DATA = Path(__file__).parents[1] / "shardctl" / "maxtext" / "data"
 CONFIGS = Path(types.__file__).parent
 RULES = "logical_axis_rules"
 NOT_VALUES = {RULES, "base_config"}  # rules are kept apart, with their lines
+SCHEMA_WORDS = ("type", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+# What a launch runs. The others hold examples, converters and experiments.
+CHECKED_FOLDERS = [
+    "layers", "models", "kernels", "trainers", "optimizers", "utils", "common", "input_pipeline",
+    "integration", "inference", "multimodal", "configs",
+]  # fmt: skip
 
 
 def read_values(file):
@@ -111,16 +117,50 @@ def models():
     return dict(sorted(found.items()))
 
 
-def guarded_keys(accepted):
-    """The keys that stand in a condition under which MaxText's config raises an error."""
-    guarded = set()
-    for node in ast.walk(ast.parse(Path(types.__file__).read_text())):
-        can_raise = any(isinstance(inner, ast.Raise | ast.Assert) for inner in ast.walk(node))
-        if isinstance(node, ast.If | ast.Assert) and can_raise:
-            for part in ast.walk(node.test):
-                if isinstance(part, ast.Attribute):
-                    guarded.add(part.attr)
-    return sorted(guarded & accepted)
+def alternatives(entry, definitions):
+    """A key's JSON Schema as a flat list of the values that it may have."""
+    if "$ref" in entry:
+        return alternatives(definitions[entry["$ref"].rpartition("/")[2]], definitions)
+    if "anyOf" in entry:
+        return [each for inner in entry["anyOf"] for each in alternatives(inner, definitions)]
+    kept = {word: entry[word] for word in SCHEMA_WORDS if word in entry}
+    if "const" in entry:
+        kept["enum"] = [entry["const"]]
+    if entry.get("items"):
+        kept["items"] = alternatives(entry["items"], definitions)
+    return [kept]
+
+
+def value_schema(config_class):
+    """Each key's type, choices and range. Left out are those that MaxText converts by hand."""
+    schema = config_class.model_json_schema()
+    definitions = schema["$defs"]
+    validators = config_class.__pydantic_decorators__.field_validators.values()
+    converted = {key for each in validators for key in each.info.fields}
+    found = {}
+    for key, entry in schema["properties"].items():
+        if key in converted:
+            continue
+        found[key] = alternatives(entry, definitions)
+        nested = definitions.get(entry.get("$ref", "").rpartition("/")[2], {})
+        for inner, inner_entry in nested.get("properties", {}).items():
+            found[f"{key}.{inner}"] = alternatives(inner_entry, definitions)
+    return found
+
+
+def schema():
+    values = value_schema(types.RLConfig) | value_schema(types.MaxTextConfig)
+    return {key: values[key] for key in sorted(values) if values[key] != [{}]}
+
+
+def checksums():
+    """By these a checkout is told from the release."""
+    found = {}
+    for folder in CHECKED_FOLDERS:
+        for file in sorted((CONFIGS.parent / folder).rglob("*")):
+            if file.suffix in (".py", ".yml"):
+                found[file.relative_to(CONFIGS.parent).as_posix()] = zlib.crc32(file.read_bytes())
+    return found
 
 
 def retired_keys(accepted):
@@ -157,12 +197,15 @@ def main(folder):
         "base": dict(sorted(base.items())),
         "other": other,
         "rl": keys_of_rl(),
-        "guarded": guarded_keys({*base, *other}),
+        "not_in_rl": sorted(types.MaxTextConfig.model_fields.keys() - types.RLConfig.model_fields),
         "retired": retired_keys({*base, *other, RULES}),
     }
     contents = {"keys": keys, "models": models(), "rules": rule_sets, "configs": configs()}
     for name, content in contents.items():
         (folder / f"{name}.json").write_text(as_text(content) + "\n")
+    for name, content in {"schema": schema(), "checksums": checksums()}.items():
+        lines = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in content.items()]
+        (folder / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":

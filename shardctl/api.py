@@ -6,17 +6,17 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
-from shardctl.analysis.checks import Finding, ignoring, may_restore, run_checks, unchecked
+from shardctl.analysis.check import Ignores, check_dump, load_or_advise
+from shardctl.analysis.checks import Finding, run_checks
 from shardctl.analysis.diff import Change, compare
 from shardctl.core.arrays import Array
 from shardctl.core.dump import Dump
 from shardctl.core.dumpfile import encode
-from shardctl.core.errors import ShardctlError
+from shardctl.core.errors import Note, ShardctlError
 from shardctl.core.mesh import spell_sizes
 from shardctl.core.request import Job, Request
 from shardctl.files import inputs
 from shardctl.files.writing import write_files
-from shardctl.sources.load import load as load_request
 
 if TYPE_CHECKING:
     from shardctl.results import Plan, Trace
@@ -78,7 +78,7 @@ def load(
         explicit=_switch("explicit", explicit),
         timeout=_seconds("timeout", timeout),
     )
-    return load_request(request)
+    return load_or_advise(request)
 
 
 def save(dump: Dump, path: _Path) -> None:
@@ -95,24 +95,26 @@ def diff(before: Dump, after: Dump) -> list[Change]:
     return list(compare(before, after).changes)
 
 
+class Findings(list[Finding]):
+    """A list, with the `notes` on what lies outside the verdict."""
+
+    def __init__(self, findings: Iterable[Finding], notes: Iterable[Note]) -> None:
+        super().__init__(findings)
+        self.notes = list(notes)
+
+
 def check(
     dump: Dump, ignore: Iterable[str] = (), *, restore: _Path | None = None, remote: bool = False
-) -> list[Finding]:
-    """Errors first, then warnings.
+) -> Findings:
+    """Errors first, then warnings. With no error, a config's launch starts and fits.
 
     `ignore` holds `CODE` or `CODE:PATTERN`. shardctl.toml is not read.
     """
     _require_dump("dump", dump)
-    ignores = _texts("ignore", ignore)
-    unchecked(dump)
-    findings = run_checks(dump)
     checkpoint = None if restore is None else _path("restore", restore)
     request = Request(dump.model, restore=checkpoint, remote=_switch("remote", remote))
-    if may_restore(dump, request):
-        from shardctl.analysis.restore import check_restore
-
-        findings += check_restore(dump, request).findings
-    return ignoring(sorted(findings, key=lambda finding: finding.severity), ignores)
+    result = check_dump(dump, request, Ignores(_texts("ignore", ignore)))
+    return Findings(result.findings, result.notes)
 
 
 def show(dump: Dump, filter: str | None = None) -> None:
@@ -129,8 +131,11 @@ def show(dump: Dump, filter: str | None = None) -> None:
     terminal.show_notes(dump.notes)
 
 
-def plan(dump: Dump, *, global_batch: int | None = None) -> "Plan":
-    """Estimate a train step's memory and time, and find what to launch."""
+def plan(dump: Dump, *, global_batch: int | None = None, ignore: Iterable[str] = ()) -> "Plan":
+    """Estimate a train step's memory and time, and find what to launch.
+
+    Of the codes in `ignore`, only `unverified` has an effect.
+    """
     from shardctl.analysis.plan import plan as make_plan
     from shardctl.results import Plan
 
@@ -138,7 +143,7 @@ def plan(dump: Dump, *, global_batch: int | None = None) -> "Plan":
     global_batch = _count("global_batch", global_batch)
     if global_batch is not None and global_batch < 1:
         raise ShardctlError(f"global_batch cannot be {global_batch}", help="give 1 or more")
-    return Plan(make_plan(dump, global_batch))
+    return Plan(make_plan(dump, global_batch, Ignores(_texts("ignore", ignore))))
 
 
 def trace(

@@ -78,8 +78,7 @@ def as_given(dump: Dump, mesh: Mesh) -> Mesh:
     if dump.topology is None:
         return mesh
     plan = dump.layout.mesh_plan
-    ignores_slices = plan is not None and plan.ignores_slices
-    if dump.layout.habits.mesh_settings and not ignores_slices:
+    if dump.layout.habits.mesh_settings and (plan is None or plan.dcn is not None):
         return mesh
     return MeshPlan(mesh.sizes).on(dump.topology)
 

@@ -12,24 +12,24 @@ from shardctl.core.request import Request
 from shardctl.sources.load import load
 
 _MOST_ROUNDS = 3  # one refusal can hide another
+_MESH = ShardctlError.MESH
 
 
-def with_all_faults(error: ShardctlError, request: Request) -> ShardctlError:
-    """The error with a fix that launches, and with the faults that it was hiding."""
+def with_all_faults(error: ShardctlError, request: Request, must_fit: bool) -> ShardctlError:
+    """The error with a fix that launches and fits, and with the faults that it was hiding."""
     refusals = [error, *error.others]
     loaded = _load_past(refusals, request)
     if loaded is None:
         return error
     dump, settings = loaded
-    words = [f"{key}={shlex.quote(value)}" for key, value in settings.items()]
-    fix = Subject(dump).completed(Fix())
-    if fix is None:
+
+    subject = Subject(dump, must_fit=must_fit)
+    launching = subject.completed(Fix())
+    if launching is None:
         return error
-    more = fix.arguments(dump)
-    if more:
-        replaced = {word.partition("=")[0] for word in shlex.split(more)}
-        words = [word for word in words if word.partition("=")[0] not in replaced]
-        words.append(more)
+    fix = subject.with_room(launching)
+    words = _spelt(fix or launching, settings, dump)
+    advice = f"use {words}" if fix else f"{words} clears this, but then the step does not fit"
 
     codes = {finding.code for finding in launch_errors(dump)} - {"exceeds-memory"}
     for finding in run_checks(dump, codes):
@@ -37,9 +37,21 @@ def with_all_faults(error: ShardctlError, request: Request) -> ShardctlError:
             at = finding.origins[0] if finding.origins else None
             refusals.append(ShardctlError(f"after that, {finding.message}", at=at))
     for refusal in refusals:
-        refusal.help = f"{refusal.help}: use {' '.join(words)}".removeprefix(": ")
+        refusal.help = f"{refusal.help}: {advice}".removeprefix(": ")
     error.others = tuple(refusals[1:])
     return error
+
+
+def _spelt(fix: Fix, settings: Mapping[str, str], dump: Dump) -> str:
+    """The settings that got past the refusals, and then the fix. The last value of a key counts."""
+    words = {key: f"{key}={shlex.quote(value)}" for key, value in settings.items()}
+    if _MESH in words:
+        fix = fix._replace(mesh=fix.mesh or dump.mesh)
+    words.pop(_MESH, None)
+    more = fix.arguments(dump)
+    for word in shlex.split(more):
+        words.pop(word.partition("=")[0], None)
+    return " ".join([*words.values(), more]).strip()
 
 
 def _load_past(
@@ -54,9 +66,10 @@ def _load_past(
             return None
         for refusal in latest:
             settings |= refusal.guess
-        words = [f"{key}={value}" for key, value in settings.items()]
+        words = [f"{key}={value}" for key, value in settings.items() if key != _MESH]
+        mesh = settings.get(_MESH, request.mesh)
         try:
-            dump = load(request._replace(overrides=(*request.overrides, *words)))
+            dump = load(request._replace(overrides=(*request.overrides, *words), mesh=mesh))
         except ShardctlError as error:
             latest = [error, *error.others]
             hidden += latest

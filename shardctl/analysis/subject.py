@@ -1,7 +1,8 @@
 """A dump under check, and the search for fixes that all its findings share."""
 
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from shardctl.analysis import verdict
 from shardctl.analysis.fix import Fix
@@ -9,9 +10,14 @@ from shardctl.analysis.meshes import is_placeable, needs_no_placing, neighbours
 from shardctl.analysis.sample import Sample
 from shardctl.core.arrays import Array
 from shardctl.core.dump import Dump
+from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import Mesh
 from shardctl.core.rules import Axes
 from shardctl.core.step import Fault
+
+if TYPE_CHECKING:
+    from shardctl.analysis.search.candidates import Candidate
+    from shardctl.analysis.search.room import Usage
 
 _MOST_FAULTS_FIXED = 6  # by one fix
 _MOST_MESHES_TRIED = 12  # for one fault
@@ -19,9 +25,12 @@ _MOST_VERDICTS = 250  # for one dump; each takes about a millisecond
 
 
 class Subject:
-    def __init__(self, dump: Dump, wants_advice: bool = True) -> None:
+    def __init__(self, dump: Dump, wants_advice: bool = True, must_fit: bool = False) -> None:
+        """With `must_fit` the step's memory is estimated, and a fix has to fit too."""
         self.dump = dump
         self.wants_advice = wants_advice
+        self.must_fit = must_fit
+        self._with_room: dict[Hashable, Fix | None] = {}
         self._neighbours: dict[tuple[str, ...], list[Mesh]] = {}
         self._verdicts: dict[Hashable, list[Fault]] = {}
         self._state_bytes: dict[Hashable, int] = {}
@@ -39,6 +48,25 @@ class Subject:
     @cached_property
     def step_faults(self) -> list[Fault]:
         return list(verdict.step_faults(self.dump, self.activations))
+
+    @cached_property
+    def usage(self) -> "Usage | None":
+        """None where there is only a state."""
+        return self._usage(Fix())
+
+    def _usage(self, fix: Fix) -> "Usage | None":
+        program = self.dump.program
+        if not self.must_fit or self.dump.step is None or program is None:
+            return None
+        from shardctl.analysis.search.room import usage_of  # `dump` and `show` do without it
+
+        has_batch = program.has_batch or self.dump.layout.habits.batch_key in (fix.settings or ())
+        try:
+            return usage_of(self.dump if fix == Fix() else fix.applied(self.dump), has_batch)
+        except ShardctlError:
+            if not self.faults(fix):
+                raise
+            return None  # a value is at fault, which has a finding of its own
 
     @cached_property
     def uneven_state(self) -> Collection[tuple[int, Axes]]:
@@ -63,11 +91,44 @@ class Subject:
         return self._state_bytes[key]
 
     def offer(self, fix: Fix) -> str:
-        """The arguments to paste. Only those that launch are offered with "use"."""
+        """The arguments to paste. Only those that launch and fit are offered with "use"."""
         arguments = fix.arguments(self.dump)
-        if self.dump.step and self.wants_advice and self.faults(fix):
-            return f"{arguments} clears this, but other errors remain"
-        return f"use {arguments}"
+        if self.dump.step and self.wants_advice:
+            if self.faults(fix):
+                return f"{arguments} clears this, but other errors remain"
+            roomy = self.with_room(fix)
+            if roomy is None:
+                return f"{arguments} clears this, but then the step does not fit"
+            fix = roomy
+        if fix.topology:  # a second -t is refused
+            return f"replace the topology with {fix.arguments(self.dump)}"
+        return f"use {fix.arguments(self.dump)}"
+
+    def with_room(self, fix: Fix, may_grow: bool = False) -> Fix | None:
+        """A fix that launches, with whatever else it takes to fit."""
+        key = (_identity(fix), may_grow)
+        if key not in self._with_room:
+            usage = self._usage(fix)
+            roomy: Fix | None = fix
+            if usage and _is_short_of_room(usage.launch):
+                roomy = self.making_room(fix, usage.launch, may_grow)
+            self._with_room[key] = roomy
+        return self._with_room[key]
+
+    def launch_after(self, fix: Fix) -> "Candidate | None":
+        usage = self._usage(fix)
+        return usage.launch if usage else None
+
+    def making_room(self, fix: Fix, launch: "Candidate", may_grow: bool) -> Fix | None:
+        from shardctl.analysis.search.room import launch_that_fits
+
+        found = launch_that_fits(launch, may_grow)
+        if found is None:
+            return None
+        fix = fix._replace(settings={**(fix.settings or {}), **found.settings})
+        if found.topology != launch.topology:
+            return fix._replace(topology=found.topology, mesh=found.mesh)
+        return fix if found.mesh == launch.mesh else fix._replace(mesh=found.mesh)
 
     def faults(self, fix: Fix) -> list[Fault]:
         """All that would stop the launch once it is changed so."""
@@ -97,6 +158,11 @@ class Subject:
         if needs_no_placing(fix.layout or self.dump.layout, mesh) or is_placeable(topology, mesh):
             return fix
         return fix.splitting_physical_axes(self.dump)
+
+    def placeable(self, meshes: Iterable[Mesh]) -> list[Fix]:
+        """The fixes that move to one of these meshes, and need no physical axis split for it."""
+        fixes = [self.on_mesh(mesh) for mesh in meshes]
+        return [fix for fix in fixes if fix.layout is None]
 
     def best_of(self, fixes: Sequence[Fix]) -> Fix | None:
         """The first that launches, or else the first that more changes can make launch."""
@@ -176,6 +242,10 @@ class Subject:
         for mesh in meshes:
             if not fitted or self.state_bytes(mesh) <= memory:
                 yield mesh
+
+
+def _is_short_of_room(launch: "Candidate") -> bool:
+    return launch.is_over or not (launch.fits or launch.is_settled)
 
 
 def _identity(fix: Fix) -> Hashable:

@@ -56,6 +56,8 @@ def step_faults(dump: Dump, activations: Mapping[str, Array]) -> Iterator[Fault]
         yield _indivisible(dump, uneven)
     if dump.step:
         yield from dump.step.faults(dump, activations)
+    elif dump.program:
+        yield from dump.program.faults
 
 
 def step_launches(dump: Dump) -> bool:

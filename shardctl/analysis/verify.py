@@ -8,7 +8,7 @@ from shardctl.analysis.checks import ignoring, launch_errors
 from shardctl.analysis.outcomes import Outcome, compared
 from shardctl.core.dump import Dump
 from shardctl.core.errors import Note, ShardctlError
-from shardctl.core.origin import Origin
+from shardctl.core.origin import COMMAND_LINE, Origin
 from shardctl.core.wording import listed
 from shardctl.files.writing import write_files
 from shardctl.sources.dumps import NewerFormat
@@ -50,6 +50,9 @@ def _verify_case(case: Case, project: Project, snapshots: Snapshots, update: boo
         notes = (*dump.notes, *_launch_warnings(case, dump, project))
         outcome = _against_snapshot(case.name, dump, snapshots, update)
     except ShardctlError as error:
+        for problem in (error, *error.others):
+            if problem.at == COMMAND_LINE:
+                problem.at = case.origin
         return Outcome(case.name, "broken", error=error, file=file)
     return outcome._replace(file=file, notes=notes, folder=folder)
 

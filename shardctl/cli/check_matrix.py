@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import typer
 
-from shardctl.analysis.matrix_check import Checked, check_case, not_ignored
+from shardctl.analysis.check import CheckResult, Ignores, check_case
 from shardctl.cli import matrix, status
 from shardctl.cli.output import ReportFormat, Severity, print_report
 from shardctl.core.errors import Note, ShardctlError
@@ -12,7 +12,7 @@ from shardctl.core.origin import Origin
 from shardctl.core.request import Request
 from shardctl.render import matrix_findings, terminal
 from shardctl.sources.matrix import Case
-from shardctl.sources.project import Project, find_project
+from shardctl.sources.project import Project
 
 _OPTIONS_FOR_ALL_CASES = ("python", "verbose", "remote")
 _MODEL_OR_MATRIX = (
@@ -24,15 +24,14 @@ _MODEL_OR_MATRIX = (
 def run(
     request: Request,
     pattern: str,
-    ignores: Sequence[str],
-    config: str | None,
+    ignores: Ignores,
     fail_on: Severity,
     format: ReportFormat,
 ) -> typer.Exit:
     """Prints the notes and the report, and gives the exit to raise."""
     _refuse_options_of_a_model(request)
-    project = _project_with_a_matrix(config)
-    not_ignored([], ignores, project)  # a misspelt code is refused before any case runs
+    project = _with_a_matrix(ignores.project)
+    ignores.kept([])  # a misspelt code is refused before any case runs
     cases = matrix.cases_of(project, request)
     is_selected = matrix.selector(pattern)
     selected = [case for case in cases if is_selected(case.name)]
@@ -65,8 +64,7 @@ def _refuse_options_of_a_model(request: Request) -> None:
         )
 
 
-def _project_with_a_matrix(config: str | None) -> Project:
-    project = find_project(config)
+def _with_a_matrix(project: Project | None) -> Project:
     if project is None:
         message = "there is no MODEL to check, and no shardctl.toml in this folder or above it"
         raise ShardctlError(message, help=_MODEL_OR_MATRIX)
@@ -77,11 +75,11 @@ def _project_with_a_matrix(config: str | None) -> Project:
 
 
 def _check_with_progress(
-    cases: Sequence[Case], project: Project, ignores: Sequence[str], verbose: bool
-) -> list[Checked]:
+    cases: Sequence[Case], project: Project, ignores: Ignores, verbose: bool
+) -> list[CheckResult]:
     results = []
     with terminal.spinner(f"0 of {len(cases)} cases", wanted=not verbose) as progress:
         for case in cases:
-            results.append(check_case(case, project, ignores))
+            results.append(check_case(case, project.file.parent, ignores))
             progress(f"{len(results)} of {len(cases)} cases: {case.name}")
     return results

@@ -1,11 +1,13 @@
 """The arguments and options that commands share."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
 
 import typer
 
+from shardctl.cli import invocation
 from shardctl.core.chips import CHIPS
 from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
@@ -55,6 +57,9 @@ _OVERRIDES = Annotated[
 # An option of one value is parsed as a list, so that a second value can be refused.
 _TEXT = list[str] | None
 _COUNT = list[int] | None
+
+# A fix is pasted after a command's own --mesh, and --job after that of a pasted command.
+_REPLACEABLE = ("mesh", "job")
 
 # One for each option in Request, which has the defaults.
 OPTIONS = {
@@ -188,8 +193,9 @@ def with_request(
 ) -> Callable[[Command], Command]:
     """Turns a function's first parameter, a Request, into arguments and options.
 
-    `names` are the fields of Request that the command takes: all of them by default. The last of
-    an option's values counts, so that a fix can be pasted after a command. `once` refuses a second.
+    `names` are the fields of Request that the command takes: all of them by default. A second value
+    of an option is refused, except of `--mesh`, so that a fix can be pasted after a command. `once`
+    refuses that too.
     Without `needs_model`, a MODEL that is left out is empty in the Request.
     """
     fields = names or ("model", "overrides", *OPTIONS)
@@ -244,7 +250,8 @@ def _optional_model(model: str | None) -> str:
 
 
 def _request(values: dict[str, Any], once: bool) -> Request:
-    fields: dict[str, Any] = {"model": ""}  # not every command takes one
+    # Not every command takes a model.
+    fields: dict[str, Any] = {"model": "", "command": invocation.pasted_command()}
     for name, value in values.items():
         if name == "overrides":
             fields[name] = tuple(value or ())
@@ -258,21 +265,29 @@ def _request(values: dict[str, Any], once: bool) -> Request:
 def _last_value(name: str, values: list[Any], once: bool) -> Any:
     if not values:
         return None
-    if once and len(set(values)) > 1:
+    is_replaceable = name in _REPLACEABLE and not once
+    if len(set(values)) > 1 and not is_replaceable:
         flag = "--" + name.replace("_", "-")
-        example = f'shardctl diff "MODEL {flag} A" "MODEL {flag} B"'
-        raise ShardctlError(
-            f"{flag} is given more than once: {listed(values)}",
-            help=f"keep one; to compare two, quote each side: {example}",
-        )
+        advice = "keep one; a [[matrix]] in shardctl.toml checks several"
+        if once:
+            example = f'shardctl diff "MODEL {flag} A" "MODEL {flag} B"'
+            advice = f"keep one; to compare two, quote each side: {example}"
+        raise ShardctlError(f"{flag} is given more than once: {listed(values)}", help=advice)
     return values[-1]
 
 
+def running(request: Request) -> AbstractContextManager[object]:
+    """A spinner, for a model that runs code or a checkpoint that may be far away."""
+    if runs_code(request):
+        # With --verbose the code's own output is on the terminal, and a spinner would garble it.
+        return terminal.spinner(f"Running {request.model}", wanted=not request.verbose)
+    is_slow = request.remote or request.restore is not None
+    return terminal.spinner("Reading the checkpoint", wanted=is_slow)
+
+
 def loaded(request: Request) -> Dump:
-    """Loads a model, with a spinner while its code runs, and shows its notes."""
-    # With --verbose the code's own output is on the terminal, and a spinner would garble it.
-    wants_spinner = runs_code(request) and not request.verbose
-    with terminal.spinner(f"Running {request.model}", wants_spinner):
+    """Loads a model, and shows its notes."""
+    with running(request):
         dump = load(request)
     terminal.show_notes(dump.notes)
     return dump

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from shardctl.cli import invocation
 from shardctl.core.errors import ShardctlError
 from shardctl.maxtext import commands
 from shardctl.render import terminal
@@ -28,6 +29,7 @@ def in_place_of_a_model(arguments: Sequence[str]) -> Iterator[list[str]]:
 
     command = commands.parse(words)
     terminal.show_notes(command.notes)
+    invocation.remember_pasted(command.runs)
     job = ["--job", command.job]
     # The user's own words come last, so that a fix that is pasted before the -- counts.
     if name == "explain":  # its pattern stands before all settings
@@ -40,7 +42,7 @@ def in_place_of_a_model(arguments: Sequence[str]) -> Iterator[list[str]]:
         if word.startswith("-"):
             raise ShardctlError(
                 f"MaxText has no option {word.partition('=')[0]}",
-                help="if it is one of shardctl's, move it before the --",
+                help="a setting is KEY=VALUE, with no dashes; shardctl's options go before the --",
             )
 
     before = {key: os.environ.get(key) for key in command.variables}

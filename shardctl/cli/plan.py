@@ -3,9 +3,11 @@ from typing import Annotated
 
 import typer
 
+from shardctl.analysis.check import load_or_advise
 from shardctl.analysis.plan import Plan, plan
 from shardctl.cli import invocation, status
-from shardctl.cli.options import Output, loaded, with_request
+from shardctl.cli.check import ignores_of
+from shardctl.cli.options import Config, Output, running, with_request
 from shardctl.cli.pages import as_text, write_page
 from shardctl.core import jsontext
 from shardctl.core.request import Request
@@ -34,6 +36,12 @@ Compile = Annotated[
         "--compile", help="Ask the real compiler about the configured launch and the best one."
     ),
 ]
+IgnoreUnverified = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--ignore", metavar="unverified", help="Go on where shardctl cannot vouch for the launch."
+    ),
+]
 Format = Annotated[
     PlanFormat,
     typer.Option(
@@ -48,13 +56,15 @@ def command(
     global_batch: GlobalBatch = None,
     compile: Compile = False,
     top: Annotated[int, typer.Option(metavar="N", min=1, help="How many launches to show.")] = 5,
+    ignore: IgnoreUnverified = None,
+    config: Config = None,
     format: Format = PlanFormat.text,
     output: Output = None,
 ) -> None:
     """Estimate a train step's memory and time, and find what to launch.
 
-    Exit status 1 means that the configured launch would be refused, does not fit, or holds
-    something that the estimate cannot count.
+    Exit status 1 means that the configured launch would be refused, does not fit, holds
+    something that the estimate cannot count, or is unverified.
 
     \b
     Examples:
@@ -63,7 +73,10 @@ def command(
       shardctl plan mixtral-8x7b -t v6e-64 --slices 2 per_device_batch_size=4 remat_policy=minimal
       shardctl plan llama3.1-70b -t v5p-128 --compile --python ~/envs/maxtext
     """
-    result = plan(loaded(request), global_batch)
+    with running(request):
+        dump = load_or_advise(request)
+    terminal.show_notes(dump.other_notes)
+    result = plan(dump, global_batch, ignores_of(ignore, config))
     if compile:
         from shardctl.analysis.plan.confirm import confirmed
         from shardctl.render.progress import stages

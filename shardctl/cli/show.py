@@ -4,11 +4,12 @@ from typing import Annotated
 
 import typer
 
-from shardctl.analysis.checks import Finding, launch_warnings
+from shardctl.analysis.check import check_dump
+from shardctl.analysis.checks import Finding, launch_warnings, run_checks
 from shardctl.analysis.matching import matching_activations, matching_arrays
 from shardctl.cli import invocation
 from shardctl.cli.activations import require_activations
-from shardctl.cli.check import findings_of
+from shardctl.cli.check import ignores_of
 from shardctl.cli.options import Config, Ignore, Output, loaded, with_request
 from shardctl.cli.pages import as_text, write_page
 from shardctl.core.arrays import Array
@@ -106,11 +107,18 @@ def command(
         activations=activations,
         wide=wide,
     )
-    findings, _ = findings_of(dump, ignore, config)
-    if format == "text" and output is None:
+    ignores = ignores_of(ignore, config)
+    findings = ignores.kept(run_checks(dump))
+    if format == "html":
+        from shardctl.render.html.show import page
+
+        # The page has a verdict, so it is that of `check`.
+        result = check_dump(dump, request, ignores) if dump.mesh.sizes else None
+        write_page(page(dump, view, result, invocation.as_typed(), pattern), output)
+    elif format == "text" and output is None:
         terminal.show(show.text(dump, view, findings, terminal.columns()))
     else:
-        write_page(_page(format, dump, view, findings, pattern), output)
+        write_page(_page(format, dump, view, findings), output)
     terminal.show_notes(launch_warnings(dump, findings))
 
 
@@ -122,17 +130,7 @@ def _chosen_arrays(dump: Dump, pattern: str | None, activations: bool) -> list[A
     return list(dump.arrays.values())
 
 
-def _page(
-    format: ShowFormat,
-    dump: Dump,
-    view: show.View,
-    findings: Sequence[Finding],
-    pattern: str | None,
-) -> str:
-    if format == "html":
-        from shardctl.render.html.show import page
-
-        return page(dump, view, findings, invocation.as_typed(), pattern)
+def _page(format: ShowFormat, dump: Dump, view: show.View, findings: Sequence[Finding]) -> str:
     if format == "markdown":
         from shardctl.render.show_markdown import document
 

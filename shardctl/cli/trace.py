@@ -3,13 +3,14 @@ from typing import Annotated
 import typer
 
 from shardctl.analysis.trace import trace
-from shardctl.cli.check import exit_status, not_ignored
+from shardctl.cli.check import exit_status, ignores_of
 from shardctl.cli.options import Config, Ignore, with_request
 from shardctl.cli.output import DataFormat, FailOnFinding, Severity, TextOrJson, print_json
+from shardctl.cli.pages import write_page
 from shardctl.core import jsontext
 from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request
-from shardctl.files.writing import write_files
+from shardctl.files.writing import STDOUT
 from shardctl.probe.protocol import Depth
 from shardctl.render import progress, terminal
 from shardctl.render.trace.data import as_json
@@ -33,7 +34,12 @@ Full = Annotated[
 All = Annotated[bool, typer.Option("--all", help="List every buffer, collective and array.")]
 Output = Annotated[
     str | None,
-    typer.Option("-o", "--output", metavar="PATH", help="Also write the JSON here, for `diff`."),
+    typer.Option(
+        "-o",
+        "--output",
+        metavar="PATH",
+        help="Also write the JSON here, for `diff`. - prints only that.",
+    ),
 ]
 
 
@@ -78,14 +84,14 @@ def command(
     with progress.stages(f"Tracing {step}", request.verbose, not is_python(step)) as tell:
         result = trace(request._replace(model=step), depth, tell)
     terminal.show_notes(result.dump.notes)
-    findings, ignored = not_ignored(result.findings, ignore, config)
-    if format == "json":
+    findings = ignores_of(ignore, config).kept(result.findings)
+    if format == "json" or output == STDOUT:
         print_json(as_json(result, findings))
     else:
+        ignored = len(result.findings) - len(findings)
         terminal.show(text(result, findings, ignored, show_all, terminal.columns()))
-    if output is not None:
-        content = jsontext.indented(as_json(result, findings)) + "\n"
-        write_files({output: content.encode()})
+    if output not in (None, STDOUT):
+        write_page(jsontext.indented(as_json(result, findings)) + "\n", output)
     raise exit_status(findings, fail_on)
 
 

@@ -1,10 +1,8 @@
 """Between a mesh and the arguments that ask for it."""
 
-import math
-
 from shardctl.core.dump import Layout
 from shardctl.core.errors import ShardctlError
-from shardctl.core.mesh import Mesh, MeshPlan, Sizes, outermost
+from shardctl.core.mesh import Mesh, MeshPlan, Sizes
 from shardctl.core.topology import Topology
 from shardctl.core.wording import did_you_mean, listed, nearest
 
@@ -12,11 +10,8 @@ from shardctl.core.wording import did_you_mean, listed, nearest
 def mesh_arguments(layout: Layout, mesh: Mesh) -> str:
     """The arguments that turn this layout's mesh into `mesh`, in the form that the user chose."""
     plan = layout.mesh_plan
-    if plan and plan.dcn is None and not plan.ignores_slices:
-        slices = math.prod(mesh.dcn(axis) for axis in mesh.sizes)
-        # --mesh puts the outermost axes across slices, and cannot ask for others.
-        if (mesh.across_slices or {}) == outermost(mesh.sizes, slices):
-            return f"--mesh {mesh}"
+    if plan and plan.dcn is None and (plan.is_requested or not plan.ignores_slices):
+        return f"--mesh {mesh}"
     return launch_arguments(layout, mesh)
 
 

@@ -48,6 +48,7 @@ class Wish(NamedTuple):
     origin: Origin | None
     is_whole_state: bool
     is_its_own: bool = False  # the run saves here, so it is loaded only if there is one
+    refusal: "Problem | None" = None  # the loader's, of the path itself
 
 
 class Problem(NamedTuple):
@@ -97,6 +98,9 @@ class Loader(Protocol):
 
     def guess(self, cause: Cause) -> Mapping[str, str]:
         """Settings that may make the launch agree with the checkpoint in this."""
+
+    def models_like(self, pairing: Pairing) -> list[Mapping[str, str]]:
+        """Settings that name another model, whose checkpoint this may be."""
 
     def changed(self, settings: Mapping[str, str]) -> "Dump | None":
         """The same launch with other settings, if it can be built."""

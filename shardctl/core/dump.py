@@ -12,6 +12,7 @@ from shardctl.core.errors import Note, ShardctlError
 from shardctl.core.habits import Habits
 from shardctl.core.mesh import Mesh, MeshPlan
 from shardctl.core.origin import Origin
+from shardctl.core.program import Program
 from shardctl.core.rules import Choice, Names, PathRule, Rule, Spec, first_matches, resolve
 from shardctl.core.step import Step
 from shardctl.core.topology import Topology
@@ -52,6 +53,7 @@ class Dump(NamedTuple):
     activations: Mapping[str, Array] | None = None  # None where the source says nothing of them
     step: Step | None = None  # only a config has one; a stored dump has just the activations
     loader: "Loader | None" = None  # the framework's way to restore a checkpoint
+    program: Program | None = None  # only a config is meant for one
 
     @property
     def parameters(self) -> int | None:
@@ -104,6 +106,12 @@ class Dump(NamedTuple):
             return self._replace(activations=self.step.activations(self))
         layout = self.layout._replace(path_rules=())  # those are written for the state
         return self._replace(activations=place(self.activations.values(), layout, self.mesh))
+
+    @property
+    def other_notes(self) -> list[Note]:
+        """Those that are no reason for `unverified`, which says the rest."""
+        unverified = self.program.unverified if self.program else ()
+        return [note for note in self.notes if note not in unverified]
 
     def noting(self, *notes: Note) -> "Dump":
         return self._replace(notes=self.notes + notes)

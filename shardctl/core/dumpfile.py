@@ -21,6 +21,7 @@ def encode(dump: Dump, **extra: str) -> bytes:
         "model": dump.model,
         "topology": _topology(dump.topology),
         "mesh": dump.mesh.sizes or None,
+        "mesh_axes": list(dump.mesh.sizes),  # a formatter may sort the keys of `mesh`
         "across_slices": dump.mesh.across_slices,
         "layout": _layout(layout),
     }

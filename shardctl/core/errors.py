@@ -9,6 +9,8 @@ from shardctl.core.secrets import redact
 class ShardctlError(Exception):
     """Input that shardctl cannot answer for. The command line prints it and exits 2."""
 
+    MESH = "--mesh"  # the key of a guess that is a value for that option, and no setting
+
     def __init__(
         self, message: str, *, at: Origin | None = None, help: str = "", detail: str = ""
     ) -> None:

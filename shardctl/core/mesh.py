@@ -70,6 +70,7 @@ class MeshPlan(NamedTuple):
     dcn: Sizes | None = None
     origin: Origin | None = None
     ignores_slices: bool = False  # the launch takes all its devices for one slice
+    is_requested: bool = False  # by `--mesh`, which then beats a framework's own settings
 
     def on(self, topology: Topology) -> Mesh:
         if self.dcn is None:

@@ -29,6 +29,9 @@ _LONGEST_SHOWN = 200
 
 def matching(pattern: str, texts: Sequence[str], at: Origin | None) -> list[str]:
     """The texts in which the pattern is found."""
+    start = _literal_start(pattern)
+    if start:  # with thousands of rules, most of the time would go to texts that cannot match
+        texts = [text for text in texts if start in text]
     seconds = _SECONDS + _SECONDS_PER_TEXT * len(texts)
     # Only a signal can stop a search, and only the main thread gets signals.
     has_signals = threading.current_thread() is threading.main_thread()
@@ -45,6 +48,12 @@ def matching(pattern: str, texts: Sequence[str], at: Origin | None) -> list[str]
                 "a pattern is found anywhere in a path"
             ),
         ) from None
+
+
+def _literal_start(pattern: str) -> str:
+    """Text that every match holds, or nothing."""
+    match = re.match(r"(?:\^|\.\*)*((?:[\w/](?![*?{]))*)", pattern)
+    return match[1] if match and "|" not in pattern else ""
 
 
 def _time_is_up(*_: object) -> NoReturn:

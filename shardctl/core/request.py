@@ -3,10 +3,31 @@
 from typing import Literal, NamedTuple
 
 from shardctl.core.errors import ShardctlError
+from shardctl.core.origin import Origin
 from shardctl.core.topology import Topology
 from shardctl.core.topology_names import parse_topology
+from shardctl.core.units import parse_size
 
 Job = Literal["train", "sft", "dpo", "distill", "rl", "serve"]
+
+
+class Argument(str):
+    """A KEY=VALUE that stands in a file, and not on the command line."""
+
+    origin: Origin
+
+    @staticmethod
+    def at(origin: Origin, text: str) -> "Argument":
+        argument = Argument(text)
+        argument.origin = origin
+        return argument
+
+
+class Command(NamedTuple):
+    """What a pasted command says of the program that it runs."""
+
+    interpreter: str
+    entry_point: str  # a module, or the path of a script
 
 
 class Request(NamedTuple):
@@ -33,6 +54,7 @@ class Request(NamedTuple):
     timeout: float = 600
     verbose: bool = False
     in_memory: object = None  # from the Python API: the model or the function that `model` names
+    command: Command | None = None  # where `model` and `overrides` come from one
 
     def target(self, own: Topology | None = None) -> Topology:
         """The topology to shard on: `-t` and `--slices`, where given, else the source's own."""
@@ -49,6 +71,12 @@ class Request(NamedTuple):
         if self.slices is None:
             return own
         return own._replace(slices=1).times(self.slices)
+
+    def with_memory(self, topology: Topology) -> Topology:
+        """With what `--device-memory` says of its chips."""
+        if self.device_memory is None:
+            return topology
+        return topology._replace(chip=topology.chip._replace(memory=parse_size(self.device_memory)))
 
     def options_given(self) -> list[str]:
         defaults = self._field_defaults

@@ -109,12 +109,11 @@ def first_matches(paths: Iterable[str], path_rules: Sequence[PathRule]) -> dict[
     if not path_rules:
         return {}
     matches: dict[str, PathRule] = {}
-    unmatched = list(paths)
+    unmatched = dict.fromkeys(paths)
     for rule in path_rules:
-        found = patterns.matching(rule.pattern, unmatched, rule.origin)
-        if found:
-            matches.update(dict.fromkeys(found, rule))
-            unmatched = [path for path in unmatched if path not in matches]
+        for path in patterns.matching(rule.pattern, list(unmatched), rule.origin):
+            matches[path] = rule
+            del unmatched[path]
     return matches
 
 

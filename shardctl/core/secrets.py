@@ -27,6 +27,13 @@ _SEPARATE_WORDS = (
     r"""(?P<value>[^\s=:'"-][^\s='"]*)"""  # neither an option nor the next KEY=VALUE
     r"""(?=[\s'"]|$)"""
 )
+# A function's keyword argument is often named with one word. `key=0` is a seed, though, and
+# `sort_key=length` a choice, so after "key" the value has to look like a credential too.
+_BARE_KEY = r"(?:token|passwd|passphrase|credentials?|auth)"
+_KEYWORD = (
+    rf"(?i)(?P<key>{_BARE_KEY}=(?=\S{{6}})|(?:key|pass|pat)=(?=\S*\d)(?=\S*[a-z])(?=\S{{8}}))"
+    rf"(?P<value>{_SHELL_WORD})"
+)
 _URL_PASSWORD = r"(?P<key>://[^\s/:@]*:)[^\s/@]+(?=@)"
 _BEARER = r"(?P<key>\bBearer )[\w.~+/=-]{8,}"
 _HUB_TOKEN = r"(?P<key>\bhf_)[A-Za-z0-9]{16,}"
@@ -67,13 +74,13 @@ def remember_arguments(words: Iterable[str]) -> None:
     """Finds credentials in arguments, however they were quoted or mistyped."""
     words = list(words)
     text = " ".join(words)
-    if not any(hint in text.lower() for hint in _HINTS):
+    if not any(hint in text.lower() for hint in (*_HINTS, "pass", "auth", "credential", "pat=")):
         return
     for word in words:
         key, _, value = word.partition("=")
         if is_secret_key(key):
             remember(value)
-        for match in re.finditer(_PAIR, word):
+        for match in (*re.finditer(_PAIR, word), *re.finditer(_KEYWORD, word)):
             remember(match["value"])
     for match in re.finditer(_SEPARATE_WORDS, text):
         remember(match["value"])
@@ -103,7 +110,7 @@ def without_known_values(text: str) -> str:
 
 def without_keyed_values(text: str) -> str:
     """Goes by the text alone, so it gives the same result on every machine."""
-    for pattern in (_ASSIGNMENT, _PAIR, _URL_PASSWORD, _BEARER, _HUB_TOKEN):
+    for pattern in (_ASSIGNMENT, _KEYWORD, _PAIR, _URL_PASSWORD, _BEARER, _HUB_TOKEN):
         text = re.sub(pattern, rf"\g<key>{HIDDEN}", text)
     return text
 

@@ -77,6 +77,10 @@ class Fault(NamedTuple):
 class Step(Protocol):
     """What a source knows of the step. Each method is given a dump, which may be on any mesh."""
 
+    @property
+    def is_current(self) -> bool:
+        """Whether the framework gives its activations the names that they have here."""
+
     def activations(self, dump: "Dump") -> dict[str, Array]:
         """The batch and one layer's activations of each kind, placed on the dump's mesh."""
 
@@ -106,6 +110,3 @@ class Step(Protocol):
 
     def restaged(self, dump: "Dump") -> Iterable["Dump"]:
         """The same model in other numbers of pipeline stages, for which it has other arrays."""
-
-    def unjudged(self, dump: "Dump") -> list[str]:
-        """What the framework may have against this launch that is not known here."""

@@ -19,7 +19,7 @@ _SUGGESTED_COUNT = 8  # of chips, where a name gives none
 
 _TIMES_SIGN = r"[×✕*]"
 _SPACED_X = r"(?<=\d)\s*x\s+|\s+x\s*"  # 8 x H100
-_CHIP_ENDING_IN_X = r"7x|300x"  # tpu7x and MI300X
+_CHIP_ENDING_IN_X = r"7x|mi3\d\dx"  # tpu7x and MI300X
 _SEPARATORS = r"[\s_–—]+"
 _VENDOR_PREFIX = r"^(tpu|gpu|nvidia)(-|(?=v\d))"  # but not the start of tpu7x
 _TPU_WITHOUT_HYPHEN = r"^(v\d[ep]|v4|tpu7x)(?=\d)"  # v5e256

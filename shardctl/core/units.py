@@ -13,6 +13,8 @@ DTYPE_BITS = {
     "bool": 8,
     "bfloat16": 16,
     "float4_e2m1fn": 4,
+    "float6_e2m3fn": 6,
+    "float6_e3m2fn": 6,
     "float8_e3m4": 8,
     "float8_e4m3": 8,
     "float8_e4m3fn": 8,

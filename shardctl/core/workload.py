@@ -123,6 +123,7 @@ class Itemsizes(NamedTuple):
     weight: float
     activation: float
     gradient: float
+    accumulator: float  # 0 where the state has it already
 
 
 class Workload(NamedTuple):

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from shardctl.core import secrets
 from shardctl.core.errors import Note, ShardctlError
-from shardctl.core.request import Job
+from shardctl.core.request import Command, Job
+from shardctl.maxtext import checkouts
 from shardctl.maxtext.config import keys, presets
 
 # By the last part of a module's name, which has stayed as MaxText moved its files about.
@@ -31,16 +32,22 @@ _ENTRY_POINTS: dict[str, tuple[Job, str]] = {
 }
 _INTERPRETER = re.compile(r"python[\d.]*")
 _FLAGS_WITH_A_VALUE = ("-X", "-W")  # the interpreter's
-_ABSL_FLAG = re.compile(r"--(v|verbosity|\w*log\w*|stderrthreshold|\w*jax_\w+)(=.*)?")
+# absl's own flags, and those that JAX registers with it. Any other ends the program.
+_ABSL_FLAG = re.compile(
+    r"--?((no)?(logtostderr|alsologtostderr|showprefixforinfo|jax_\w+)"
+    r"|v|verbosity|log_dir|logger_levels|stderrthreshold)(=.*)?"
+)
 _QUOTED_COMMAND = re.compile(r"\bpython[\d.]* +\S")
-_VARIABLE = re.compile(r"(M_\w+|XLA_\w+|LIBTPU_INIT_ARGS)=(.*)", re.DOTALL)  # those that count here
+# Those that count here.
+_VARIABLE = re.compile(r"(M_\w+|XLA_\w+|LIBTPU_INIT_ARGS|PYTHONPATH)=(.*)", re.DOTALL)
 
 
-class Command(NamedTuple):
+class Parsed(NamedTuple):
     model: str  # its config
     settings: list[str]
     job: Job
     variables: dict[str, str]  # those that stand before it
+    runs: Command
     notes: list[Note]
 
 
@@ -57,22 +64,23 @@ def quotes_a_command(words: Sequence[str]) -> bool:
     return any(_QUOTED_COMMAND.search(word) for word in words)
 
 
-def parse(words: Sequence[str]) -> Command:
+def parse(words: Sequence[str]) -> Parsed:
     start = _start(words)
     variables = {match[1]: match[2] for match in map(_VARIABLE.fullmatch, words[:start]) if match}
     entry, arguments = _entry_point(words[start + 1 :])
     job, config = _job_and_config(entry)
     settings = _without_flags(arguments)
+    runs = Command(interpreter=words[start], entry_point=entry)
     if not settings or not settings[0].lower().endswith((".yml", ".yaml")) or "=" in settings[0]:
-        return Command(_stock(config), settings, job, variables, notes=[])
+        return Parsed(_stock(config), settings, job, variables, runs, notes=[])
 
     config, *settings = settings
     for path in (config, os.path.join("src", config)):  # as MaxText looks for it
         if os.path.exists(path):
-            return Command(path, settings, job, variables, notes=[])
+            return Parsed(path, settings, job, variables, runs, notes=[])
     stock = _stock(config)
     note = Note(f"there is no {config} here, so MaxText {keys.RELEASE}'s is used", level="note")
-    return Command(stock, settings, job, variables, [note])
+    return Parsed(stock, settings, job, variables, runs, [note])
 
 
 def what_counts(words: Sequence[str]) -> list[str]:
@@ -107,11 +115,14 @@ def _job_and_config(entry: str) -> tuple[Job, str]:
         raise ShardctlError(message, help="train_rl is, or give this config alone for its weights")
     if name == "sft_trainer" and folders[-1:] == ["sft"]:  # the first name of the Tunix trainer
         name = "train_sft"
-    is_maxtexts = not folders or "maxtext" in entry.lower()
+    is_maxtexts = "maxtext" in map(str.lower, folders) or checkouts.holds(entry)
     if name not in _ENTRY_POINTS or not is_maxtexts:
         raise ShardctlError(
             f"{secrets.redact(entry)} is none of MaxText's trainers or decoders",
-            help="if it wraps one, give its config and KEY=VALUE arguments alone",
+            help=(
+                "if it wraps one, give its config and KEY=VALUE arguments alone; "
+                "for code of your own, give FILE.py:NAME"
+            ),
         )
     return _ENTRY_POINTS[name]
 

@@ -96,6 +96,8 @@ class Family(NamedTuple):
     takes_explicit_mode: bool = True
     takes_soft_cap: bool = False  # the others ignore attn_logits_soft_cap
     capacity_factor: Literal["taken", "refused if used", "refused"] = "taken"
+    # Adapters wider than the activations widen a scanned layer's output, unless it casts that.
+    wide_adapters: Literal["run", "crash", "untried"] = "untried"
     predicts_tokens: bool = True  # mtp_num_layers works
     needs_layer_index: bool = False  # an unscanned layer cannot be built outside the stack
     needs_expert_width: bool = False  # base_moe_mlp_dim is used even with one expert

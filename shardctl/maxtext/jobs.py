@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from shardctl.core.arrays import PARAMS, Array, Arrays
 from shardctl.core.errors import Note, ShardctlError
@@ -20,19 +20,42 @@ _OF_THE_BATCH = ("per_device_batch_size", "max_target_length", "gradient_accumul
 
 
 class Traits(NamedTuple):
+    """How one trainer differs from the others."""
+
+    title: str
     has_a_train_step: bool = True  # serving and RL have steps of their own, which are not modelled
     is_pre_training: bool = False  # the other trainers check no tolerance, and load otherwise
+    # Under `freezes` every weight is frozen, and no adapter is made.
+    lora: Literal["applied", "freezes", "ignored"] = "ignored"
+    offload: Literal["applied", "ignored", "refused"] = "refused"  # of the optimizer's state
+    takes_vocab_tiles: bool = True
+    balances_context: bool = True  # it reorders the tokens, as load balancing needs
+    uses_tunix: bool = True  # which accumulates in the state, from one step to the next
     not_counted: tuple[str, ...] = ()  # by the estimate of memory
     never_compared: tuple[str, ...] = ()
 
 
 TRAITS: dict[Job, Traits] = {
-    "train": Traits(is_pre_training=True),
-    "sft": Traits(never_compared=("the SFT trainer",)),
-    "dpo": Traits(not_counted=("DPO's second sequence for each example", "the reference's pass")),
-    "distill": Traits(not_counted=("the teacher's pass",)),
-    "rl": Traits(has_a_train_step=False),
-    "serve": Traits(has_a_train_step=False),
+    "train": Traits(
+        "the pre-trainer", is_pre_training=True, lora="freezes", offload="applied", uses_tunix=False
+    ),
+    "sft": Traits("the SFT trainer", lora="applied", never_compared=("the SFT trainer",)),
+    "dpo": Traits(
+        "the DPO trainer",
+        takes_vocab_tiles=False,
+        balances_context=False,
+        not_counted=("DPO's second sequence for each example", "the reference's pass"),
+    ),
+    "distill": Traits(
+        "the distillation trainer",
+        offload="ignored",
+        balances_context=False,
+        not_counted=("the teacher's pass",),
+    ),
+    "rl": Traits(
+        "the RL trainer", has_a_train_step=False, takes_vocab_tiles=False, balances_context=False
+    ),
+    "serve": Traits("decoding", has_a_train_step=False, offload="ignored", uses_tunix=False),
 }
 
 
@@ -57,6 +80,12 @@ def problems(job: Job, settings: Settings) -> Iterator[Note | ShardctlError]:
     if job == "train" and settings.flag("use_dpo"):
         message = "use_dpo brings a reference copy of the model, which only the DPO trainer holds"
         yield settings.error("use_dpo", message, "add --job dpo, or use --live")
+    key = "optimizer_memory_host_offload"
+    if job == "distill" and settings.flag(key):
+        yield settings.warning(key, f"{TRAITS[job].title} ignores {key}")
+    if job == "rl" and settings.text("opt_type") != "adamw":
+        yield settings.warning("opt_type", f"{TRAITS[job].title} always uses AdamW")
+
     is_for_inference = any(
         "inference" in layer.file.split(os.sep)[-3:-1] for layer in settings.layers
     )
@@ -87,6 +116,12 @@ def disagreements(student: Settings, teacher: Settings) -> Iterator[ShardctlErro
                 f"{teacher.number(key):g}, since it does not see the command line"
             )
             yield student.error(key, message, "set it in the config, for both")
+    if student.integer("vocab_size") != teacher.integer("vocab_size"):
+        message = (
+            f"the student has a vocabulary of {student.integer('vocab_size'):,} and the teacher "
+            f"one of {teacher.integer('vocab_size'):,}, which distillation refuses"
+        )
+        yield student.error(TEACHER, message, "take a teacher with the student's tokenizer")
     own_rules = [(rule.name, rule.axes) for rule in teacher.rules]
     if own_rules != [(rule.name, rule.axes) for rule in student.rules]:
         message = "a teacher with other sharding rules than its student's is not modelled"
@@ -100,31 +135,36 @@ def as_a_second_model(arrays: Iterable[Array], name: str) -> Arrays:
 
 
 def has_a_reference(job: Job, settings: Settings) -> bool:
-    """ORPO does without one. Under LoRA, RL's is the frozen model itself."""
     if job == "dpo":
         return settings.text("dpo.algo") != "orpo"
-    return job == "rl" and not settings.flag("lora.enable_lora")
+    return job == "rl"
 
 
-def of_the_trainer(topology: Topology, settings: Settings) -> tuple[Topology, Note]:
+def _splits_its_slice(topology: Topology, settings: Settings) -> bool:
+    hosts = topology.devices // settings.integer("chips_per_vm")
+    return hosts >= 2 and settings.flag("use_pathways")
+
+
+def of_the_trainer(topology: Topology, settings: Settings) -> Topology:
     """RL's trainer has a part of the devices, and its sampler the rest."""
     slices = settings.integer("num_trainer_slices", least=-1)
-    hosts = topology.devices // settings.integer("chips_per_vm")
     if (slices > 0) != (settings.integer("num_samplers_slices", least=-1) > 0):
         message = "num_trainer_slices and num_samplers_slices must both be -1, or both above 0"
         raise settings.error("num_trainer_slices", message, "set the other one too")
     if slices > 0:
-        trainer = _first_slices(topology, slices, settings)
-    elif hosts >= 2 and settings.flag("use_pathways"):
-        trainer = _part_of(topology, int(topology.devices * settings.number(_FRACTION)), settings)
-    else:
-        trainer = topology
+        return _first_slices(topology, slices, settings)
+    if _splits_its_slice(topology, settings):
+        return _part_of(topology, int(topology.devices * settings.number(_FRACTION)), settings)
+    return topology
 
-    where = f"has {trainer.devices:,} of the {plural(topology.devices, 'device')}"
-    if trainer == topology:
-        where = "shares its devices with the sampler"
-    message = f"RL's trainer {where}; the sampler's weights and vLLM's cache are not counted"
-    return trainer, Note(message, level="note")
+
+def devices_of_the_sampler(topology: Topology, settings: Settings) -> int:
+    slices = settings.integer("num_samplers_slices", least=-1)
+    if slices > 0:
+        return slices * topology.slice_devices
+    if _splits_its_slice(topology, settings):
+        return int(topology.devices * min(settings.number("sampler_devices_fraction"), 1))
+    return topology.devices
 
 
 def sizes_of_the_trainer(settings: Settings) -> list[str]:

@@ -1,5 +1,6 @@
 """From a config to a dump: parse, freeze, derive, validate, and only then build."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import chain, islice
@@ -10,19 +11,21 @@ import orjson
 from shardctl.core import limits
 from shardctl.core.arrays import Array
 from shardctl.core.dump import Dump, Layout, build
-from shardctl.core.errors import ShardctlError
+from shardctl.core.errors import Note, ShardctlError
 from shardctl.core.mesh import Mesh
 from shardctl.core.request import Job, Request
 from shardctl.files import fields
 from shardctl.files.documents import Table
-from shardctl.maxtext import fp8, fp8_weights, history, jobs, lora
+from shardctl.maxtext import fp8, fp8_weights, history, jobs, lora, program
 from shardctl.maxtext.arch import Arch
+from shardctl.maxtext.config import presets, refusals, schema
 from shardctl.maxtext.config.derive import derive_arch, derive_family
 from shardctl.maxtext.config.merge import read_config
 from shardctl.maxtext.config.mesh import (
     Placement,
     derive_placement,
     derive_topology,
+    under_the_mesh_option,
     with_a_way_out,
 )
 from shardctl.maxtext.config.report import Report
@@ -32,8 +35,8 @@ from shardctl.maxtext.config.validate import validate_mesh, validate_model
 from shardctl.maxtext.family import Family
 from shardctl.maxtext.history import Vintage
 from shardctl.maxtext.restore import MaxTextLoader
-from shardctl.maxtext.state import train_state
-from shardctl.maxtext.step.judge import MaxTextStep
+from shardctl.maxtext.state import accumulates_in_the_state, train_state, tunix_accumulator
+from shardctl.maxtext.step.judge import Built, MaxTextStep
 from shardctl.maxtext.step.trial import Changes, Model
 
 
@@ -73,9 +76,12 @@ def load_launch(
     if placement:
         report.gather(placement.notes)
         settings = settings.with_layer(placement.sizes_as_keys)
-    checked = _checked_model(settings, report)
+    checked = _checked_model(settings, job, report)
     mesh = _checked_mesh(settings, placement, report) if placement else None
     vintage = report.attempt(partial(history.vintage_of, version=request.maxtext), settings)
+    if placement and request.mesh is not None:
+        for error in report.errors:
+            error.guess = under_the_mesh_option(error.guess, placement)
     if placement is None or checked is None or mesh is None or vintage is None:
         raise report.failure()
 
@@ -86,28 +92,81 @@ def load_launch(
     if foreign:
         arch = foreign.adjust(arch)
 
-    model = Model(settings, family, arch, job)
+    model = Model(settings, family, arch, job, _changed_keys(settings, vintage))
     variables = _variables(model, vintage, placement.topology.devices, report)
     if job == "serve":
         from shardctl.maxtext import serving
 
         arrays = list(serving.weights_and_cache(variables))
     else:
-        arrays = list(train_state(variables, settings, vintage, request, report))
+        arrays = list(train_state(variables, model, vintage, request, report))
         arrays += _second_model(model, arrays, config, request._replace(mesh=str(mesh)))
+        if accumulates_in_the_state(settings, job):
+            arrays += list(tunix_accumulator(arrays, model))
     dump = build(settings.text("model_name"), arrays, placement.layout, placement.topology, mesh)
-    if lora.is_used(settings) and job != "serve":
-        report.add(lora.note(lora.adapters(arrays, settings, arch.dtype), settings))
-
+    report.gather(lora.notes(arrays, settings, job, arch.dtype))
     reload = partial(_reloaded, config, request, given, foreign)
     traits = jobs.TRAITS[job]
-    dump = dump._replace(loader=MaxTextLoader(settings, traits.is_pre_training, reload))
+    may_rename = foreign is None and not presets.has_a_file(request.model.lower())
+    dump = dump._replace(
+        loader=MaxTextLoader(settings, traits.is_pre_training, reload, may_rename),
+        program=program.program_of(config, request, settings, job),
+    )
     if traits.has_a_train_step:
-        step = MaxTextStep(model, mesh, vintage, given.rules is None, reload)
+        origin = Built(mesh, vintage, given.rules is None, reload, _restores(dump, request))
+        step = MaxTextStep(model, origin)
         dump = dump._replace(step=step)
         if vintage.is_current:  # the names of older activations have not been compared
             dump = dump._replace(activations=step.activations(dump) or None)
+    else:
+        dump = _judged_without_a_step(dump, model, request)
+    dump = _with_gaps(dump, model, vintage, request)
     return Launch(dump.noting(*report.notes), settings, family, arch)
+
+
+def _changed_keys(settings: Settings, vintage: Vintage) -> tuple[str, ...]:
+    changed = schema.changed_keys(settings)
+    if not vintage.is_current:  # its base.yml has the values of its day
+        changed = [key for key in changed if settings.holder(key) is not settings.layers[0]]
+    return tuple(changed)
+
+
+def _restores(dump: Dump, request: Request) -> bool:
+    """Whether the launch starts from a checkpoint, whose arrays no advice may then reshape."""
+    assert dump.loader is not None
+    wishes = dump.loader.wishes(request.restore)
+    return any(not wish.is_its_own or os.path.isdir(wish.path) for wish in wishes)
+
+
+def _judged_without_a_step(dump: Dump, model: Model, request: Request) -> Dump:
+    """Serving and RL."""
+    assert dump.program is not None
+    settings = model.settings
+    faults = refusals.faults(settings, model.changed, model.job)
+    if model.job == "rl" and not any(fault.cause.startswith("rollout_") for fault in faults):
+        from shardctl.maxtext.sampler import Sampler
+
+        topology = request.with_memory(derive_topology(settings, request))
+        sampler = Sampler(dump, settings, model.arch, topology)
+        faults += refusals.load_balance(settings, dump.mesh, model.job)
+        faults += sampler.faults()
+        dump = dump.noting(sampler.note())
+    assert dump.program is not None
+    return dump._replace(program=dump.program._replace(faults=tuple(faults)))
+
+
+def _with_gaps(dump: Dump, model: Model, vintage: Vintage, request: Request) -> Dump:
+    """Of another MaxText nothing is known, so its settings need no mention."""
+    advice = program.how_to_verify(model.job, request)
+    gaps = list(program.other_config(model.settings, vintage, model.job, advice))
+    if not gaps and isinstance(dump.step, MaxTextStep):
+        gaps += dump.step.gaps(dump, advice)
+    if model.job == "rl":
+        message = (
+            "RL's steps are not modelled: only the state of its trainer and sampler is counted"
+        )
+        gaps.append(Note(message, help=advice))
+    return program.doubting(dump, *gaps)
 
 
 def _set_by(job: Job, settings: Settings) -> list[str]:
@@ -126,14 +185,12 @@ def _placement(settings: Settings, request: Request, given: Layout, job: Job) ->
     topology = derive_topology(settings, request)
     if job != "rl":
         return derive_placement(settings, request, given, topology)
-    trainer, note = jobs.of_the_trainer(topology, settings)
-    placement = derive_placement(settings, request, given, trainer)
-    return placement._replace(notes=[*placement.notes, note])
+    return derive_placement(settings, request, given, jobs.of_the_trainer(topology, settings))
 
 
 def _variables(model: Model, vintage: Vintage, devices: int, report: Report) -> list[Array]:
     """Each kind of everyday launch is a transform of the family's arrays."""
-    settings, family, arch, job = model
+    settings, family, arch, job, _ = model
     if fp8_weights.are_used(settings):
         family = fp8_weights.in_eight_bits(family, settings)
     if job == "serve":
@@ -168,7 +225,7 @@ def _second_model(
     words = _words(jobs.overrides_of(settings, jobs.TEACHER))
     topology = derive_topology(settings, request)
     own = request._replace(overrides=tuple(words), topology=topology.name, slices=topology.slices)
-    teacher = load_launch(config, own._replace(job="sft", optimizer=None), Layout())
+    teacher = load_launch(config, own._replace(job="sft", optimizer=None, restore=None), Layout())
     report = Report()
     report.gather(jobs.disagreements(settings, teacher.settings))
     report.raise_errors()
@@ -187,10 +244,10 @@ def _reloaded(
     return load_launch(config, request, given, foreign).dump
 
 
-def _checked_model(settings: Settings, report: Report) -> tuple[Family, Arch] | None:
+def _checked_model(settings: Settings, job: Job, report: Report) -> tuple[Family, Arch] | None:
     errors_before = len(report.errors)
     report.gather(unmodelled_settings(settings))
-    report.gather(lora.problems(settings))
+    report.gather(lora.problems(settings, job))
     if settings.flag("use_multimodal"):
         from shardctl.maxtext import vision
 
@@ -213,3 +270,10 @@ def _checked_mesh(settings: Settings, placement: Placement, report: Report) -> M
         return None
     report.gather(validate_mesh(settings, placement.layout, placement.topology, mesh))
     return mesh
+
+
+def with_other_source(launch: Launch, config: Table | None, request: Request) -> Launch:
+    """Every command notes a MaxText at hand that is not the built-in one."""
+    advice = program.how_to_verify(jobs.job_of(request, launch.settings), request)
+    notes = list(program.other_source(config, request, advice))
+    return launch._replace(dump=program.doubting(launch.dump, *notes).noting(*notes))

@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from shardctl.core.arrays import PARAMS, Array
 from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.request import Job
 from shardctl.core.units import nbytes, quantity, size
 from shardctl.files import fields
+from shardctl.maxtext import jobs
 from shardctl.maxtext.config import keys
-from shardctl.maxtext.config.settings import LIVE, Settings
+from shardctl.maxtext.config.settings import Settings
 
 _LAYERS = r"layers(?:_[0-9]+|/[0-9]+)?/"  # what MaxText makes of `layers/` in its own patterns
 _MOMENTS = {"sgd": 0, "muon": 1}  # the others have two
@@ -21,38 +23,70 @@ class Adapters(NamedTuple):
     bytes: int  # on every device, since nothing splits them; with their moments and gradients
 
 
-def is_used(settings: Settings) -> bool:
-    return settings.flag("lora.enable_lora")
+def is_applied(settings: Settings, job: Job) -> bool:
+    return settings.flag("lora.enable_lora") and jobs.TRAITS[job].lora == "applied"
 
 
-def problems(settings: Settings) -> Iterator[ShardctlError]:
-    if is_used(settings) and settings.text("lora.lora_weight_qtype"):
+def widens_a_scan(settings: Settings) -> bool:
+    """Adapters have the weights' dtype, and their result is not cast to that of the activations."""
+    dtype = settings.text("dtype")
+    return settings.flag("scan_layers") and dtype not in ("float32", settings.text("weight_dtype"))
+
+
+def freezes_weights(settings: Settings, job: Job) -> bool:
+    return settings.flag("lora.enable_lora") and jobs.TRAITS[job].lora != "ignored"
+
+
+def problems(settings: Settings, job: Job) -> Iterator[ShardctlError]:
+    if is_applied(settings, job) and settings.text("lora.lora_weight_qtype"):
         message = "QLoRA's quantized weights are not modelled"
-        yield settings.error("lora.lora_weight_qtype", message, LIVE)
+        yield settings.error(
+            "lora.lora_weight_qtype", message, "leave it out, to see them unquantized"
+        )
+
+
+def _adapted(arrays: Iterable[Array], settings: Settings) -> Iterator[tuple[Array, str]]:
+    """Each kernel that gets adapters, with its module."""
+    pattern = _pattern(settings)
+    for array in arrays:
+        module, _, name = array.path.removeprefix(PARAMS).rpartition("/")
+        if array.is_parameter and name == "kernel" and pattern.fullmatch(module):
+            yield array, module
+
+
+def adapts_any(arrays: Iterable[Array], settings: Settings) -> bool:
+    return any(_adapted(arrays, settings))
 
 
 def adapters(arrays: Iterable[Array], settings: Settings, dtype: str) -> Adapters:
     rank = settings.integer("lora.lora_rank", least=0)
-    pattern = _pattern(settings)
-    values = 0
-    for array in arrays:
-        module, _, name = array.path.removeprefix(PARAMS).rpartition("/")
-        if array.is_parameter and name == "kernel" and pattern.fullmatch(module):
-            values += rank * _sides(array, module)
+    values = sum(rank * _sides(kernel, module) for kernel, module in _adapted(arrays, settings))
     copies = 2 + _MOMENTS.get(settings.text("opt_type"), 2)
-    return Adapters(values, copies * nbytes(values, dtype))
+    accumulator = 0
+    if settings.integer("gradient_accumulation_steps") > 1:
+        accumulator = nbytes(values, "float32")
+    return Adapters(values, copies * nbytes(values, dtype) + accumulator)
 
 
-def note(found: Adapters, settings: Settings) -> Note:
-    if not found.values:
-        message = "LoRA adapts no weight of this model, so nothing would be trained"
-        advice = "set lora.lora_rank, and lora.lora_module_path"
-        return settings.warning("lora.enable_lora", message, advice)
-    message = (
-        f"LoRA adds {quantity(found.values)} parameters, whole on each device; "
-        f"with moments and gradients they take {size(found.bytes)}, which `plan` counts"
-    )
-    return Note(message, level="note")
+def notes(arrays: Iterable[Array], settings: Settings, job: Job, dtype: str) -> Iterator[Note]:
+    if not settings.flag("lora.enable_lora") or job in ("serve", "rl"):  # RL refuses the key
+        return
+    traits = jobs.TRAITS[job]
+    if traits.lora != "applied":
+        trained = "nothing" if traits.lora == "freezes" else "every weight"
+        message = f"{traits.title} adds no LoRA adapters, so {trained} is trained"
+        yield settings.warning(
+            "lora.enable_lora", message, "only train_sft (--job sft) applies LoRA"
+        )
+        return
+    found = adapters(arrays, settings, dtype)
+    if found.values:
+        message = (
+            f"LoRA adds {quantity(found.values)} parameters, whole on each device; "
+            f"with moments and gradients they take {size(found.bytes)}, "
+            "which `check` and `plan` count"
+        )
+        yield Note(message, level="note")
 
 
 def _pattern(settings: Settings) -> re.Pattern[str]:

@@ -6,41 +6,80 @@ from typing import Any
 
 from shardctl.core import optimizers, patterns
 from shardctl.core.arrays import PARAMS, Array, Arrays, under
-from shardctl.core.request import Request
+from shardctl.core.origin import Origin
+from shardctl.core.request import Job, Request
 from shardctl.files import fields
+from shardctl.maxtext import jobs, lora
 from shardctl.maxtext.config.derive import weight_dtype
 from shardctl.maxtext.config.report import Report
 from shardctl.maxtext.config.settings import Settings
 from shardctl.maxtext.habits import is_muon_matrix
 from shardctl.maxtext.history import Vintage
+from shardctl.maxtext.step.trial import Model
+
+ACCUMULATOR = "opt_state/grad_accumulator/"
 
 _MASK = "trainable_parameters_mask"
 _PIPELINE_NAMES = ("circular_repeats", "layers", "layers_per_stage")
 
 
 def train_state(
-    variables: list[Array], settings: Settings, vintage: Vintage, request: Request, report: Report
+    variables: list[Array], model: Model, vintage: Vintage, request: Request, report: Report
 ) -> Arrays:
+    settings = model.settings
     params = [array for array in variables if array.trainable]
-    unmasked = _unmasked_paths(settings, params)
-    if settings.flag("lora.enable_lora"):  # every weight is frozen, and no slot is left
+    unmasked = None
+    if model.job != "rl":  # its trainer makes an optimizer of its own
+        unmasked = _unmasked_paths(settings, params)
+    if lora.freezes_weights(settings, model.job):  # no slot is left either
         params = []
+    if model.job == "distill":
+        params = _updated_in_the_student(settings, params)
+
+    trained = {param.path for param in params if unmasked is None or param.path in unmasked}
     offloads_params = settings.flag("parameter_memory_host_offload")
     for array in variables:
-        if array.trainable and offloads_params:
-            array = array._replace(host=True)
-        if not params or (unmasked is not None and array.path not in unmasked):
-            array = array._replace(trainable=False)
-        yield array
+        yield array._replace(
+            host=array.host or (array.trainable and offloads_params),
+            trainable=array.path in trained,
+        )
 
     is_nnx = vintage.uses_nnx or str(settings.value("pure_nnx")).lower() == "true"
     step = Array("step", (), "uint32" if is_nnx else "int32")
-    slots = under("opt_state", _optimizer_state(settings, params, unmasked, request, report))
+    slots = under("opt_state", _optimizer_state(model, params, unmasked, request, report))
     offloads_optimizer = settings.flag("optimizer_memory_host_offload")
     for array in (step, *slots):
-        if offloads_optimizer:
+        if offloads_optimizer and jobs.TRAITS[model.job].offload == "applied":
             array = array._replace(host=True)
         yield array
+
+
+def accumulates_in_the_state(settings: Settings, job: Job) -> bool:
+    """Tunix does, from one call of its step to the next. RL's batches are configured otherwise."""
+    if job == "rl" or not jobs.TRAITS[job].uses_tunix:
+        return False
+    return settings.integer("gradient_accumulation_steps") > 1
+
+
+def tunix_accumulator(arrays: Iterable[Array], model: Model) -> Arrays:
+    """A float32 gradient for each weight of the model that Tunix is given, frozen or not."""
+    if lora.is_applied(model.settings, model.job):  # only the adapters, which are counted apart
+        return
+    # Distillation hands it the teacher too, and then accumulates with MultiSteps.
+    owners = (PARAMS, "teacher/")
+    for array in arrays:
+        if array.path.startswith(owners):
+            path = ACCUMULATOR + array.path.removeprefix(PARAMS)
+            yield Array(path, array.shape, "float32", array.logical, origin=array.origin)
+
+
+def _updated_in_the_student(settings: Settings, params: list[Array]) -> list[Array]:
+    key = "student_params_to_update"
+    written = settings.items(key)
+    if not written:
+        return params
+    matched = _matching(written, params, settings.origin(key))
+    return [param for param in params if param.path in matched]
 
 
 def _mask_patterns(settings: Settings) -> list[Any]:
@@ -69,7 +108,10 @@ def _unmasked_paths(settings: Settings, params: list[Array]) -> set[str] | None:
     written = _mask_patterns(settings)
     if not written:
         return None
-    at = settings.origin(_MASK)
+    return _matching(written, params, settings.origin(_MASK))
+
+
+def _matching(written: list[Any], params: list[Array], at: Origin | None) -> set[str]:
     paths = [param.path.removeprefix(PARAMS) for param in params]
     matched = set()
     for pattern in written:
@@ -79,12 +121,17 @@ def _unmasked_paths(settings: Settings, params: list[Array]) -> set[str] | None:
 
 
 def _optimizer_state(
-    settings: Settings,
+    model: Model,
     params: list[Array],
     unmasked: set[str] | None,
     request: Request,
     report: Report,
 ) -> Iterable[Array]:
+    settings = model.settings
+    if model.job == "rl" and not request.optimizer:
+        state = optimizers.state("adamw", params)
+        return optimizers.multi_steps(state, params) if request.accumulate else state
+
     name = request.optimizer or settings.choice("opt_type", optimizers.NAMES)
     if name not in optimizers.NAMES:
         return []  # the source puts the user's own optimizer here
@@ -113,7 +160,8 @@ def _optimizer_state(
         state = optimizers.masked(state)
     if settings.flag("skip_step_on_spikes"):
         state = _skipping_spikes(state, settings.integer("skip_step_interval"))
-    if request.accumulate:
+    is_distilling = model.job == "distill" and accumulates_in_the_state(settings, model.job)
+    if request.accumulate or is_distilling:
         state = optimizers.multi_steps(state, params)
     return state
 

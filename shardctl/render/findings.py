@@ -1,18 +1,20 @@
 """Findings as a report and as JSON."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from shardctl.analysis import fold
-from shardctl.analysis.checks import Finding, coverage
+from shardctl.analysis.check import CheckResult
+from shardctl.analysis.checks import Finding
+from shardctl.analysis.cost.limits import limits_of
 from shardctl.core.dump import Dump
+from shardctl.core.errors import Note
+from shardctl.core.secrets import redact
+from shardctl.core.units import size
 from shardctl.core.wording import listed, plural
 from shardctl.render import notation
 from shardctl.render.report import Detail, Item, Report, under_label
 from shardctl.render.spans import Line, dim, joined, line
-
-if TYPE_CHECKING:
-    from shardctl.analysis.restore.summary import Summary
 
 
 def path_details(paths: Sequence[str], most: int = 3, label: str = "arrays") -> list[Detail]:
@@ -61,47 +63,113 @@ def tally(findings: Sequence[Finding], subject: str, ignored: int = 0) -> Line:
     return line(joined(" and ", counts), ending, ".")
 
 
-def closing(dump: Dump, findings: Sequence[Finding], ignored: int = 0) -> Line:
-    counted = tally(findings, notation.model_on_topology(dump), ignored)
-    if any(finding.severity == "error" for finding in findings):
+def closing(result: CheckResult) -> Line:
+    dump = result.dump
+    subject = notation.model_on_topology(dump) if dump else result.model
+    counted = tally(result.findings, subject, len(result.ignored))
+    if dump is None or result.fails():
         return counted
-    return line(counted, dim(_what_was_checked(dump)))
+    return line(counted, " ", verdict(result))
 
 
-def report(
-    dump: Dump, findings: Sequence[Finding], ignored: int, restored: "Summary | None" = None
-) -> Report:
-    items = [item(finding, dump) for finding in findings]
-    if restored is not None:
+def verdict(result: CheckResult) -> str:
+    """What it means that there is no error."""
+    dump = result.dump
+    assert dump is not None
+    ignored = ignored_errors(result)
+    if dump.step is None or dump.program is None:
+        return _of_the_state(dump, "exceeds-memory" in ignored)
+    if ignored:
+        return f"With {listed(ignored)} ignored, it may not launch and fit."
+    launches = f"Under {dump.program.name} it launches"
+    if result.usage is None:
+        return f"{launches}; its memory was not checked."
+
+    launch = result.usage.launch
+    assert launch.estimate.options is not None
+    needs = f"needs {size(launch.needed)} of {size(launch.model.estimator.limits.device)}"
+    batch = f"{dump.layout.habits.batch_key}={launch.estimate.options.batch:g}"
+    fits = "should just fit" if launch.verdict == "tight" else "fits"
+    if dump.program.has_batch:
+        return f"{launches} and {fits}: the step {needs}."
+    if result.usage.is_largest_batch:
+        return f"{launches}, and the largest batch that fits is {batch}, which {needs}."
+    return f"{launches}, and {batch} {fits}: the step {needs}."
+
+
+def ignored_errors(result: CheckResult) -> list[str]:
+    codes = [finding.code for finding in result.ignored if finding.severity == "error"]
+    return list(dict.fromkeys(codes))
+
+
+def _of_the_state(dump: Dump, is_over: bool) -> str:
+    held = dump.bytes_per_device
+    if held is None or dump.topology is None or is_over:
+        return "Only the state was checked, and not a step."
+    limit = size(limits_of(dump.topology.chip).device)
+    return f"Only the state was checked, and not a step: it takes {size(held)} of {limit}."
+
+
+def report(result: CheckResult) -> Report:
+    items = [item(finding, result.dump) for finding in result.findings]
+    if result.restored is not None:
         from shardctl.render import restore
 
-        items.append(restore.item(restored))
-    return Report(command="check", items=items, closing=closing(dump, findings, ignored))
+        items.append(restore.item(result.restored))
+    return Report("check", items, closing(result), note_items(result.notes))
 
 
-def report_as_json(findings: Sequence[Finding], restored: "Summary | None") -> dict[str, Any]:
-    if restored is None:
-        return {"findings": as_json(findings)}
+def note_items(notes: Iterable[Note]) -> list[Item]:
+    items = []
+    for note in dict.fromkeys(notes):
+        details = [("at", line(str(note.at)))] if note.at else []
+        if note.help:
+            details.append(("help", line(redact(note.help))))
+        items.append(Item(note.level, note.level, line(redact(note.message)), details, note.at))
+    return items
+
+
+def data(result: CheckResult) -> dict[str, Any]:
+    described = {
+        "findings": as_json(result.findings),
+        "notes": notes_as_json(result.notes),
+        "checked": checked_as_json(result),
+    }
+    if result.restored is None:
+        return described
     from shardctl.render import restore
 
-    return {"findings": as_json(findings), "restore": restore.as_json(restored)}
+    return described | {"restore": restore.as_json(result.restored)}
 
 
-def report_without_a_dump(model: str, findings: Sequence[Finding]) -> Report:
-    items = [item(finding, None) for finding in findings]
-    return Report(command="check", items=items, closing=tally(findings, model))
+def checked_as_json(result: CheckResult) -> dict[str, Any]:
+    """What the verdict is about. With no estimate of a step, its figures are null."""
+    program = result.dump.program if result.dump else None
+    described: dict[str, Any] = {"program": program and program.name, "step": bool(result.usage)}
+    described |= dict.fromkeys(["needed_bytes", "allowed_bytes", "host_bytes", "largest_batch"])
+    if result.usage is None:
+        return described
+    launch = result.usage.launch
+    return described | {
+        "needed_bytes": launch.needed,
+        "allowed_bytes": launch.model.estimator.limits.device,
+        "host_bytes": launch.host_bytes,
+        "largest_batch": launch.model.largest_batch(launch),
+    }
 
 
-def _what_was_checked(dump: Dump) -> str:
-    checked, left = coverage(dump)
-    sentences = f" Checked: {listed(checked)}."
-    if left:
-        sentences += f" Not checked: {listed(left)}."
-    if dump.has_another_kind_of_step:
-        return sentences
-    if dump.step is not None:
-        return f"{sentences} Whether the step fits in memory is for `plan`, or for `trace`."
-    return f"{sentences} Only `trace` can tell what the compiler makes of the step."
+def notes_as_json(notes: Iterable[Note]) -> list[dict[str, Any]]:
+    described = []
+    for note in dict.fromkeys(notes):
+        described.append(
+            {
+                "level": note.level,
+                "message": redact(note.message),
+                "help": redact(note.help),
+                "at": [note.at._asdict()] if note.at else [],
+            }
+        )
+    return described
 
 
 def as_json(findings: Sequence[Finding]) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ from shardctl.render.spans import plain
 
 
 def annotations(report: Report) -> str:
-    lines = [_annotation(item, report.command) for item in report.items]
+    lines = [_annotation(item, report.command) for item in (*report.items, *report.notes)]
     closing = " ".join(plain(report.closing).split())  # a new line could start a command
     lines.append(f"shardctl {report.command}: {closing}")
     return "\n".join(lines) + "\n"

@@ -23,6 +23,7 @@ def document(report: Report) -> str:
         prose(plain(report.closing)),
         "",
         *bullets(report.items),
+        *bullets(report.notes),
     ]
     return "\n".join(lines).rstrip() + "\n"
 

@@ -1,11 +1,11 @@
 """The findings of every case of a matrix, as a report and as JSON."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+from shardctl.analysis.check import CheckResult
 from shardctl.analysis.checks import Finding
-from shardctl.analysis.matrix_check import Checked
 from shardctl.core.wording import listed, plural
 from shardctl.render import findings
 from shardctl.render.case_items import case_details, error_items
@@ -20,18 +20,19 @@ class _Sighting(NamedTuple):
     """A finding in one case."""
 
     finding: Finding
-    checked: Checked
+    checked: CheckResult
 
 
-def report(cases: Sequence[Checked]) -> Report:
+def report(cases: Sequence[CheckResult]) -> Report:
     groups = _same_findings(cases)
-    errors = {checked.case: checked.error for checked in cases if checked.error}
+    errors = {checked.model: checked.error for checked in cases if checked.error}
     items = [*map(_item, groups), *error_items(errors)]
     distinct = [group[0].finding for group in groups]
-    return Report(command="check", items=items, closing=_closing(cases, distinct))
+    notes = findings.note_items(note for checked in cases for note in checked.notes)
+    return Report("check", items, _closing(cases, distinct), notes)
 
 
-def _same_findings(cases: Sequence[Checked]) -> list[list[_Sighting]]:
+def _same_findings(cases: Sequence[CheckResult]) -> list[list[_Sighting]]:
     """Errors first. Otherwise each case's order is kept, which has causes before their effects."""
     groups: dict[Hashable, list[_Sighting]] = defaultdict(list)
     for checked in cases:
@@ -45,12 +46,12 @@ def _item(group: Sequence[_Sighting]) -> Item:
     """With the arrays of the first case that has the finding."""
     first = group[0]
     item = findings.item(first.finding, first.checked.dump)
-    names = list(dict.fromkeys(sighting.checked.case for sighting in group))
+    names = list(dict.fromkeys(sighting.checked.model for sighting in group))
     details = [*case_details(names), *item.details]
 
     cases_by_help: dict[str, list[str]] = defaultdict(list)
     for finding, checked in group:
-        cases_by_help[finding.help].append(checked.case)
+        cases_by_help[finding.help].append(checked.model)
     if len(cases_by_help) > 1:  # one case's fix may not work in another
         details = [(label, text) for label, text in details if label != "help"]
         details += _help_by_case(cases_by_help)
@@ -66,7 +67,7 @@ def _help_by_case(cases_by_help: dict[str, list[str]]) -> list[Detail]:
     return under_label("help", rows)
 
 
-def _closing(cases: Sequence[Checked], distinct: Sequence[Finding]) -> Line:
+def _closing(cases: Sequence[CheckResult], distinct: Sequence[Finding]) -> Line:
     broken = sum(checked.error is not None for checked in cases)
     could_not_run = (f"{plural(broken, 'case')} could not be checked", "error")
     if broken == len(cases):
@@ -76,27 +77,51 @@ def _closing(cases: Sequence[Checked], distinct: Sequence[Finding]) -> Line:
     affected = sum(bool(checked.findings) for checked in cases)
     if 0 < affected < len(cases) - broken:
         subject = f"{affected:,} of {subject}"
-    closing = findings.tally(distinct, subject, sum(checked.ignored for checked in cases))
+    closing = findings.tally(distinct, subject, sum(len(checked.ignored) for checked in cases))
     if broken:
         closing += line(" ", could_not_run, ".")
+    elif not any(checked.fails() for checked in cases):
+        closing += line(_what_passed(cases))
     return closing
 
 
-def as_json(cases: Sequence[Checked], fail_on: str) -> dict[str, Any]:
+def _what_passed(cases: Sequence[CheckResult]) -> str:
+    """Each kind of case with its count, since they do not all pass for the same."""
+    kinds: Counter[str] = Counter()
+    for checked in cases:
+        program = checked.dump.program if checked.dump else None
+        if program is None or checked.dump is None or checked.dump.step is None:
+            kinds["only the state was checked"] += 1
+        elif checked.usage is None or findings.ignored_errors(checked):
+            kinds["errors are ignored"] += 1
+        elif program.has_batch:
+            kinds[f"the launch starts and fits under {program.name}"] += 1
+        else:
+            kinds[f"no batch is given, and one fits under {program.name}"] += 1
+    if len(kinds) == 1:
+        return f" In {'each' if len(cases) > 1 else 'it'}, {next(iter(kinds))}."
+    return "".join(f" In {count:,}, {kind}." for kind, count in kinds.items())
+
+
+def as_json(cases: Sequence[CheckResult], fail_on: str) -> dict[str, Any]:
     """`findings` has those of every case, each naming its case."""
     all_findings = []
+    all_notes = []
     statuses = []
     for checked in cases:
-        for finding in findings.as_json(checked.findings):
-            all_findings.append(finding | {"case": checked.case})
-        message = checked.error.message if checked.error else None
-        statuses.append(
-            {"case": checked.case, "status": _status(checked, fail_on), "error": message}
-        )
-    return {"findings": all_findings, "cases": statuses}
+        case = {"case": checked.model}
+        all_findings += [finding | case for finding in findings.as_json(checked.findings)]
+        all_notes += [note | case for note in findings.notes_as_json(checked.notes)]
+        status = {
+            "status": _status(checked, fail_on),
+            "error": checked.error.message if checked.error else None,
+            "checked": findings.checked_as_json(checked),
+        }
+        statuses.append(case | status)
+    return {"findings": all_findings, "notes": all_notes, "cases": statuses}
 
 
-def _status(checked: Checked, fail_on: str) -> str:
+def _status(checked: CheckResult, fail_on: str) -> str:
     if checked.error:
         return "broken"
     if checked.fails(fail_on):

@@ -26,6 +26,7 @@ class Report(NamedTuple):
     command: str
     items: Sequence[Item]
     closing: Line
+    notes: Sequence[Item] = ()  # as text they go to standard error, so `text` leaves them out
 
 
 def under_label(label: str, rows: Iterable[Line]) -> list[Detail]:

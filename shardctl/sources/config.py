@@ -3,8 +3,9 @@
 from shardctl.core import optimizers
 from shardctl.core.errors import Note
 from shardctl.core.request import Request
+from shardctl.files.documents import Table
 from shardctl.maxtext.config import presets
-from shardctl.maxtext.launch import Launch, load_launch
+from shardctl.maxtext.launch import Launch, load_launch, with_other_source
 from shardctl.sources.source import Found, Given, Placing
 
 _SIZING_KEYS = ("model_name", "base_emb_dim", "global_parameter_scale")
@@ -24,12 +25,12 @@ def read(given: Given) -> Found:
         message = "no model is named, so this is MaxText's default"
         note = Note(message, help="add model_name=NAME", level="note")
         launch = launch._replace(dump=launch.dump.noting(note))
-    return built_in(launch, given.request)
+    return built_in(launch, config, given.request)
 
 
-def built_in(launch: Launch, request: Request) -> Found:
+def built_in(launch: Launch, config: Table | None, request: Request) -> Found:
     return Found(
-        launch.dump,
+        with_other_source(launch, config, request).dump,
         Placing.DONE,
         took_logical_rules=True,
         took_optimizer=request.optimizer in (None, *optimizers.NAMES),

@@ -35,12 +35,14 @@ def read_stored(document: Table) -> Dump:
         written = fields.shown(document["format"])
         message = f"the dump's format is {written}, and this shardctl reads {FORMAT}"
         raise NewerFormat(message, at=document.origin("format"), help="upgrade shardctl")
+    if document.get("mesh_axes"):
+        _put_axes_in_order(document)
     layout = sections.layout(document)
     topology = sections.topology(document)
     mesh = _mesh(document, topology)
     stored = _arrays(sections.array_table(document))
     dump = build(sections.model(document), stored, layout, topology, mesh)
-    if len(mesh.sizes) > 1 and list(document) == sorted(document):
+    if len(mesh.sizes) > 1 and "mesh_axes" not in document and list(document) == sorted(document):
         message = "something has sorted this dump's keys, so the order of its mesh axes may be lost"
         advice = "write the dump again, and keep JSON formatters off it"
         dump = dump.noting(Note(message, document.origin("mesh"), advice))
@@ -48,6 +50,18 @@ def read_stored(document: Table) -> Dump:
     if document.get("activations") is None:
         return dump
     return dump._replace(activations=_activations(document, dump))
+
+
+def _put_axes_in_order(document: Table) -> None:
+    at = document.origin("mesh_axes")
+    order = fields.names(document["mesh_axes"], at)
+    sizes = document.get("mesh")
+    if not isinstance(sizes, dict) or sorted(sizes) != sorted(order):
+        message = "mesh_axes does not name the axes of the mesh"
+        raise ShardctlError(
+            message, at=at, help="list them, outermost first, or write the dump again"
+        )
+    document["mesh"] = {axis: sizes[axis] for axis in order}
 
 
 def _activations(document: Table, dump: Dump) -> dict[str, Array]:

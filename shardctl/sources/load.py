@@ -10,8 +10,6 @@ from shardctl.core import optimizers, secrets
 from shardctl.core.dump import Dump, Layout
 from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Job, Request
-from shardctl.core.topology import Topology
-from shardctl.core.units import parse_size
 from shardctl.core.wording import did_you_mean
 from shardctl.files import inputs
 from shardctl.files.documents import Table
@@ -105,13 +103,6 @@ def runs_code(request: Request) -> bool:
     return is_python(request.model) or is_python(request.optimizer or "")
 
 
-def with_memory(topology: Topology, request: Request) -> Topology:
-    if request.device_memory is None:
-        return topology
-    chip = topology.chip._replace(memory=parse_size(request.device_memory))
-    return topology._replace(chip=chip)
-
-
 def checked(request: Request) -> Request:
     secrets.remember_arguments([request.model, *request.overrides])
     request = request._replace(model=expanded(request.model))
@@ -170,5 +161,5 @@ def finish(found: Found, request: Request, rules: Layout) -> Dump:
         dump = options.on_target(dump, request)
     if request.device_memory is not None:
         topology = request._replace(topology=None, slices=None).target(dump.topology)
-        dump = dump._replace(topology=with_memory(topology, request))
+        dump = dump._replace(topology=request.with_memory(topology))
     return dump.noting(*found.notes_once_placed(dump))

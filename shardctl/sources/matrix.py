@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from shardctl.core import limits, secrets
 from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
-from shardctl.core.request import Request
+from shardctl.core.request import Argument, Request
 from shardctl.core.topology_names import parse_topology
 from shardctl.files import fields
 from shardctl.sources.project import Project
@@ -41,6 +41,7 @@ _KEPT_OF_A_LONG_SLUG = 40
 class Case(NamedTuple):
     name: str  # also the snapshot's path, less .json
     request: Request
+    origin: Origin  # its line, in a file that is named from that file's own folder
 
 
 class _Matrix:
@@ -63,6 +64,14 @@ class _Matrix:
 
     def counts(self, key: str) -> list[int]:
         return [self._count(key, value) for value in fields.as_list(self._table.get(key, []))]
+
+    def line_of(self, key: str, entry: str) -> Origin:
+        """Where one entry of a list stands, which may be some lines below its key."""
+        start = self.origin_of(key).line or 0
+        lines = self._project.lines_matching(f".*[\"']{re.escape(entry)}[\"']")
+        return Origin(
+            self._project.file.name, next((n for n in lines if n >= start), start or None)
+        )
 
     def switch(self, key: str) -> bool:
         value = self._table.get(key, False)
@@ -105,7 +114,7 @@ def cases(project: Project) -> list[Case]:
         for case in _cases_of(matrix, project.file.parent):
             # Some file systems ignore case.
             first_of_that_name = found.setdefault(case.name.lower(), case)
-            if first_of_that_name != case:
+            if first_of_that_name.request != case.request:
                 raise ShardctlError(
                     f"two different cases would share the snapshot {case.name}",
                     at=matrix.origin,
@@ -130,7 +139,7 @@ def _cases_of(matrix: _Matrix, folder: Path) -> list[Case]:
     models = matrix.texts("models")
     # None leaves the choice to the model's own config.
     topologies: Sequence[str | None] = matrix.texts("topologies") or [None]
-    overrides = matrix.texts("set")
+    overrides = [Argument.at(matrix.line_of("set", word), word) for word in matrix.texts("set")]
     secrets.remember_arguments([*models, *overrides])
     slice_counts: Sequence[int | None] = matrix.counts("slices") or [None]
     if not models:
@@ -141,19 +150,27 @@ def _cases_of(matrix: _Matrix, folder: Path) -> list[Case]:
     options = matrix.options()
     prefix = matrix.prefix()
 
+    lines = {entry: matrix.line_of("models", entry) for entry in models}
     found = []
     for entry, topology, slices in itertools.product(models, topologies, slice_counts):
-        model, *own_overrides = _words(entry, folder, models_at)
+        model, *words = _words(entry, folder, models_at)
+        own = [Argument.at(lines[entry], word) for word in words]
         request = Request(
             model=model,
-            overrides=(*own_overrides, *overrides),
+            overrides=_merged(own, overrides),
             topology=topology,
             slices=slices,
             live=is_live,
             **options,
         )
-        found.append(Case(prefix + _case_name(entry, topology, slices), request))
+        found.append(Case(prefix + _case_name(entry, topology, slices), request, lines[entry]))
     return found
+
+
+def _merged(own: Sequence[str], shared: Sequence[str]) -> tuple[str, ...]:
+    """A model's own value beats that of `set`, as the name of its case says."""
+    own_keys = {word.partition("=")[0] for word in own}
+    return (*own, *(word for word in shared if word.partition("=")[0] not in own_keys))
 
 
 def _words(model: str, folder: Path, at: Origin) -> list[str]:

@@ -59,7 +59,7 @@ def _of_its_source(request: Request, depth: Depth, progress: Progress) -> RealSt
 
 
 def _of_python(request: Request, depth: Depth, progress: Progress) -> RealStep:
-    topology = load.with_memory(request.target(), request)
+    topology = request.with_memory(request.target())
     mesh = MeshPlan(parse_sizes(request.mesh or _DEFAULT_MESH)).on(topology)
     compiling = real_step.compiling(topology, depth, mesh)
     question = StepQuestion(code=code.of(request), mesh=dict(mesh.sizes), compiling=compiling)

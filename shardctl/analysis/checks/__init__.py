@@ -1,7 +1,6 @@
 """Each check is one function. Its docstring is what `shardctl list checks` and the docs say."""
 
 from collections.abc import Collection, Iterable
-from typing import NamedTuple
 
 # Importing a module registers its checks, and the docs list them in this order.
 from shardctl.analysis.checks import (
@@ -9,56 +8,55 @@ from shardctl.analysis.checks import (
     copies,
     devices,
     launch,
+    memory,
     names,
     restoring,
     rules,
     specs,
     steps,
+    unverified,
 )  # isort: skip
 from shardctl.analysis.checks.causes import traced_to_causes
 from shardctl.analysis.checks.finding import CHECKS, Finding
 from shardctl.analysis.checks.ignoring import ignoring
 from shardctl.analysis.subject import Subject
 from shardctl.core.dump import Dump
-from shardctl.core.errors import Note, ShardctlError
-from shardctl.core.request import Request
-from shardctl.core.wording import listed
+from shardctl.core.errors import Note
 
 __all__ = [
     "CHECKS",
     "Finding",
     "compiled",
     "copies",
-    "coverage",
     "devices",
+    "findings_of",
     "ignoring",
     "launch",
     "launch_errors",
     "launch_warnings",
-    "may_restore",
+    "memory",
     "names",
     "restoring",
     "rules",
     "run_checks",
     "specs",
     "steps",
-    "unchecked",
+    "unverified",
 ]
 
 
-def run_checks(dump: Dump, codes: Collection[str] | None = None) -> list[Finding]:
+def findings_of(subject: Subject, codes: Collection[str] | None = None) -> list[Finding]:
     """Errors first, causes before their effects, then by cost."""
-    subject = Subject(dump)
     findings = []
     for code, check in CHECKS.items():
         if codes is None or code in codes:
             findings += check.findings(subject)
-    return sorted(traced_to_causes(dump, findings), key=_importance)
+    return sorted(traced_to_causes(subject, findings), key=_importance)
 
 
-def may_restore(dump: Dump, request: Request) -> bool:
-    """Whether the launch names a checkpoint, or a folder that may hold one."""
-    return request.restore is not None or bool(dump.loader and dump.loader.wishes(None))
+def run_checks(dump: Dump, codes: Collection[str] | None = None) -> list[Finding]:
+    """What is wrong with the sharding. The verdict on a launch is that of `analysis.check`."""
+    return findings_of(Subject(dump), CHECKS.keys() - {"unverified"} if codes is None else codes)
 
 
 def _importance(finding: Finding) -> tuple[bool, bool, int]:
@@ -87,44 +85,3 @@ def launch_warnings(dump: Dump, findings: Iterable[Finding] | None = None) -> li
             message = f"{finding.message} [{finding.code}]"
             notes.setdefault(message, Note(message, at, finding.help))
     return list(notes.values())
-
-
-class Coverage(NamedTuple):
-    checked: list[str]
-    left: list[str]
-
-
-def coverage(dump: Dump) -> Coverage:
-    """What "no findings" does and does not say of this source."""
-    checked = ["the state", "the mesh"]
-    if dump.step:
-        checked += [
-            "the batch",
-            "the activations",
-            f"{dump.layout.habits.title}'s launch conditions",
-        ]
-        return Coverage(checked, dump.step.unjudged(dump))
-    if dump.activations:
-        checked += ["the batch", "the activations"]
-        return Coverage(checked, ["the launch conditions, which need the config"])
-    return Coverage(checked, ["the batch", "the activations"])
-
-
-def unchecked(dump: Dump) -> list[Note]:
-    """What the source does not say enough to check. With no mesh that is everything."""
-    if not dump.mesh.sizes:
-        raise ShardctlError(
-            "this source has no mesh, so nothing can be checked", help="add -t, --mesh and --rules"
-        )
-    missing = []
-    if any(array.shape is None for array in dump.arrays.values()):
-        missing.append("shapes")
-    if any(array.dtype is None for array in dump.arrays.values()):
-        missing.append("dtypes")
-    if dump.topology is None:
-        missing.append("topology")
-    notes = []
-    if missing:
-        message = f"the source has no {listed(missing, 'or')}; checks that need them are skipped"
-        notes.append(Note(message, level="note"))
-    return notes

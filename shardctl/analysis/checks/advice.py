@@ -14,11 +14,15 @@ _MOST_SOLUTIONS_SEEN = 6  # in the search for a second one
 
 def from_fault(subject: Subject, fault: Fault, stops_the_launch: bool = True) -> Finding:
     fixes = []
-    if stops_the_launch:
+    if subject.dump.program and fault in subject.dump.program.faults:  # its source has tried them
+        fixes = [Fix().with_remedy(remedy, subject.dump) for remedy in fault.remedies]
+    elif stops_the_launch:
         fixes = _two_kinds(subject.solutions(fault))
     elif subject.wants_advice:
         fixes = _two_kinds(_improvements(subject, fault))
 
+    # One that cannot fit is of no use beside one that can.
+    fixes = [fix for fix in map(subject.with_room, fixes) if fix] or fixes[:1]
     message = fault.message
     if fault.doubt:
         message += f" ({fault.doubt})"
@@ -69,11 +73,11 @@ def _still_wastes(subject: Subject, fix: Fix, fault: Fault) -> bool:
 
 def _help(subject: Subject, fault: Fault, fixes: Sequence[Fix]) -> str:
     if not fixes:
-        if subject.dump.step is None:
+        if subject.dump.step is None and not fault.advice:
             return "check the config that this dump came from, which has the settings to change"
         return fault.advice or _untried(subject, fault)
-    offers = "; or ".join(subject.offer(fix) for fix in fixes)
-    if any(other.cause != fault.cause for other in subject.faults(Fix())):
+    offers = "; or ".join(dict.fromkeys(subject.offer(fix) for fix in fixes))
+    if subject.dump.step and any(other.cause != fault.cause for other in subject.faults(Fix())):
         offers += "; that covers the other faults too"
     if fault.advice:
         return f"{fault.advice}: {offers}"

@@ -4,15 +4,14 @@ from collections.abc import Sequence
 
 from shardctl.analysis.checks.finding import CHECKS, Finding
 from shardctl.analysis.subject import Subject
-from shardctl.core.dump import Dump
 
 # Each can bring about those after it.
 WASTEFUL = ["shifted-names", "unknown-axis", "unused-rule", "blocked-rule", "no-rule", "replicated"]
-_CHAIN = [*WASTEFUL, "sharding-tolerance", "exceeds-memory"]
+_CHAIN = [*WASTEFUL, "sharding-tolerance", "exceeds-memory", "tight-memory"]
 _MOST_TRIED = 4  # each try places every array again
 
 
-def traced_to_causes(dump: Dump, findings: Sequence[Finding]) -> list[Finding]:
+def traced_to_causes(subject: Subject, findings: Sequence[Finding]) -> list[Finding]:
     """A finding that another's fix clears takes that fix for its own."""
     traced = list(findings)
     causes = []
@@ -24,7 +23,7 @@ def traced_to_causes(dump: Dump, findings: Sequence[Finding]) -> list[Finding]:
         cause = traced[position]
         if cause.cause:
             continue
-        for effect in _cleared_by(cause, dump, traced):
+        for effect in _cleared_by(cause, subject, traced):
             traced[effect] = traced[effect]._replace(
                 help=f"this follows from {cause.code}; {cause.help}",
                 origins=cause.origins,
@@ -34,7 +33,7 @@ def traced_to_causes(dump: Dump, findings: Sequence[Finding]) -> list[Finding]:
     return traced
 
 
-def _cleared_by(cause: Finding, dump: Dump, findings: Sequence[Finding]) -> list[int]:
+def _cleared_by(cause: Finding, subject: Subject, findings: Sequence[Finding]) -> list[int]:
     """The positions of the findings that are gone once this one is fixed."""
     later_codes = _CHAIN[_CHAIN.index(cause.code) + 1 :]
     later = {}
@@ -43,7 +42,7 @@ def _cleared_by(cause: Finding, dump: Dump, findings: Sequence[Finding]) -> list
             later[position] = finding
     if not later or cause.fix is None:
         return []
-    fixed = Subject(cause.fix.applied(dump), wants_advice=False)
+    fixed = Subject(cause.fix.applied(subject.dump), wants_advice=False, must_fit=subject.must_fit)
     still_found: dict[str, set[str]] = {finding.code: set() for finding in later.values()}
     for code, paths in still_found.items():
         for finding in CHECKS[code].findings(fixed):

@@ -60,10 +60,11 @@ class Check(NamedTuple):
     severity: str
     doc: str
     run: Run | None  # None for those of `trace`
+    stops_a_launch: bool = True  # where it is an error
 
     @property
     def can_fail_a_launch(self) -> bool:
-        return "error" in self.severity
+        return self.stops_a_launch and "error" in self.severity
 
     def labelled(self, found: Finding) -> Finding:
         if self.severity == "warning":
@@ -80,10 +81,14 @@ CHECKS: dict[str, Check] = {}
 
 
 def check(
-    code: str, severity: Literal["error", "warning", "error or warning"]
+    code: str,
+    severity: Literal["error", "warning", "error or warning"],
+    stops_a_launch: bool = True,
 ) -> Callable[[Run], Run]:
     def register(run: Run) -> Run:
-        CHECKS[code] = Check(code, severity, inspect.cleandoc(run.__doc__ or ""), run)
+        CHECKS[code] = Check(
+            code, severity, inspect.cleandoc(run.__doc__ or ""), run, stops_a_launch
+        )
         return run
 
     return register

@@ -128,7 +128,7 @@ class Memory:
     def _accumulators(self) -> Iterator[Held]:
         if self._options.accumulation > 1:
             # Under ZeRO-1 the weights are cast once for all passes, and their gradients follow.
-            itemsize = self._bytes.activation if self._state.zero1_axes else self._bytes.weight
+            itemsize = self._bytes.activation if self._state.zero1_axes else self._bytes.accumulator
             yield Held("accumulated gradients", GRADIENTS, self._all * itemsize)
 
     # The loss

@@ -3,16 +3,21 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shardctl.analysis.checks import CHECKS, Finding, run_checks
+from shardctl.analysis.check import Ignores
+from shardctl.analysis.checks import CHECKS, Finding, findings_of, run_checks
+from shardctl.analysis.checks.advice import from_fault
 from shardctl.analysis.checks.causes import WASTEFUL
 from shardctl.analysis.cost.limits import Limits, limits_of
 from shardctl.analysis.search import launches as search
 from shardctl.analysis.search.candidates import Candidate, Model
+from shardctl.analysis.subject import Subject
 from shardctl.core.dump import Dump
-from shardctl.core.errors import ShardctlError
+from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.limits import require_within
 from shardctl.core.topology import Topology
 from shardctl.core.workload import Workload
 
+_MOST_SEQUENCES = 2**32
 _FOR_ANOTHER_MESH = ("indivisible", "unplaceable")  # the search may well clear these
 _ON_ANY_MESH = ("duplicate-axis", "rank-mismatch", "unknown-axis")  # faults of the specs themselves
 
@@ -26,6 +31,7 @@ class Plan(NamedTuple):
     errors: list[Finding]  # why the configured mesh would not launch, memory aside
     ranked: list[Candidate]  # every mesh with the configured options, whether it launches or not
     launches: list[Candidate]  # the best that fit, each mesh with its own options
+    unverified: Sequence[Note] = ()  # why the built-in model may not be what runs
     waste: Finding | None = None  # a fault of the rules that costs the configured mesh memory
     rejected: Sequence[Candidate] = ()  # by the compiler, although they came first
 
@@ -43,6 +49,8 @@ class Plan(NamedTuple):
         """Then the settings are at fault, and more devices would not help."""
         if any(error.code in _ON_ANY_MESH for error in self.errors):
             return True
+        if self.dump.program and self.dump.program.faults:
+            return True
         if self.launches or self.split or self.dump.step is None:
             return False
         if not any(error.fix is None or error.fix.settings for error in self.errors):
@@ -51,10 +59,18 @@ class Plan(NamedTuple):
 
     @property
     def would_run(self) -> bool:
-        return self.current.fits and not self.errors
+        return self.current.fits and not self.errors and not self.unverified
 
 
-def plan(dump: Dump, global_batch: int | None = None) -> Plan:
+def plan(dump: Dump, global_batch: int | None = None, ignores: Ignores | None = None) -> Plan:
+    """Of the `ignores`, only one for `unverified` has an effect."""
+    require_within(global_batch or 0, _MOST_SEQUENCES, "sequences in --global-batch")
+    is_ignored = ignores is not None and ignores.covers("unverified")
+    unverified = dump.program.unverified if dump.program and not is_ignored else ()
+    return _searched(dump, global_batch)._replace(unverified=unverified)
+
+
+def _searched(dump: Dump, global_batch: int | None) -> Plan:
     topology = dump.topology
     if topology is None or dump.bytes_per_device is None:
         raise ShardctlError(
@@ -67,7 +83,9 @@ def plan(dump: Dump, global_batch: int | None = None) -> Plan:
     options = current.estimate.options
     may_split = dump.layout.allow_split_physical_axes
     errors = _launch_errors(current)
-    if any(error.code in _ON_ANY_MESH for error in errors):
+    if any(error.code in _ON_ANY_MESH for error in errors) or (
+        dump.program and dump.program.faults
+    ):
         return Plan(dump, topology, limits, model.work, current, errors, ranked=[], launches=[])
 
     # No mesh or policy makes up for a kernel that is not split, so the search does without it.
@@ -99,15 +117,6 @@ def plan(dump: Dump, global_batch: int | None = None) -> Plan:
         smaller=None if global_batch else search.with_a_smaller_batch(start, may_split),
         larger=search.smallest_that_fits(start, may_split),
     )
-
-
-def configured(dump: Dump) -> Candidate | None:
-    """The estimate for the launch as it is, with no search. None where `plan` would refuse."""
-    if dump.topology is None or dump.bytes_per_device is None:
-        return None
-    model = Model(dump, limits_of(dump.topology.chip))
-    current, _ = _current(model, dump.topology, global_batch=None)
-    return current
 
 
 def _current(
@@ -143,7 +152,11 @@ def _launch_errors(current: Candidate) -> list[Finding]:
         dump = dump._replace(step=dump.step.changed(current.settings)).with_step_placed()
     codes = [code for code, check in CHECKS.items() if check.can_fail_a_launch]
     codes.remove("exceeds-memory")
-    errors = [finding for finding in run_checks(dump, codes) if finding.severity == "error"]
+    subject = Subject(dump, must_fit=True)
+    errors = [finding for finding in findings_of(subject, codes) if finding.severity == "error"]
+    for fault in subject.step_faults:
+        if fault.code == "exceeds-memory":  # of something besides the dump, as RL's sampler is
+            errors.append(from_fault(subject, fault)._replace(code=fault.code))
     return sorted(errors, key=lambda error: error.code in _FOR_ANOTHER_MESH)
 
 

@@ -28,7 +28,8 @@ def confirmed(plan: Plan, request: Request, progress: Progress) -> Plan:
 def with_compiler(plan: Plan, compiler: Compiler) -> Plan:
     current = compiler(plan.current)
     assert current.compiled is not None
-    plan = plan._replace(current=current, errors=current.compiled.errors)
+    # The real program has now been asked, so nothing is left unverified.
+    plan = plan._replace(current=current, errors=current.compiled.errors, unverified=())
 
     def once(candidate: Candidate) -> Candidate:
         return current if candidate.is_same_launch(current) else compiler(candidate)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from shardctl.analysis.checks import Finding
@@ -11,7 +12,7 @@ from shardctl.analysis.restore.plain import PlainLoader
 from shardctl.analysis.restore.summary import Summary, summary_of
 from shardctl.core.checkpoint import Checkpoint, Loader, NoCheckpoint, Problem, Wish
 from shardctl.core.dump import Dump
-from shardctl.core.errors import Note
+from shardctl.core.errors import Note, ShardctlError
 from shardctl.core.request import Request
 from shardctl.files.paths import expanded
 from shardctl.sources.checkpoints.finding import Nothing, find
@@ -28,8 +29,11 @@ def check_restore(dump: Dump, request: Request) -> Restore:
     loader: Loader = dump.loader or PlainLoader()
     wishes = loader.wishes(request.restore)
     is_named = any(not wish.is_its_own for wish in wishes)
-    notes = []
+    notes: list[Note] = []
     for position, wish in enumerate(wishes):
+        problem = wish.refusal or _absent_step(wish, request)
+        if problem:
+            return Restore([_finding(problem, wish)], notes)
         reason = _why_unread(wish, request)
         if reason:
             if not wish.is_its_own or (is_named and is_remote(wish.path)):
@@ -46,6 +50,26 @@ def check_restore(dump: Dump, request: Request) -> Restore:
         ignored = list(_passed_over(wishes[position + 1 :], checkpoint))
         return restore._replace(findings=restore.findings + ignored, notes=notes)
     return Restore([], notes[-1:])
+
+
+def _absent_step(wish: Wish, request: Request) -> Problem | None:
+    """A path that is not here may be on the launch's machine, but not if its run is here."""
+    path = Path(expanded(wish.path))
+    if wish.is_its_own or is_remote(wish.path) or os.path.exists(path):
+        return None
+    above = next((folder for folder in path.parents[:2] if os.path.isdir(folder)), None)
+    if above is None or above == Path():
+        return None
+    try:
+        newest = find(str(above), request)
+    except ShardctlError:
+        return None
+    if newest.format != "Orbax":
+        return None
+    found = os.path.join(newest.location, *newest.items[:1])
+    return Problem(
+        True, f"{above} is here, and has no {path.relative_to(above)}", f"it has {found}"
+    )
 
 
 def _why_unread(wish: Wish, request: Request) -> Note | None:

@@ -47,6 +47,9 @@ class PlainLoader:
     def guess(self, cause: Cause) -> Mapping[str, str]:
         return {}
 
+    def models_like(self, pairing: Pairing) -> list[Mapping[str, str]]:
+        return []
+
     def changed(self, settings: Mapping[str, str]) -> Dump | None:
         return None
 

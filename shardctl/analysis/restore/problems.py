@@ -80,6 +80,13 @@ def _as_problems(
 
 def _settings_that_agree(pairing: Pairing, attempt: Attempt) -> Mapping[str, str]:
     """Guesses are tried, and given only if every array then pairs up."""
+    for model in attempt.loader.models_like(pairing):
+        dump = attempt.loader.changed(model)
+        if dump and dump.loader:
+            paired = dump.loader.pair(dump, attempt.wish, attempt.checkpoint)
+            if not any(causes.mismatch_of(paired)) and not paired.problems:
+                return model
+
     settings: dict[str, str] = {}
     for _ in range(_MOST_ROUNDS):
         guessed = dict(settings)

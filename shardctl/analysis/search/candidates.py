@@ -12,6 +12,7 @@ from shardctl.analysis.search.space import Space
 from shardctl.core.dump import Dump
 from shardctl.core.mesh import Mesh
 from shardctl.core.topology import Topology
+from shardctl.core.wording import listed
 from shardctl.core.workload import Options
 
 if TYPE_CHECKING:
@@ -80,8 +81,22 @@ class Candidate(NamedTuple):
         if self.compiled:
             return False
         estimate = self.estimate
+        if estimate.host_bytes > (self.model.estimator.limits.host or math.inf):
+            return False
         least = estimate.needed - _USUAL_ERROR * (estimate.needed - estimate.state)
         return least <= self.model.estimator.limits.device < estimate.needed
+
+    @property
+    def doubt(self) -> str:
+        """Why the verdict is unknown."""
+        work = self.model.work
+        assert work is not None
+        if work.missing:
+            return f"the estimate does not count {listed(work.missing)}"
+        return (
+            f"where {listed(work.copied_if_offloaded, 'or')} is offloaded, some compilers copy a "
+            "whole offloaded tensor on the device, and there is no room for that"
+        )
 
     @property
     def seconds(self) -> float:
@@ -231,6 +246,12 @@ class Model:
             if self._has_room_for(candidate, batch) and self._launches_with(candidate, batch):
                 return batch
         return 0
+
+    def smallest_batch(self, candidate: Candidate) -> float:
+        """Per device, that launches. Where none does, the least that no device has to pad."""
+        least = self.estimator.batch_ways(candidate.mesh) / candidate.mesh.devices
+        batches = (least * count for count in range(1, _MOST_BATCHES_TRIED))
+        return next((batch for batch in batches if self._launches_with(candidate, batch)), least)
 
     def _has_room_for(self, candidate: Candidate, batch: float) -> bool:
         """Below a sequence for each device, memory does not always grow evenly."""

@@ -21,7 +21,7 @@ DEFAULTS: dict[str, Any] = _KEYS["rl"] | _KEYS["other"] | _KEYS["base"]
 OF_RL = frozenset(_KEYS["rl"])  # only its trainer's config has these
 IN_BASE_CONFIG = frozenset([*_KEYS["base"], RULES])
 ACCEPTED = frozenset([*_KEYS["other"], *_KEYS["base"], RULES])
-GUARDED = frozenset(_KEYS["guarded"])  # its validation of a config has conditions on these
+NOT_IN_RL = frozenset(_KEYS["not_in_rl"])
 RETIRED = frozenset(_KEYS["retired"])  # the base.yml of an earlier release still holds them
 
 NETWORKS = ("ici", "dcn")

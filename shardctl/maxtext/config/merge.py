@@ -54,7 +54,7 @@ def _with_former_keys(written: Settings, date: str | None) -> Settings:
         for layer in (*chain, typed):
             is_known = layer is not typed or _had(key, date)
             if former.is_the_same and is_known and key in layer:
-                layer.setdefault(former.successor, layer.pop(key))
+                layer.setdefault(former.successor, layer[key])
     return written
 
 
@@ -81,6 +81,7 @@ def _merged(written: Settings, model: Table | None, date: str | None, report: Re
         model=model_file,
         inherited_rules=inherited,
         typed_rules=typed_rules,
+        files=len(chain) + 1,
     )
     settings = settings.with_layer(_environment(settings, parts, report))
     return _with_rule_set(settings, chain, report)

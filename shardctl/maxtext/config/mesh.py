@@ -9,7 +9,7 @@ from shardctl.core import limits
 from shardctl.core.arguments import plan_with
 from shardctl.core.dump import Layout
 from shardctl.core.errors import Note, ShardctlError
-from shardctl.core.mesh import FILL, Mesh, MeshPlan, axis_size, parse_sizes
+from shardctl.core.mesh import FILL, Mesh, MeshPlan, axis_size, parse_sizes, spell_sizes
 from shardctl.core.origin import COMMAND_LINE, Origin
 from shardctl.core.request import Request
 from shardctl.core.rules import Rule
@@ -170,7 +170,7 @@ def requested_plan(settings: Settings, text: str, layout: Layout, topology: Topo
     plan = in_order(axes)
     if plan.on(topology).ways(["stage"]) > 1:
         plan = in_order(_with_stage_outermost(axes))
-    return plan._replace(ignores_slices=ignores_slices(settings, topology))
+    return plan._replace(ignores_slices=ignores_slices(settings, topology), is_requested=True)
 
 
 def as_keys(plan: MeshPlan, topology: Topology) -> Table:
@@ -301,3 +301,15 @@ def _sizes_that_fit(plan: MeshPlan, topology: Topology) -> dict[str, int]:
             if size != written[axis]:
                 changes[parallelism_key(network, axis)] = size
     return changes
+
+
+def under_the_mesh_option(guess: dict[str, str], placement: Placement) -> dict[str, str]:
+    """`--mesh` takes the place of the size keys, so a guess at them has to be spelt with it."""
+    sizes = dict(placement.plan.sizes)
+    others = {key: value for key, value in guess.items() if key not in keys.size_keys()}
+    if others == guess:
+        return guess
+    for axis in sizes:
+        sizes[axis] = int(guess.get(parallelism_key("ici", axis), sizes[axis]))
+    written = spell_sizes({axis: size for axis, size in sizes.items() if size != 1})
+    return others | {ShardctlError.MESH: written}

@@ -4,10 +4,12 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from shardctl.core import limits, secrets
 from shardctl.core.errors import Note, ShardctlError
 from shardctl.core.origin import COMMAND_LINE, Origin
+from shardctl.core.request import Argument
 from shardctl.core.rules import Rule
 from shardctl.core.wording import listed
 from shardctl.files import fields
@@ -36,7 +38,7 @@ def read_chain(config: Table | None, overrides: Sequence[str], report: Report) -
             rules = rules_of(link)
             break
     report.gather(swallowed_settings(layers))
-    return Settings(layers, rules)
+    return Settings(layers, rules, files=len(chain))
 
 
 def rules_of(table: Table) -> tuple[Rule, ...]:
@@ -57,14 +59,25 @@ def parse_overrides(overrides: Sequence[str]) -> Table:
         key, equals, text = word.partition("=")
         if not equals or not re.fullmatch(r"[\w.-]+", key):
             raise _not_a_setting(overrides, index)
+        at = word.origin if isinstance(word, Argument) else None
+        if at:
+            table.file = at.file
+            table.lines[key] = at.line or 0
         try:
-            table[key] = parse_yaml(text, COMMAND_LINE.file)
+            table[key] = _on_its_line(parse_yaml(text, COMMAND_LINE.file), at)
         except ShardctlError as error:
             if key == RULES or key in families.every_key_read():
                 message = f"cannot read the value of {key}: {error.message}"
-                raise ShardctlError(message, help=error.help) from None
+                raise ShardctlError(message, at=at, help=error.help) from None
             table[key] = text
     return table
+
+
+def _on_its_line(value: Any, at: Origin | None) -> Any:
+    """A value counts its lines from its own start, and not from that of the file."""
+    if at and isinstance(value, Items):
+        value.lines = [at.line or 0] * len(value)
+    return value
 
 
 def _not_a_setting(overrides: Sequence[str], index: int) -> ShardctlError:
@@ -115,10 +128,11 @@ def _parent(chain: list[Table], report: Report) -> Table:
     if presets.is_stock_config(child.file) and (stock := presets.stock_config_name(name)):
         return presets.stock_config(stock)
     path = _first_file(folder / name for folder in _config_folders(Path(child.file).parent))
-    if path is None and name == "base.yml":
-        message = f"no base.yml is beside {child.file}, so MaxText {keys.RELEASE}'s is used"
+    stock = presets.stock_config_name(name, by_whole_path=True)
+    if path is None and stock:
+        message = f"no {name} is beside {child.file}, so MaxText {keys.RELEASE}'s is used"
         report.add(Note(message, level="note"))
-        return presets.rule_set("base")
+        return presets.stock_config(stock)
     if path is None:
         advice = "shardctl looks beside this file, then in the configs folder above it"
         raise ShardctlError(f"cannot find the base_config {name}", at=at, help=advice)

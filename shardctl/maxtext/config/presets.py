@@ -95,12 +95,13 @@ def _configs() -> dict[str, Any]:
     return dict(keys.read_data("configs")["files"])
 
 
-def stock_config_name(path: str) -> str | None:
+def stock_config_name(path: str, by_whole_path: bool = False) -> str | None:
     """The MODEL that stands for this path under MaxText's configs, if it has such a file."""
     if path == "base.yml":
         return DEFAULT
     for known, entry in _configs().items():
-        if path in (known, known.rpartition("/")[2]):  # they once lay side by side
+        # They once lay side by side.
+        if path == known or (path == known.rpartition("/")[2] and not by_whole_path):
             return _stock_file(entry)
     return None
 

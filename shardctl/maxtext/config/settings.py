@@ -38,6 +38,7 @@ class Settings(NamedTuple):
     model: Table | None = None  # the layer that is a model file of MaxText's
     inherited_rules: tuple[Rule, ...] = ()  # those that the command line's are merged into
     typed_rules: tuple[Rule, ...] = ()
+    files: int = 0  # how many of the layers are files; the others are arguments and variables
 
     def with_layer(self, layer: Table) -> "Settings":
         return self._replace(layers=(*self.layers, layer))
@@ -63,6 +64,10 @@ class Settings(NamedTuple):
     def is_overridden(self, key: str) -> bool:
         """Whether something other than the root config sets this key."""
         return any(key in layer for layer in self.layers[1:])
+
+    def is_typed(self, key: str) -> bool:
+        """Whether the command line or an `M_*` variable sets this key, and no mere file."""
+        return any(key in layer for layer in self.layers[self.files :])
 
     def is_changed(self, key: str) -> bool:
         """Whether the user has set this key, in a config of their own or by editing the root."""
@@ -154,6 +159,14 @@ class Settings(NamedTuple):
         if not isinstance(value, str) or not value.isprintable():
             raise self._mistyped(key, "text")
         return value
+
+    def path(self, key: str) -> str:
+        """As it is written, since an interpolation in a name or a path decides no array."""
+        try:
+            return self.text(key)
+        except BadValue:
+            holder = self.holder(key)
+            return str(holder[key]) if holder else ""
 
     def choice(self, key: str, choices: Sequence[str]) -> str:
         text = self.text(key)

@@ -46,4 +46,5 @@ FAMILY = Family(
     takes_soft_cap=True,
     is_calibrated=True,
     window="sliding",
+    wide_adapters="run",
 )

@@ -24,4 +24,5 @@ FAMILY = Family(
     takes_muon=True,
     window="sliding",
     is_calibrated=True,
+    wide_adapters="run",
 )

@@ -30,4 +30,5 @@ FAMILY = Family(
     takes_soft_cap=True,
     takes_muon=True,
     is_calibrated=True,
+    wide_adapters="crash",
 )

@@ -10,4 +10,5 @@ FAMILY = Family(
     stack=Uniform(),
     reads=GROUPED_ATTENTION,
     is_calibrated=True,
+    wide_adapters="crash",
 )

@@ -24,4 +24,5 @@ FAMILY = Family(
     predicts_tokens=False,
     may_copy_offloads=False,
     is_calibrated=True,
+    wide_adapters="crash",
 )

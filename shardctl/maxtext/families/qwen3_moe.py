@@ -41,4 +41,5 @@ FAMILY = Family(
     needs_expert_width=True,
     has_two_mlp_widths=True,
     is_calibrated=True,
+    wide_adapters="crash",
 )

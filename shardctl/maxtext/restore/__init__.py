@@ -1,16 +1,17 @@
 """MaxText's loaders: the trainer's, and from_pretrained, which post-training and decoding use."""
 
 import os
+import shlex
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import COMMAND_LINE, Origin
-from shardctl.maxtext.config.settings import Settings
+from shardctl.maxtext.config.settings import BOOLEANS, Settings
 
 if TYPE_CHECKING:
-    from shardctl.core.checkpoint import Cause, Checkpoint, Pairing, Wish
+    from shardctl.core.checkpoint import Cause, Checkpoint, Pairing, Problem, Wish
 
 PARAMETERS = "load_parameters_path"
 FULL_STATE = "load_full_state_path"
@@ -28,32 +29,49 @@ class MaxTextLoader:
         settings: Settings,
         is_pretraining: bool,
         reload: Callable[[Mapping[str, str]], Dump] | None = None,
+        may_rename: bool = False,
     ) -> None:
+        """`may_rename` is false where MODEL names the model, so that no setting can."""
+        self._may_rename = may_rename
         self._settings = settings
         self._is_pretraining = is_pretraining
         self._reload = reload
 
     def wishes(self, given: str | None) -> "list[Wish]":
         named = self._named(given)
-        if not self._is_pretraining or not self._settings.flag("enable_checkpointing"):
+        is_off = BOOLEANS.get(self._settings.path("enable_checkpointing").lower()) is False
+        if not self._is_pretraining or is_off:
             return named
         return [*self._its_own(), *named]
 
     def _named(self, given: str | None) -> "list[Wish]":
         settings = self._settings
-        is_whole_state = self._is_pretraining and bool(settings.text(FULL_STATE))
+        is_whole_state = self._is_pretraining and bool(settings.path(FULL_STATE))
         key = FULL_STATE if is_whole_state else PARAMETERS
         if given is not None:
             return [_wish(given, COMMAND_LINE, is_whole_state)]
-        if settings.text(key):
-            return [_wish(settings.text(key), settings.origin(key), is_whole_state)]
+        if settings.path(key):
+            wish = _wish(settings.path(key), settings.origin(key), is_whole_state)
+            return [wish._replace(refusal=self._relative(key))]
         return []
+
+    def _relative(self, key: str) -> "Problem | None":
+        from shardctl.core.checkpoint import Problem
+
+        path = self._settings.path(key)
+        if os.path.isabs(path) or "://" in path or path.startswith("${"):
+            return None
+        if self._settings.path("source_checkpoint_layout") != "orbax":  # it may be a repository
+            return None
+        whole = shlex.quote(os.path.abspath(os.path.expanduser(path)))
+        message = f"Orbax needs an absolute path, and {path} is relative"
+        return Problem(True, message, f"set {key}={whole}")
 
     def _its_own(self) -> "list[Wish]":
         settings = self._settings
-        folder = settings.text("checkpoint_dir") if settings.is_set("checkpoint_dir") else ""
-        if not folder and settings.text("run_name") and settings.text("base_output_directory"):
-            run = os.path.join(settings.text("base_output_directory"), settings.text("run_name"))
+        folder = settings.path("checkpoint_dir") if settings.is_set("checkpoint_dir") else ""
+        if not folder and settings.path("run_name") and settings.path("base_output_directory"):
+            run = os.path.join(settings.path("base_output_directory"), settings.path("run_name"))
             folder = os.path.join(run, "checkpoints")
         if not folder:
             return []
@@ -65,9 +83,9 @@ class MaxTextLoader:
         if self._is_pretraining:
             return pairing.by_the_trainer(dump, wish, checkpoint, self._settings)
 
-        # from_pretrained stacks the layers as the checkpoint does, unless the launch says how.
+        # from_pretrained stacks the layers as the checkpoint does, unless the command line says how.
         saved = checkpoint.custom.get("scan_layers")
-        is_open = isinstance(saved, bool) and not self._settings.is_overridden("scan_layers")
+        is_open = isinstance(saved, bool) and not self._settings.is_typed("scan_layers")
         if is_open and saved != self._settings.flag("scan_layers"):
             dump = self.changed({"scan_layers": str(saved).lower()}) or dump
         return pairing.by_from_pretrained(dump, checkpoint, self._settings)
@@ -76,6 +94,11 @@ class MaxTextLoader:
         from shardctl.maxtext.restore import guesses
 
         return guesses.for_cause(cause, self._settings)
+
+    def models_like(self, pairing: "Pairing") -> list[Mapping[str, str]]:
+        from shardctl.maxtext.restore import guesses
+
+        return guesses.models_like(pairing, self._settings) if self._may_rename else []
 
     def changed(self, settings: Mapping[str, str]) -> Dump | None:
         if self._reload is None:

@@ -3,9 +3,11 @@
 import re
 from collections.abc import Mapping
 
-from shardctl.core.checkpoint import Cause
+from shardctl.core.checkpoint import Cause, Pairing
+from shardctl.maxtext.config import presets
 from shardctl.maxtext.config.settings import Settings
 
+_EMBEDDING = "params/token_embedder/embedding"
 _SIZES = {
     "vocab": "vocab_size",
     "embed": "base_emb_dim",
@@ -53,3 +55,17 @@ def _guessed(cause: Cause) -> dict[str, str]:
         if any(re.search(pattern, path) for path in cause.paths):
             guessed[key] = lacking if cause.kind == "missing" else having
     return guessed
+
+
+def models_like(pairing: Pairing, settings: Settings) -> list[Mapping[str, str]]:
+    """The presets that have the checkpoint's embedding."""
+    stored = pairing.offered.get(_EMBEDDING)
+    if stored is None:
+        return []
+    found: list[Mapping[str, str]] = []
+    for name in presets.built_in():
+        model = presets.model(name)
+        shape = (model.get("vocab_size"), model.get("base_emb_dim"))
+        if shape == stored.shape and name != settings.text("model_name"):
+            found.append({"model_name": name})
+    return found

@@ -41,6 +41,13 @@ def by_from_pretrained(dump: Dump, checkpoint: Checkpoint, settings: Settings) -
     obstacle = obstacle or _at_another_level(checkpoint, takes_a_step=False)
     if obstacle is not None:
         return obstacle
+    if any(array.keys[0] == "base" for array in checkpoint.arrays):  # RL saves its wrapper
+        inner = [
+            each._replace(keys=each.keys[1:])
+            for each in checkpoint.arrays
+            if each.keys[0] == "base"
+        ]
+        checkpoint = checkpoint._replace(arrays=inner)
     stored = {array.path: array for array in state_of(checkpoint) if array.path.startswith(PARAMS)}
     return Pairing(_parameters(dump), _without_fresh_starts(stored), stretch=_stretch)
 

@@ -1,21 +1,23 @@
 """MaxText's step, in the form in which the checks ask about it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 from shardctl.core.arrays import Array
 from shardctl.core.dump import Dump, place
-from shardctl.core.errors import ShardctlError
+from shardctl.core.errors import Note, ShardctlError
 from shardctl.core.mesh import Mesh
 from shardctl.core.origin import COMMAND_LINE
 from shardctl.core.rules import Rule
 from shardctl.core.step import BATCH, Fault, Remedy
-from shardctl.core.wording import listed
 from shardctl.files.documents import Table, parse_yaml
+from shardctl.maxtext import verified
 from shardctl.maxtext.arch import Tokens
-from shardctl.maxtext.config import keys
+from shardctl.maxtext.config import keys, refusals
 from shardctl.maxtext.config.derive import derive_arch
 from shardctl.maxtext.config.merge import with_rules
+from shardctl.maxtext.config.settings import BadValue
 from shardctl.maxtext.history import Vintage
 from shardctl.maxtext.step import tolerance, uneven, waste
 from shardctl.maxtext.step.arrays import step_arrays
@@ -37,24 +39,41 @@ _SHAPING_KEYS = {
     "ici_pipeline_parallelism",
     "dcn_pipeline_parallelism",
 }
+# And those with which a checkpoint stops fitting.
+_RESHAPING_KEYS = _SHAPING_KEYS - {"shard_exp_on_fsdp"}
 # These faults are in MaxText's code at every date that --maxtext takes.
 _LONG_STANDING = {"splash batch", "microbatches by stages", "batch by microbatches", "delay"}
 
 
+class Built(NamedTuple):
+    """How a launch came to be. It stays the same whatever settings are tried on the launch."""
+
+    mesh: Mesh
+    vintage: Vintage
+    has_own_rules: bool  # false where `--rules` has replaced the config's
+    reload: Reload
+    restores: bool  # it starts from a checkpoint
+
+
 class MaxTextStep:
-    def __init__(
-        self, model: Model, mesh: Mesh, vintage: Vintage, has_own_rules: bool, reload: Reload
-    ) -> None:
-        """`has_own_rules` is false where `--rules` has replaced the config's."""
-        self._reload = reload
+    def __init__(self, model: Model, built: Built, is_reshaped: bool = False) -> None:
+        """`is_reshaped` says that a fix has changed the shapes or the names of the weights."""
         self._model = model
-        self._mesh = mesh
-        self._vintage = vintage
-        self._has_own_rules = has_own_rules
-        self._editor = RuleEditor(model.settings, has_own_rules)
+        self._built = built
+        self._vintage = built.vintage
+        self._is_reshaped = is_reshaped
+        self._editor = RuleEditor(model.settings, built.has_own_rules)
         # `plan` asks about hundreds of meshes, and these are the same for most of them.
         self._arrays: dict[tuple[Batch, Tokens], list[Array]] = {}
         self._weights: tuple[Mapping[str, Array], list[tolerance.Weights]] | None = None
+
+    @property
+    def is_current(self) -> bool:
+        return self._vintage.is_current
+
+    @cached_property
+    def _refusals(self) -> list[Fault]:
+        return refusals.faults(self._model.settings, self._model.changed, self._model.job)
 
     def _trial(self, dump: Dump, activations: Mapping[str, Array] | None = None) -> Trial:
         if not self._vintage.is_current:
@@ -62,7 +81,7 @@ class MaxTextStep:
             stock = [rule for rule in self._editor.stock if rule.name.startswith("activation")]
             rules = with_rules(dump.layout.rules or (), stock)
             dump = dump._replace(layout=dump.layout._replace(rules=rules))
-        trial = Trial(self._model, dump, self._mesh, self._editor)
+        trial = Trial(self._model, dump, self._built.mesh, self._editor)
         trial.activations = activations or {}
         return trial
 
@@ -84,7 +103,12 @@ class MaxTextStep:
         return list(arrays)
 
     def faults(self, dump: Dump, activations: Mapping[str, Array]) -> Iterator[Fault]:
+        if self._is_reshaped and self._built.restores:
+            yield Fault("restore-fails", "reshaped", "the checkpoint has other arrays")
+        refused_keys = []
         try:
+            yield from map(self._with_doubt, self._refusals)
+            refused_keys = [fault.cause for fault in self._refusals]
             trial = self._trial(dump, activations)
             if not activations:
                 self._arrays_of(trial)  # to learn why
@@ -92,6 +116,8 @@ class MaxTextStep:
                 yield from map(self._with_doubt, conditions(trial))
             yield from map(self._with_doubt, tolerance.faults(trial, self._weights_of(dump)))
         except ShardctlError as error:
+            if isinstance(error, BadValue) and error.key in refused_keys:
+                return
             fault = Fault("refused-setting", "value", error.message, advice=error.help)
             yield self._with_doubt(fault._replace(origins=(error.at,)))
 
@@ -138,10 +164,14 @@ class MaxTextStep:
         for key, text in settings.items():
             if key != keys.RULES:  # they come with the dump's layout
                 layer[key] = parse_yaml(text, layer.file)
-        model = self._model._replace(settings=self._model.settings.with_layer(layer))
+        changed = tuple(dict.fromkeys([*self._model.changed, *layer]))
+        model = self._model._replace(
+            settings=self._model.settings.with_layer(layer), changed=changed
+        )
         if _SHAPING_KEYS.intersection(layer):
             model = model._replace(arch=derive_arch(model.settings, model.family))
-        step = MaxTextStep(model, self._mesh, self._vintage, self._has_own_rules, self._reload)
+        is_reshaped = self._is_reshaped or not _RESHAPING_KEYS.isdisjoint(layer)
+        step = MaxTextStep(model, self._built, is_reshaped)
         step._weights = self._weights
         return step
 
@@ -153,27 +183,11 @@ class MaxTextStep:
     def restaged(self, dump: Dump) -> Iterator[Dump]:
         from shardctl.maxtext.work.stages import restaged
 
-        return restaged(self._trial(dump), self._reload)
+        if not self._built.restores:  # a pipeline renames the layers
+            yield from restaged(self._trial(dump), self._built.reload)
 
-    def unjudged(self, dump: Dump) -> list[str]:
-        settings = self._model.settings
-        gaps = []
-        if not self._vintage.is_current:
-            gaps.append(f"what {self._vintage} refuses and {keys.RELEASE} does not")
-        is_on_gpu = dump.topology is not None and dump.topology.chip.platform == "gpu"
-        if is_on_gpu and str(settings.value("attention")).startswith("cudnn"):
-            gaps.append("cuDNN's own conditions")
-        judged = {
-            *keys.READ_FOR_ALL,
-            *keys.REMAT_TENSORS,
-            *self._model.family.reads,
-            *keys.size_keys(),
-        }
-        changed = []
-        for key in keys.GUARDED - judged - keys.NOT_MODELLED.keys():
-            holder = settings.holder(key)
-            if holder and settings.is_changed(key) and holder[key] != keys.default(key):
-                changed.append(key)
-        if changed:
-            gaps.append(f"MaxText's conditions on {listed(sorted(changed), most=4)}")
-        return gaps
+    def gaps(self, dump: Dump, how_to_verify: str) -> list[Note]:
+        try:
+            return list(verified.gaps(self._trial(dump), how_to_verify))
+        except ShardctlError:  # `faults` says which value is at fault
+            return []

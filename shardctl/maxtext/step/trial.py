@@ -34,6 +34,7 @@ class Model(NamedTuple):
     family: Family
     arch: Arch
     job: Job = "train"
+    changed: tuple[str, ...] = ()  # the keys that differ from the release's own files
 
 
 class Trial:
@@ -44,6 +45,7 @@ class Trial:
         self.family = model.family
         self.arch = model.arch
         self.job = model.job
+        self.changed = model.changed
         self.dump = dump
         self.editor = editor
         self.mesh = dump.mesh

@@ -9,8 +9,9 @@ from shardctl.core.arrays import Array
 from shardctl.core.rules import Axes
 from shardctl.core.units import nbytes, parse_dtype
 from shardctl.core.workload import Head, Itemsizes, Layer, Options, Turn, Weight, Workload
-from shardctl.maxtext import lora
+from shardctl.maxtext import jobs, lora
 from shardctl.maxtext.arch import Arch
+from shardctl.maxtext.state import ACCUMULATOR
 from shardctl.maxtext.step.conditions import gpu_kernels
 from shardctl.maxtext.step.trial import Trial
 from shardctl.maxtext.work import gaps, policies
@@ -59,7 +60,7 @@ def workload_of(trial: Trial) -> Workload:
 
 
 def _adapters(trial: Trial) -> int:
-    if not lora.is_used(trial.settings):
+    if not lora.is_applied(trial.settings, trial.job):
         return 0
     return lora.adapters(trial.dump.arrays.values(), trial.settings, trial.arch.dtype).bytes
 
@@ -76,9 +77,20 @@ def _itemsizes(trial: Trial) -> Itemsizes:
     settings = trial.settings
     weight = nbytes(1, trial.arch.dtype)
     gradient = nbytes(1, parse_dtype(settings.text("grad_dtype"), settings.origin("grad_dtype")))
-    if lora.is_used(settings):  # a frozen weight has none
+    if lora.freezes_weights(settings, trial.job):  # a frozen weight has none
         gradient = 0
-    return Itemsizes(weight, nbytes(1, trial.tokens.dtype), min(gradient, weight))
+    return Itemsizes(
+        weight, nbytes(1, trial.tokens.dtype), min(gradient, weight), _accumulator(trial, weight)
+    )
+
+
+def _accumulator(trial: Trial, weight: int) -> int:
+    if not jobs.TRAITS[trial.job].uses_tunix:
+        return weight
+    is_in_the_state = any(path.startswith(ACCUMULATOR) for path in trial.dump.arrays)
+    if is_in_the_state or lora.is_applied(trial.settings, trial.job):
+        return 0
+    return nbytes(1, "float32")
 
 
 def _layers(trial: Trial, arch: Arch, microbatches: int) -> dict[str, Layer]:

@@ -57,7 +57,7 @@ def uncalibrated(trial: Trial) -> Iterator[str]:
         yield topology.chip.name
     if not trial.family.is_calibrated:
         yield f"the {trial.family.name} family"
-    if lora.is_used(trial.settings):
+    if lora.freezes_weights(trial.settings, trial.job):
         yield "LoRA"
     if fp8_weights.are_used(trial.settings):
         yield "fp8 weights"

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardctl.analysis import fold
+from shardctl.analysis.check import CheckResult
 from shardctl.analysis.checks import Finding
 from shardctl.analysis.cost.memory import STATE
-from shardctl.analysis.plan import configured
 from shardctl.analysis.search.candidates import Candidate
+from shardctl.analysis.search.room import configured
 from shardctl.core.arrays import PARAMS
 from shardctl.core.dump import Dump
 from shardctl.core.units import size
@@ -21,6 +22,7 @@ from shardctl.render.report import Item
 from shardctl.render.spans import Line, line
 
 _MOST_LINKS = 6
+_OF_AN_ERROR = {"exceeds-memory": "It does not fit", "unverified": "It is unverified"}
 _OF_THE_STEP = {
     "fits": "It fits",
     "tight": "It is tight",
@@ -36,8 +38,10 @@ class _Linked(NamedTuple):
 
 
 def page(
-    dump: Dump, view: show.View, findings: Sequence[Finding], command: str, pattern: str | None
+    dump: Dump, view: show.View, result: CheckResult | None, command: str, pattern: str | None
 ) -> str:
+    """With no mesh there is no `result`."""
+    findings = result.findings if result else []
     entries = show.entries(dump, view, findings)
     position_of = {}
     for position, entry in enumerate(entries):
@@ -45,7 +49,7 @@ def page(
             position_of[array.path] = position
     linked = [_linked(finding, dump, entries, position_of) for finding in findings]
 
-    launch = configured(dump)
+    launch = result.usage.launch if result and result.usage else configured(dump)
     parts = _parts(dump, launch, {path: entries[each].name for path, each in position_of.items()})
     axes = by_axis.shown_axes(dump.mesh, view.size_one)
     return filled(
@@ -53,9 +57,9 @@ def page(
         name=notation.model_on_topology(dump),
         title=notation.title(dump),
         verdict=_verdict(launch, findings),
-        tally=finding_items.closing(dump, findings),
+        tally=finding_items.closing(result) if result else line("There is no mesh to check."),
         command=command,
-        notes=dump.notes,
+        notes=result.notes if result else dump.notes,
         facts=show.facts(dump, view),
         parts=parts,
         tiles=list(treemap.tiles(parts)),
@@ -87,7 +91,8 @@ def _linked(
 def _verdict(launch: Candidate | None, findings: Sequence[Finding]) -> Line:
     errors = [finding for finding in findings if finding.severity == "error"]
     if errors:
-        return line(("It would not launch", "error"), f": {errors[0].message}.")
+        lead = _OF_AN_ERROR.get(errors[0].code, "It would not launch")
+        return line((lead, "error"), f": {errors[0].message}.")
     if launch is None:
         return line("The memory per device is not known, or there is no topology to hold it to.")
 
@@ -96,8 +101,12 @@ def _verdict(launch: Candidate | None, findings: Sequence[Finding]) -> Line:
     share = f"{size(launch.needed)} of the {size(limits.device)} {whose} each device"
     if launch.model.work is not None:
         words = (_OF_THE_STEP[launch.verdict], advice.STYLES[launch.verdict])
-        return line(words, f": the step needs an estimated {share}.")
-    if launch.is_over:
+        assert launch.estimate.options is not None
+        tokens = (
+            f"{launch.estimate.options.batch:g} × {launch.model.work.length:,} tokens per device"
+        )
+        return line(words, f": a step of {tokens} needs an estimated {share}.")
+    if launch.is_over:  # and that finding is ignored
         return line(("It does not fit", "error"), f": the state alone takes {share}.")
     return line(f"The state takes {share}. What a step adds is not known.")
 

@@ -17,7 +17,6 @@ from shardctl.core.arguments import (
 )
 from shardctl.core.units import size
 from shardctl.core.wording import listed, plural
-from shardctl.core.workload import Workload
 from shardctl.render.spans import Line, line
 
 STYLES = {
@@ -98,6 +97,8 @@ def on_shrinking(plan: Plan) -> Iterator[Advice]:
 
 
 def verdicts(plan: Plan) -> Iterator[Advice]:
+    for note in plan.unverified:
+        yield Advice(line(("error[unverified]", "error"), f": {note.message}; {note.help}."))
     yield from _on_the_configured_launch(plan)
     if plan.is_refused_on_any_mesh:
         return
@@ -172,15 +173,6 @@ def _command(plan: Plan) -> str:
     return "shardctl trace" if plan.current.compiled else "shardctl check"
 
 
-def _doubt(work: Workload) -> str:
-    if work.missing:
-        return f"the estimate does not count {listed(work.missing)}"
-    return (
-        f"where {listed(work.copied_if_offloaded, 'or')} is offloaded, some compilers copy a whole "
-        "offloaded tensor on the device, and there is no room for that"
-    )
-
-
 def _it_may_fit(plan: Plan) -> Advice:
     current = plan.current
     style = STYLES[current.verdict]
@@ -191,9 +183,12 @@ def _it_may_fit(plan: Plan) -> Advice:
         what = "the weights and the cache" if serving.serves(plan.dump) else "the state"
         return Advice(line((f"The configured mesh holds {what}", style), "."))
     if current.estimate.verdict == "unknown":
-        reason = f": {_doubt(plan.workload)}. --compile asks the compiler."
+        reason = f": {current.doubt}. --compile asks the compiler."
         return Advice(line(("shardctl cannot tell whether it fits", style), reason))
     verdict = "The configured mesh fits"
+    if plan.unverified:
+        verdict = "As far as the built-in model goes, the configured mesh has room"
+        style = STYLES["unknown"]
     if current.estimate.verdict == "tight":
         verdict = "The configured mesh is tight: it is within the estimate's error of the limit"
     key = plan.dump.layout.habits.batch_key
@@ -285,7 +280,9 @@ def _when_nothing_fits(plan: Plan) -> Iterator[Advice]:
     if plan.larger:
         topology = plan.larger.topology
         words = f"{topology_arguments(topology, plan.topology)} {arguments(plan, plan.larger)}"
-        yield Advice(line(f"The smallest topology that fits is {topology}:"), words)
+        yield Advice(
+            line(f"The smallest topology that fits is {topology}; in place of yours:"), words
+        )
     elif serving.serves(plan.dump) and plan.dump.has_another_kind_of_step:
         advice = "Try a smaller batch or context, narrower weights or cache, or a larger topology."
         yield Advice(line(advice))

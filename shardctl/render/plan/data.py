@@ -6,7 +6,7 @@ from typing import Any
 from shardctl.analysis.plan import Plan, largest, serving
 from shardctl.analysis.search.candidates import Candidate
 from shardctl.analysis.search.launches import launching
-from shardctl.render.plan.advice import framework_arguments
+from shardctl.render.plan.advice import arguments, framework_arguments
 
 
 def as_json(plan: Plan, top: int) -> dict[str, Any]:
@@ -20,6 +20,7 @@ def as_json(plan: Plan, top: int) -> dict[str, Any]:
         "activations": work is not None,
         "uncalibrated": work.uncalibrated if work else [],
         "missing": work.missing if work else [],
+        "unverified": [note.message for note in plan.unverified],
         "current": _current(plan),
         "tensors": _tensors(plan),
         "launches": [_here(plan, candidate) for candidate in plan.launches[:top]],
@@ -45,9 +46,14 @@ def _serving(plan: Plan) -> dict[str, Any] | None:
 
 def _current(plan: Plan) -> dict[str, Any]:
     described = _here(plan, plan.current)
+    errors = [error.code for error in plan.errors]
+    if plan.unverified:
+        errors.append("unverified")
+        if plan.current.fits:
+            described |= {"fits": False, "verdict": "unknown"}
     if plan.errors:
         described |= {"fits": False, "verdict": "fails"}
-    return described | {"errors": [error.code for error in plan.errors]}
+    return described | {"errors": errors}
 
 
 def _tensors(plan: Plan) -> list[dict[str, Any]]:
@@ -88,8 +94,17 @@ def _candidate(plan: Plan, candidate: Candidate) -> dict[str, Any]:
         "verdict": candidate.verdict,
         "breakdown": {_key(part): count for part, count in breakdown.items()},
         **_times(candidate),
-        "arguments": framework_arguments(plan, candidate),
+        "arguments": _arguments(plan, candidate),
+        "framework_arguments": framework_arguments(plan, candidate),
     }
+
+
+def _arguments(plan: Plan, candidate: Candidate) -> str:
+    """After `--mesh` a framework's own keys for the mesh would have no effect."""
+    mesh_plan = plan.dump.layout.mesh_plan
+    if mesh_plan and mesh_plan.is_requested:
+        return arguments(plan, candidate)
+    return framework_arguments(plan, candidate)
 
 
 def _peak(candidate: Candidate) -> int:

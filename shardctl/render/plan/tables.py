@@ -129,6 +129,8 @@ def _marked_mesh(plan: Plan, candidate: Candidate) -> Line:
 def verdict_of(plan: Plan, candidate: Candidate) -> str:
     if candidate.is_same_launch(plan.current) and plan.errors:
         return "fails"
+    if plan.unverified and candidate.fits:
+        return "unknown"
     return candidate.verdict
 
 

@@ -2,11 +2,13 @@
 
 import os
 import re
+from collections import defaultdict
 from typing import Any
 
 from shardctl.core.checkpoint import Checkpoint, Level, NoCheckpoint, Stored
 from shardctl.core.origin import Origin
 from shardctl.core.request import Request
+from shardctl.core.wording import listed
 from shardctl.files.reading import no_such_file
 from shardctl.sources.checkpoints import axlearn, orbax, parsing, safetensors
 from shardctl.sources.checkpoints.stores import Store, is_remote, open_store
@@ -14,7 +16,7 @@ from shardctl.sources.checkpoints.stores import Store, is_remote, open_store
 _STEP = "_CHECKPOINT_METADATA"
 _COMMITTED = "commit_success.txt"
 _UNFINISHED = ".orbax-checkpoint-tmp"
-_STEP_NAME = re.compile(r"(?:\w*_)?(\d+)")
+_STEP_NAME = re.compile(r"(?P<prefix>.*_)?(?P<number>\d+)")
 _OF_A_RUN = "checkpoints"
 _BUCKET_SECONDS = 60
 
@@ -67,6 +69,7 @@ class _Finder:
         indexes = [name for name in names if name.endswith(safetensors.INDEX_ENDING)]
         files = indexes[:1] or [name for name in names if name.endswith(safetensors.ENDING)]
         if files:
+            safetensors.require_all_parts(files, self._path)
             return safetensors.read(self._store, files, self._path)
         if _OF_A_RUN in names:
             return self._newest(_OF_A_RUN, "run")
@@ -77,14 +80,38 @@ class _Finder:
         if item is None:
             return None
         step = self._store.above()
-        if not self._is_finished("") and step.read(_COMMITTED) is None:
+        if is_remote(self._path):
+            is_finished = self._has("", _COMMITTED) or step.read(_COMMITTED) is not None
+        elif self._has("", _STEP):  # it is a step and an item at once
+            is_finished = self._is_finished("")
+        else:
+            is_finished = step.read(_STEP) is None or _Finder(step, self._path)._is_finished("")
+        if not is_finished:
             raise _unfinished(self._path)
         metadata = _step_metadata(self._store.read(_STEP) or step.read(_STEP), self._path)
         return item._replace(custom=metadata.get("custom_metadata") or {})
 
     def _is_finished(self, folder: str) -> bool:
-        """On a disk it is renamed when it is whole. In a bucket it has its name from the start."""
-        return not is_remote(self._path) or self._has(folder, _COMMITTED)
+        """In a bucket a step has its name from the start, and a marker once it is whole.
+
+        On a disk an older Orbax writes no marker, so one is required only where others are near.
+        """
+        if self._has(folder, _COMMITTED):
+            return True
+        if is_remote(self._path):
+            return False
+        if any(
+            self._has(parsing.joined(folder, item), _COMMITTED)
+            for item in self._store.names(folder)
+        ):
+            return False
+        root, _, _ = folder.rpartition("/")
+        store = self._store if folder else self._store.above()
+        siblings = filter(_STEP_NAME.fullmatch, store.names(root))
+        return all(
+            store.read(parsing.joined(parsing.joined(root, name), _COMMITTED)) is None
+            for name in siblings
+        )
 
     def _step(self, folder: str) -> Checkpoint | None:
         shown = self._shown(folder)
@@ -116,22 +143,32 @@ class _Finder:
 
     def _newest(self, root: str, level: Level) -> Checkpoint:
         names = self._store.names(root)
-        numbered = [
-            (int(match[1]), match[0]) for match in map(_STEP_NAME.fullmatch, names) if match
-        ]
-        folders = [parsing.joined(root, name) for _number, name in sorted(numbered, reverse=True)]
+        folders = [parsing.joined(root, name) for name in self._steps_newest_first(root, names)]
         finished = [folder for folder in folders if self._is_a_finished_step(folder)]
         if finished:
             found = self._step(finished[0])
             if found is None:
                 raise self._foreign(finished[0], self._store.names(finished[0]))
             return found._replace(level=level, steps=len(finished))
-        if any(_UNFINISHED in name for name in names) or any(map(self._is_begun, folders)):
+        if any(_UNFINISHED in name for name in names) or folders:
             message = "no step here is finished: one is still being written, or its job has died"
             raise Nothing(
                 message, at=Origin(self._shown(root)), help="wait for one, or name another"
             )
         raise self._foreign(root, names)
+
+    def _steps_newest_first(self, root: str, names: list[str]) -> list[str]:
+        """A run's steps have one prefix or none, so a folder such as backup_20261229 is no step."""
+        by_prefix: dict[str, list[tuple[int, str]]] = defaultdict(list)
+        for match in filter(None, map(_STEP_NAME.fullmatch, names)):
+            if self._is_begun(parsing.joined(root, match[0])):
+                by_prefix[match["prefix"] or ""].append((int(match["number"]), match[0]))
+        if "" not in by_prefix and len(by_prefix) > 1:
+            newest = listed((max(steps)[1] for steps in by_prefix.values()), "or")
+            message = "the steps here have several prefixes, so the newest is not clear"
+            raise NoCheckpoint(message, at=Origin(self._shown(root)), help=f"name one: {newest}")
+        steps = by_prefix.get("") or next(iter(by_prefix.values()), [])
+        return [name for _number, name in sorted(steps, reverse=True)]
 
     def _is_a_finished_step(self, folder: str) -> bool:
         names = self._store.names(folder)
@@ -139,7 +176,7 @@ class _Finder:
             return axlearn.INDEX in names
         if is_remote(self._path):
             return _COMMITTED in names
-        return bool(names)
+        return self._is_finished(folder)
 
     def _is_begun(self, folder: str) -> bool:
         return bool(self._store.names(folder))

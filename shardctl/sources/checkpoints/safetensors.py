@@ -1,5 +1,8 @@
 """A safetensors file, or an index of several. Only their headers are read."""
 
+import re
+from collections import defaultdict
+
 from shardctl.core import limits
 from shardctl.core.checkpoint import Checkpoint, NoCheckpoint, Stored
 from shardctl.core.origin import Origin
@@ -10,12 +13,17 @@ from shardctl.sources.checkpoints.stores import Store
 ENDING = ".safetensors"
 INDEX_ENDING = ".safetensors.index.json"
 
+_PART = re.compile(r"(?P<stem>.*?)(?P<number>\d{1,9})-of-(?P<count>\d{1,9})\.safetensors")
 _LENGTH_BYTES = 8
 _LONGEST_HEADER = 100_000_000  # the format's own limit
 _DTYPES = {
     "F4": "float4_e2m1fn",
+    "F6_E2M3": "float6_e2m3fn",
+    "F6_E3M2": "float6_e3m2fn",
     "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
     "C64": "complex64",
 }
@@ -34,6 +42,21 @@ def read(store: Store, names: list[str], folder: str) -> Checkpoint:
                 raise NoCheckpoint(message, at=Origin(location), help="name one file, or an index")
         limits.require_within(len(arrays), limits.ARRAYS, "arrays", Origin(location))
     return Checkpoint("safetensors", "item", location, list(arrays.values()))
+
+
+def require_all_parts(names: list[str], folder: str) -> None:
+    """With no index, a file's name still says how many there should be."""
+    found: dict[tuple[str, str, int], set[int]] = defaultdict(set)
+    for part in filter(None, map(_PART.fullmatch, names)):
+        found[part["stem"], part["count"], len(part["number"])].add(int(part["number"]))
+    for (stem, written, digits), numbers in found.items():
+        count = int(written)
+        if len(numbers) < count:
+            first = 0 if 0 in numbers else 1
+            lacking = next(number for number in range(first, count + 1) if number not in numbers)
+            file = f"{stem}{lacking:0{digits}}-of-{written}{ENDING}"
+            message = f"{file} is missing: only {len(numbers)} of {count} files are here"
+            raise NoCheckpoint(message, at=Origin(folder), help="finish the download")
 
 
 def _no_such_file(file: str) -> NoCheckpoint:

@@ -34,7 +34,7 @@ def read(given: Given) -> Found:
     launch = load_launch(None, given.request, given.rules, foreign)
     notes = [*_left_out(model_type, document), *model.notes()]
     dump = launch.dump._replace(model=_name(model_type, document)).noting(*notes)
-    return built_in(launch._replace(dump=dump), given.request)
+    return built_in(launch._replace(dump=dump), None, given.request)
 
 
 def _not_built_in(model_type: str, document: Table) -> ShardctlError:

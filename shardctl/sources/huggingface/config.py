@@ -44,6 +44,15 @@ class Config:
             )
         return number
 
+    def amount(self, key: str) -> float:
+        """A number for which null means none of it, and gives 0."""
+        value = self.value(key) or 0
+        if type(value) not in (int, float) or value < 0:
+            at = self.table.origin(key)
+            raise fields.expected(f"a number or null for {key}", value, at, f'"{key}": 50')
+        amount: float = value
+        return amount
+
     def flag(self, key: str) -> bool:
         """A switch counts only in a model type that has a default for it."""
         if key not in self.defaults:

@@ -4,7 +4,7 @@ from typing import Any
 
 from shardctl.core.errors import Note, ShardctlError
 from shardctl.maxtext.arch import Arch
-from shardctl.sources.huggingface.translator import Translator, defaults
+from shardctl.sources.huggingface.translator import WINDOW, Translator, defaults
 
 _GEMMA = {"head_dim": 256, "tie_word_embeddings": True, "attention_bias": False}
 _POST_NORMS = ("use_post_attn_norm", "use_post_ffw_norm")
@@ -28,6 +28,7 @@ class Gemma2(Translator):
     """MaxText counts its layers in pairs, and transformers one by one."""
 
     block = "gemma2"
+    attention_keys = WINDOW | {"attn_logits_soft_cap": "attn_logit_softcapping"}
     switches = _POST_NORMS
     defaults = defaults(
         vocab=256000,
@@ -36,6 +37,8 @@ class Gemma2(Translator):
         layers=26,
         heads=8,
         num_key_value_heads=4,
+        sliding_window=4096,
+        attn_logit_softcapping=50.0,
         **_GEMMA,
     )
 
@@ -64,6 +67,7 @@ class Gemma2(Translator):
 
 class Gemma3(Translator):
     block = "gemma3"
+    attention_keys = WINDOW | {"attn_logits_soft_cap": "attn_logit_softcapping"}
     switches = _POST_NORMS
     defaults = defaults(
         vocab=262208,
@@ -72,6 +76,7 @@ class Gemma3(Translator):
         layers=26,
         heads=8,
         num_key_value_heads=4,
+        sliding_window=4096,
         **_GEMMA,
     )
 
@@ -80,6 +85,7 @@ class Gemma4(Translator):
     """MaxText has one block that scans and may have experts, and one for all the rest."""
 
     block = "gemma4"
+    attention_keys = WINDOW
     switches = _POST_NORMS
     defaults = defaults(
         vocab=262144,
@@ -88,6 +94,7 @@ class Gemma4(Translator):
         layers=30,
         heads=8,
         num_key_value_heads=4,
+        sliding_window=512,
         global_head_dim=512,
         attention_k_eq_v=False,
         hidden_size_per_layer_input=256,

@@ -1,10 +1,10 @@
 """Each built-in `model_type`: transformers' defaults, and how it differs from the rest."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from shardctl.maxtext.arch import Arch
 from shardctl.sources.huggingface import deepseek, gemma, qwen
-from shardctl.sources.huggingface.translator import Translator, UngroupedHeads, defaults
+from shardctl.sources.huggingface.translator import WINDOW, Translator, UngroupedHeads, defaults
 
 
 class Llama(Translator):
@@ -43,6 +43,7 @@ class Mixtral(Translator):
 
 class GptOss(Translator):
     block = "gpt_oss"
+    attention_keys = WINDOW
     switches = ("attention_sink", "routed_bias", "mlp_bias")
     cycle_length = 2
     defaults = defaults(
@@ -54,6 +55,7 @@ class GptOss(Translator):
         num_key_value_heads=8,
         head_dim=64,
         attention_bias=True,
+        sliding_window=128,
         num_local_experts=128,
         num_experts_per_tok=4,
     )
@@ -61,6 +63,7 @@ class GptOss(Translator):
 
 class Llama4(Translator):
     block = "llama4"
+    attention_keys: ClassVar = {"chunk_attn_window_size": "attention_chunk_size"}
     cycle_length = 4
     defaults = defaults(
         vocab=202048,
@@ -73,6 +76,7 @@ class Llama4(Translator):
         attention_bias=False,
         num_local_experts=16,
         num_experts_per_tok=1,
+        attention_chunk_size=8192,
         intermediate_size_mlp=16384,
         interleave_moe_layer_step=1,
     )
@@ -100,10 +104,17 @@ class Llama4(Translator):
 
 class Olmo3(Translator):
     block = "olmo3"
+    attention_keys = WINDOW
     switches = ("use_qk_norm",)
     cycle_length = 4
     defaults = defaults(
-        vocab=50304, hidden=4096, intermediate=11008, layers=32, heads=32, attention_bias=False
+        vocab=50304,
+        hidden=4096,
+        intermediate=11008,
+        layers=32,
+        heads=32,
+        attention_bias=False,
+        sliding_window=4096,
     )
 
     def adjust(self, arch: Arch) -> Arch:

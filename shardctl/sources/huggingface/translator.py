@@ -7,6 +7,8 @@ from shardctl.core.errors import Note
 from shardctl.maxtext.arch import Arch
 from shardctl.sources.huggingface.config import Config
 
+WINDOW = {"sliding_window_size": "sliding_window"}
+
 
 def defaults(
     vocab: int, hidden: int, intermediate: int, layers: int, heads: int, **others: Any
@@ -27,6 +29,8 @@ class Translator:
     defaults: ClassVar[dict[str, Any]]  # transformers' own
     switches: ClassVar[tuple[str, ...]] = ()  # MaxText's keys that are always on
     cycle_length: ClassVar[int] = 1
+    # MaxText's keys for the window and the soft cap, with those of the config.
+    attention_keys: ClassVar[dict[str, str]] = {}
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -49,6 +53,8 @@ class Translator:
             settings["base_moe_mlp_dim"] = self.expert_width()
             settings["num_experts"] = config.size("num_local_experts")
             settings["num_experts_per_tok"] = config.size("num_experts_per_tok", if_null=1)
+        for key, theirs in self.attention_keys.items():
+            settings[key] = config.amount(theirs)
         if not self._cycles_are_alike():
             settings["scan_layers"] = False
         return settings

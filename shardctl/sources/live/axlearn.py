@@ -20,7 +20,7 @@ from shardctl.probe.protocol import (
 from shardctl.sources.live import answers, child, real_step
 from shardctl.sources.live.child import Progress
 from shardctl.sources.live.real_step import RealStep
-from shardctl.sources.load import finish, with_memory
+from shardctl.sources.load import finish
 from shardctl.sources.source import Found, Given, Placing
 
 # Where AXLearn's name is not shardctl's.
@@ -38,7 +38,7 @@ def read(given: Given) -> Found:
 
 
 def step(request: Request, depth: Depth, progress: Progress) -> RealStep:
-    topology = with_memory(request.target(), request)
+    topology = request.with_memory(request.target())
     question = AXLearnStepQuestion(
         launch=_question(request),
         mesh=dict(parse_sizes(request.mesh)) if request.mesh else None,

@@ -13,12 +13,14 @@ from shardctl.core.rules import Axes, Rule, Spec
 from shardctl.core.topology import Topology
 from shardctl.files import fields
 from shardctl.files.documents import Table
+from shardctl.maxtext import program
 from shardctl.maxtext.config import mesh as meshes
 from shardctl.maxtext.config.merge import read_config
 from shardctl.maxtext.config.parse import read_chain, swallowed_settings
 from shardctl.maxtext.config.report import Report
 from shardctl.maxtext.config.settings import Settings
 from shardctl.maxtext.habits import HABITS
+from shardctl.maxtext.launch import load_launch
 from shardctl.maxtext.restore import MaxTextLoader
 from shardctl.probe.protocol import (
     MAXTEXT,
@@ -32,7 +34,6 @@ from shardctl.probe.protocol import (
 from shardctl.sources.live import answers, child, real_step
 from shardctl.sources.live.child import Progress
 from shardctl.sources.live.real_step import RealStep
-from shardctl.sources.load import with_memory
 
 
 class _Launch(NamedTuple):
@@ -55,12 +56,42 @@ def load(config: Table | None, request: Request) -> Dump:
     refusal = HABITS.refusal(dump.layout._replace(zero1=False), dump.mesh, None)
     if refusal:
         raise refusal
-    return dump._replace(loader=MaxTextLoader(launch.settings, is_pretraining=True))
+    dump = dump._replace(loader=MaxTextLoader(launch.settings, is_pretraining=True))
+    return _with_the_built_in_step(dump, config, request, launch.settings)
+
+
+def _with_the_built_in_step(
+    dump: Dump, config: Table | None, request: Request, settings: Settings
+) -> Dump:
+    """Only the state is MaxText's own, so all that is known of the step still counts."""
+    own = program.program_of(config, request, settings, "train")
+    advice = program.how_to_verify("train", request)
+    try:
+        built_in = load_launch(config, request._replace(job="train"), Layout()).dump
+    except ShardctlError as error:
+        reason = error.message
+    else:
+        reason = _why_not_alike(built_in, dump)
+        if not reason:
+            dump = dump._replace(step=built_in.step, program=built_in.program)
+    if reason:
+        note = Note(f"the step of this launch is not built in: {reason}", help=advice)
+        dump = dump._replace(program=own._replace(unverified=(note,)))
+    return program.doubting(dump, *program.other_source(config, request, advice))
+
+
+def _why_not_alike(built_in: Dump, live: Dump) -> str:
+    if built_in.mesh.sizes != live.mesh.sizes:
+        return "its mesh has other axes"
+    outside_the_layers = (path for path in built_in.arrays if "/token_embedder/" in path)
+    if not all(path in live.arrays for path in outside_the_layers):
+        return "its weights have other names"
+    return ""
 
 
 def step(config: Table | None, request: Request, depth: Depth, progress: Progress) -> RealStep:
     launch = _launch(config, request)
-    topology = with_memory(launch.topology, request)
+    topology = request.with_memory(launch.topology)
     if topology.chip.platform == "gpu" and not launch.settings.text("hardware").startswith("gpu"):
         launch.question["overrides"].append("hardware=gpu")
 

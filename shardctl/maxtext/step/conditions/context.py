@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from shardctl.core.rules import Axes
 from shardctl.core.step import BATCH, Fault
+from shardctl.maxtext.config import refusals
 from shardctl.maxtext.step import sizes
 from shardctl.maxtext.step.trial import ULYSSES_AXIS, Changes, Trial
 
@@ -15,6 +16,7 @@ _UNBALANCED = {_BALANCE: False}
 
 
 def faults(trial: Trial) -> Iterator[Fault]:
+    yield from refusals.load_balance(trial.settings, trial.mesh, trial.job)
     yield from _load_balance(trial)
     if trial.strategy != "usp" and trial.written(ULYSSES_AXIS) != 1:
         message = f"the {ULYSSES_AXIS} axis is only for {_STRATEGY}=usp"
@@ -70,6 +72,9 @@ def _load_balance(trial: Trial) -> Iterator[Fault]:
         return
     if trial.strategy == "ulysses":
         yield _refusal(trial, "balance", f"needs {_BALANCE}=false", _UNBALANCED)
+    elif trial.arch.delta_net:  # the config is refused as it is loaded, so this is another mesh
+        message = "linear attention cannot balance its load under context parallelism"
+        yield trial.fault(CODE, "balance", message, _UNBALANCED, axes=axes)
     elif trial.arch.predicted_tokens:
         message = "load balancing reorders the tokens, which multi-token prediction cannot follow"
         yield trial.fault(CODE, "balance", message, _UNBALANCED, keys=["mtp_num_layers"])
@@ -106,6 +111,8 @@ def _kernel(trial: Trial) -> Iterator[Fault]:
         tokamax = {"attention": "flash", "use_tokamax_splash": True}
         problem = "needs attention=flash and use_tokamax_splash=true"
         yield _refusal(trial, "kernel", problem, tokamax)
+    if settings.flag("enable_dropout") and settings.factor("dropout_rate"):
+        yield _refusal(trial, "dropout", "cannot have dropout", {"enable_dropout": False})
     if trial.strategy != "ring":
         return
     if trial.arch.latent and settings.flag("packing"):

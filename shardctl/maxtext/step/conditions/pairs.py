@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from functools import partial
 
 from shardctl.core.step import Fault
-from shardctl.maxtext.config.keys import REMAT_PLACES, REMAT_TENSORS
 from shardctl.maxtext.step.trial import Trial
 
 CODE = "refused-setting"
@@ -20,9 +19,6 @@ def faults(trial: Trial) -> Iterator[Fault]:
 
 
 def _remat(trial: Trial) -> Iterator[Fault]:
-    for key in REMAT_TENSORS:
-        if trial.settings.is_changed(key):
-            trial.settings.choice(key, REMAT_PLACES)
     offloads_inputs = trial.settings.text("decoder_layer_input") == "offload"
     if trial.family.offloads_scanned_inputs or not trial.arch.scan or not trial.is_on_tpu:
         return
@@ -70,6 +66,9 @@ def _quantization(trial: Trial) -> Iterator[Fault]:
     uses_qwix = settings.flag("use_qwix_quantization")
     if quantization in _ONLY_UNDER_QWIX and not uses_qwix:
         yield refuse("qwix", f"{written} needs Qwix", {"use_qwix_quantization": True})
+    if uses_qwix and settings.flag("float32_gate_logits") and settings.flag("quantize_router_proj"):
+        message = f"{written} would quantize the router, which float32_gate_logits keeps in float32"
+        yield refuse("router", message, {"quantize_router_proj": False})
     if settings.flag("use_batch_split_schedule") and quantization != "fp8_full":
         message = f"use_batch_split_schedule cannot have {written}"
         yield refuse("batch split", message, {"use_batch_split_schedule": False})
@@ -80,6 +79,10 @@ def _quantization(trial: Trial) -> Iterator[Fault]:
 
 def _experts(trial: Trial) -> Iterator[Fault]:
     settings = trial.settings
+    key = "routed_bias_update_rate"
+    if settings.flag("routed_bias") and settings.factor(key) and trial.arch.latent is None:
+        message = f"MaxText refuses {key} for the {trial.family.name} block"
+        yield trial.fault(CODE, key, message, {key: 0})
     if trial.arch.experts.number == 1 or not settings.flag("te_moe_block"):
         return
     without = {"te_moe_block": False}

@@ -6,11 +6,11 @@ from functools import partial
 from shardctl.core.step import Fault
 from shardctl.core.units import parse_dtype
 from shardctl.core.wording import did_you_mean, nearest
-from shardctl.maxtext import jobs
+from shardctl.maxtext import jobs, lora
 from shardctl.maxtext.config import presets
 from shardctl.maxtext.config.keys import RELEASE, REMAT_POLICIES
 from shardctl.maxtext.fp8 import WITH_HISTORIES
-from shardctl.maxtext.step.trial import Trial
+from shardctl.maxtext.step.trial import Changes, Trial
 
 CODE = "refused-setting"
 _GPU_KERNELS = ("cudnn_flash_te", "cudnn_flash_jax")
@@ -23,6 +23,8 @@ def faults(trial: Trial) -> Iterator[Fault]:
     yield from _layers_outside_the_stack(trial)
     yield from _kernel(trial)
     yield from _checkpoints(trial)
+    if lora.is_applied(trial.settings, trial.job):
+        yield from _adapters(trial)
 
 
 def _unknown_values(trial: Trial) -> Iterator[Fault]:
@@ -34,14 +36,12 @@ def _unknown_values(trial: Trial) -> Iterator[Fault]:
         advice = did_you_mean(name, accepted, "name another model")
         yield trial.fault(CODE, "model name", message, keys=["model_name"], advice=advice)
 
-    for key in ("dtype", "weight_dtype", "mu_dtype", "grad_dtype"):
-        written = settings.text(key)
-        if not written:
-            continue
-        meant = parse_dtype(written, settings.origin(key))
-        if meant != written:
-            message = f"MaxText does not know the spelling {key}={written}"
-            yield trial.fault(CODE, key, message, {key: meant})
+    # MaxText's schema takes any text for these three.
+    written = settings.text("mu_dtype")
+    meant = written and parse_dtype(written, settings.origin("mu_dtype"))
+    if meant != written:
+        message = f"MaxText does not know the spelling mu_dtype={written}"
+        yield trial.fault(CODE, "mu_dtype", message, {"mu_dtype": meant})
 
     for key, known in (("remat_policy", REMAT_POLICIES), ("attention", _KERNELS)):
         written = settings.text(key)
@@ -75,6 +75,10 @@ def _layers_outside_the_stack(trial: Trial) -> Iterator[Fault]:
     if arch.predicted_tokens and (lacks_its_index or not family.predicts_tokens):
         message = f"MaxText {RELEASE} crashes on mtp_num_layers with this {family.name} model"
         yield trial.fault(CODE, "prediction", message, {"mtp_num_layers": 0})
+    key = "deepstack_visual_indexes_for_vit"
+    if arch.scan and trial.settings.value(key):
+        message = f"this model feeds its vision tower into single layers ({key}), so it cannot scan"
+        yield trial.fault(CODE, "deepstack", message, {"scan_layers": False})
     if arch.pipeline and lacks_its_index:
         message = f"MaxText {RELEASE} crashes on a pipeline of unscanned {family.name} layers"
         yield trial.fault(CODE, "unscanned pipeline", message, {"scan_layers": True})
@@ -103,17 +107,39 @@ def _kernel(trial: Trial) -> Iterator[Fault]:
 
 def _checkpoints(trial: Trial) -> Iterator[Fault]:
     settings = trial.settings
-    needs_a_teacher = trial.job == "distill" and not settings.text("offline_data_dir")
+    needs_a_teacher = trial.job == "distill" and not settings.path("offline_data_dir")
     if needs_a_teacher and not jobs.overrides_of(settings, jobs.TEACHER).get(
         "load_parameters_path"
     ):
         advice = f"set {jobs.TEACHER}.load_parameters_path"
         yield trial.fault(CODE, "no teacher", "the teacher has no checkpoint", advice=advice)
-    if not settings.text("load_full_state_path"):
+    if not settings.path("load_full_state_path"):
         return
-    if settings.text("load_parameters_path"):
+    if settings.path("load_parameters_path"):
         message = "MaxText refuses load_parameters_path together with load_full_state_path"
         yield trial.fault(CODE, "two checkpoints", message, {"load_parameters_path": ""})
     if not settings.flag("enable_checkpointing"):
         message = "MaxText loads a full state only with enable_checkpointing"
         yield trial.fault(CODE, "no checkpointing", message, {"enable_checkpointing": True})
+
+
+def _adapters(trial: Trial) -> Iterator[Fault]:
+    settings = trial.settings
+    if not settings.integer("lora.lora_rank", least=0):
+        message = "LoRA needs a lora.lora_rank above 0"
+        yield trial.fault(
+            CODE, "rank", message, keys=["lora.enable_lora"], advice="set it, as to 16"
+        )
+    elif not lora.adapts_any(trial.dump.arrays.values(), settings):
+        key = "lora.lora_module_path"
+        message = f"{key} matches no module of this model, which MaxText refuses"
+        advice = "write a pattern such as decoder/layers/self_attention/(query|key|value|out)"
+        yield trial.fault(CODE, "adapters", message, keys=[key], advice=advice)
+    if trial.family.wide_adapters == "crash" and lora.widens_a_scan(settings):
+        dtype = settings.text("dtype")
+        message = (
+            f"MaxText crashes on LoRA with weight_dtype={settings.text('weight_dtype')} and "
+            f"dtype={dtype}: the adapters change the dtype of the scan's carry"
+        )
+        changes: list[Changes] = [{"weight_dtype": dtype}, {"scan_layers": False}]
+        yield trial.fault(CODE, "carry", message, *changes, keys=["lora.enable_lora"])

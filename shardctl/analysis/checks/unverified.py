@@ -1,0 +1,36 @@
+"""What shardctl cannot vouch for."""
+
+from collections.abc import Iterator
+
+from shardctl.analysis.checks.finding import Finding, check, finding
+from shardctl.analysis.fix import Fix
+from shardctl.analysis.subject import Subject
+
+_WITHOUT = "--ignore unverified goes on without"
+
+
+@check("unverified", "error", stops_a_launch=False)
+def unverified(subject: Subject) -> Iterator[Finding]:
+    """shardctl cannot vouch for this launch, which may well be sound.
+
+    The MaxText at hand is not the built-in release, the config is for another, a setting or a
+    trainer has not been held against the real one, or the estimate cannot tell whether the step
+    fits. The finding names which, and the command that would tell.
+    """
+    program = subject.dump.program
+    if program is None:
+        return
+    for note in program.unverified:
+        yield finding(note.message, f"{note.help}; {_WITHOUT}", (), note.at)
+
+    if subject.usage is None or subject.faults(Fix()):
+        return
+    launch = subject.usage.launch
+    reason = ""
+    if launch.verdict == "unknown":
+        reason = launch.doubt
+    elif launch.may_yet_fit:
+        reason = "its estimate is over the limit, by less than the estimate's error"
+    if reason:
+        message = f"shardctl cannot tell whether the step fits: {reason}"
+        yield finding(message, f"{program.how_to_measure}; {_WITHOUT}", ())

@@ -1,0 +1,169 @@
+"""Which MaxText would run a launch? Its files are read, and nothing of it is imported."""
+
+import os
+import re
+import shutil
+import sys
+import zlib
+from collections.abc import Iterator
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import orjson
+
+from shardctl.core.request import Request
+from shardctl.files import inputs
+from shardctl.files.paths import expanded, repository_root, working_folder
+from shardctl.maxtext.config import keys
+
+_PACKAGES = ("maxtext", "MaxText")
+_SITES = ("lib*/python*/site-packages", "lib/python*/dist-packages", "local/lib/python*/*-packages")
+_VERSION = r"""(?m)^__version__ = ["']([\w.+-]+)["']"""
+
+
+class Checkout(NamedTuple):
+    """A MaxText on this machine, installed or not."""
+
+    folder: Path
+    version: str | None
+    edited: list[str]  # the files that differ from the built-in release's, or are gone
+
+
+def other_maxtext(config_file: str | None, request: Request) -> Checkout | None:
+    """The first one at hand that is not the built-in release."""
+    folders = [*_around(config_file), *_around(request.command and request.command.entry_point)]
+    folders += _in_working_folder()
+    folders += _importable(request)
+    for folder in dict.fromkeys(folder.resolve() for folder in folders):
+        edited = _edited_files(folder)
+        if edited:
+            return Checkout(folder, _version(folder), edited)
+    return None
+
+
+def holds(script: str) -> bool:
+    """Whether this file is a part of some MaxText."""
+    return os.path.isfile(script) and any(map(_is_maxtext, Path(script).resolve().parents))
+
+
+def _is_maxtext(folder: Path) -> bool:
+    """Under any name, since a fork may have its own."""
+    return os.path.isfile(folder / "configs/base.yml") and os.path.isfile(
+        folder / "layers/linears.py"
+    )
+
+
+def _packages_in(folder: Path) -> list[Path]:
+    return [folder / name for name in _PACKAGES if _is_maxtext(folder / name)]
+
+
+def _around(file: str | None) -> list[Path]:
+    """The package that holds this file, or else that of the repository which does."""
+    if not file or not os.path.isfile(file):
+        return []
+    above = Path(file).resolve().parents
+    for folder in above:
+        if _is_maxtext(folder):
+            return [folder]
+    root = repository_root(above[0])
+    return _checked_out_in(root) if root else []
+
+
+def _checked_out_in(root: Path) -> list[Path]:
+    return [*_packages_in(root), *_packages_in(root / "src")]
+
+
+def _in_working_folder() -> list[Path]:
+    here = working_folder()
+    if here is None:
+        return []
+    found = _checked_out_in(here) or _checked_out_in(here / "maxtext")  # a clone, or a submodule
+    return found or _checked_out_in(repository_root(here) or here)
+
+
+def _importable(request: Request) -> list[Path]:
+    """The first on the path of the launch's Python."""
+    for folder in _import_path(request):
+        packages = _packages_in(folder)
+        if packages:
+            return packages
+    return []
+
+
+def _import_path(request: Request) -> Iterator[Path]:
+    yield from map(Path, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
+    for prefix in _environments(request):
+        for pattern in _SITES:
+            for site in prefix.glob(pattern):
+                yield site
+                yield from _editable(site)
+
+
+def _environments(request: Request) -> list[Path]:
+    """That of the interpreter which is named. Otherwise the active one, and shardctl's own."""
+    if request.python and os.path.isdir(expanded(request.python)):
+        return [Path(expanded(request.python))]
+    named = request.python or (request.command and request.command.interpreter)
+    if named and (request.python or os.sep in named):
+        interpreter = shutil.which(expanded(named))
+        return [Path(interpreter).absolute().parents[1]] if interpreter else []
+
+    prefixes = [os.environ.get(name) for name in ("VIRTUAL_ENV", "CONDA_PREFIX")]
+    on_the_path = shutil.which(named or "python3")
+    prefixes.append(on_the_path and os.path.dirname(os.path.dirname(on_the_path)))
+    prefixes += [sys.prefix, os.path.expanduser("~/.local")]
+    return [Path(prefix) for prefix in dict.fromkeys(prefixes) if prefix]
+
+
+def _editable(site: Path) -> Iterator[Path]:
+    """`pip install -e` notes where the source is."""
+    for record in site.glob("[Mm]ax[Tt]ext-*.dist-info/direct_url.json"):
+        from urllib.parse import unquote, urlparse
+
+        try:
+            source = orjson.loads(record.read_bytes())
+            root = Path(unquote(urlparse(source["url"]).path))
+        except (OSError, ValueError, KeyError, TypeError):
+            continue
+        yield from (root / "src", root)
+
+
+@cache
+def _release_checksums() -> dict[str, int]:
+    return dict(keys.read_data("checksums"))
+
+
+def _edited_files(package: Path) -> list[str]:
+    """A config that was read for this launch counts as it is, so it may differ."""
+    edited = []
+    for name, checksum in _release_checksums().items():
+        file = os.path.join(package, name)
+        try:
+            status = os.stat(file)
+            is_the_same = _checksum(file, status.st_mtime_ns, status.st_size) == checksum
+        except OSError:
+            is_the_same = False
+        if not is_the_same and not inputs.was_read(file):
+            edited.append(name)
+    return edited
+
+
+@lru_cache(maxsize=4096)  # each case of a matrix asks again
+def _checksum(file: str, modified: int, size: int) -> int:
+    with open(file, "rb") as stream:
+        content = stream.read()
+    if b"\r" in content:  # git on Windows checks files out so
+        content = content.replace(b"\r\n", b"\n")
+    return zlib.crc32(content)
+
+
+def _version(package: Path) -> str | None:
+    for name in ("version.py", "__init__.py"):
+        try:
+            match = re.search(_VERSION, (package / name).read_text(errors="replace"))
+        except OSError:
+            continue
+        if match:
+            return match[1]
+    return None

@@ -1,0 +1,177 @@
+"""What MaxText refuses in a config on any mesh: values, data sets, schedules, and by trainer."""
+
+from collections.abc import Iterable, Iterator
+
+from shardctl.core.mesh import Mesh
+from shardctl.core.request import Job
+from shardctl.core.step import Fault, Remedy
+from shardctl.maxtext import jobs
+from shardctl.maxtext.config import keys, schema
+from shardctl.maxtext.config.settings import Settings
+
+CODE = "refused-setting"
+
+_UNSET_VARIABLE = "give it a value, or leave it out; is a shell variable unset?"
+
+
+def faults(settings: Settings, changed: Iterable[str], job: Job) -> list[Fault]:
+    """Pairs of settings are judged only once each value is sound."""
+    changed = list(changed)
+    found = list(_values(settings, changed))
+    if found:
+        return found
+    found += _by_trainer(settings, changed, job)
+    if jobs.TRAITS[job].has_a_train_step:
+        found += _schedule(settings, job)
+        found += _data(settings)
+    return found
+
+
+def _refusal(settings: Settings, key: str, message: str, advice: str = "", **remedy: str) -> Fault:
+    if settings.model_sets_any(remedy):
+        remedy["override_model_config"] = "true"
+    remedies = (Remedy(remedy),) if remedy else ()
+    return Fault(CODE, key, message, remedies, origins=(settings.origin(key),), advice=advice)
+
+
+def _values(settings: Settings, changed: Iterable[str]) -> Iterator[Fault]:
+    for key in changed:
+        holder = settings.holder(key)
+        if holder is None:
+            continue
+        value = holder[key]
+        is_interpolated = isinstance(value, str) and "${" in value
+        if is_interpolated or schema.is_accepted(key, value):
+            continue
+        message = schema.complaint(key, value)
+        meant = schema.meant(key, value)
+        if meant:
+            yield _refusal(settings, key, message, **{key: meant})
+        else:
+            advice = _UNSET_VARIABLE if value is None else "correct it, or leave it out"
+            yield _refusal(settings, key, message, advice)
+
+
+def _real(settings: Settings, key: str) -> float:
+    return float(settings.value(key))
+
+
+def _schedule(settings: Settings, job: Job) -> Iterator[Fault]:
+    steps = _real(settings, "steps")
+    if steps == -1:
+        steps = _real(settings, "learning_rate_schedule_steps")
+    if job == "train" and steps <= 0:
+        yield _refusal(settings, "steps", "there are no steps to train", "set steps above 0")
+
+    key = "wsd_decay_steps_fraction"
+    if settings.text("lr_schedule_type") == "wsd":
+        warmup = _real(settings, "warmup_steps_fraction")
+        decay = _real(settings, key)
+        if warmup + decay > 1:
+            message = f"warmup_steps_fraction={warmup:g} and {key}={decay:g} are over all the steps"
+            yield _refusal(settings, key, message, "lower one of the two")
+
+
+def _data(settings: Settings) -> Iterator[Fault]:
+    kind = settings.text("dataset_type")
+    evaluates = _real(settings, "eval_interval") > 0
+    for needed in _data_keys(settings, kind, evaluates):
+        if not any(settings.path(key) for key in needed):
+            message = f"dataset_type={kind} needs {needed[0]}"
+            advice = f"set {needed[0]}"
+            if "eval" in needed[0]:
+                message += " to evaluate"
+                advice += ", or eval_interval=-1"
+            yield _refusal(settings, "dataset_type", message, advice)._replace(cause=needed[0])
+
+    if kind == "hf" and _real(settings, "grain_worker_count") > 1:
+        message = "dataset_type=hf takes one worker at most"
+        yield _refusal(settings, "grain_worker_count", message, grain_worker_count="1")
+    if kind == "c4_mlperf" and not settings.flag("packing"):
+        yield _refusal(settings, "packing", "dataset_type=c4_mlperf needs packing", packing="true")
+    pads_for_ever = _real(settings, "eval_steps") <= 0
+    if evaluates and pads_for_ever and settings.flag("generate_padding_batch_eval"):
+        message = "generate_padding_batch_eval needs eval_steps above 0"
+        yield _refusal(settings, "generate_padding_batch_eval", message, "set eval_steps")
+
+
+def _data_keys(settings: Settings, kind: str, evaluates: bool) -> list[tuple[str, ...]]:
+    """Of each group of keys, one must have a value."""
+    training: list[tuple[str, ...]] = []
+    evaluation: list[tuple[str, ...]] = []
+    if kind == "hf":
+        training = [("hf_path",)]
+        evaluation = [("hf_eval_split", "hf_eval_files")]
+    elif kind == "tfds":
+        training = [("dataset_name",)]
+        evaluation = [("eval_split",)]
+    elif kind == "grain":
+        by_file_type = {"parquet": "hf_path", "tfrecord": "dataset_path"}
+        others = [
+            key for name, key in by_file_type.items() if name == settings.text("grain_file_type")
+        ]
+        training = [("grain_train_files", "grain_train_mixture_config_path", *others)]
+        evaluation = [("grain_eval_files", *others)]
+    return training + evaluation if evaluates else training
+
+
+def _by_trainer(settings: Settings, changed: Iterable[str], job: Job) -> Iterator[Fault]:
+    traits = jobs.TRAITS[job]
+    if job == "rl":
+        for key in changed:
+            if key.partition(".")[0] in keys.NOT_IN_RL:
+                yield _refusal(settings, key, f"RL's config has no key {key}", "leave it out")
+
+    key = "optimizer_memory_host_offload"
+    if traits.offload == "refused" and settings.flag(key):
+        yield _refusal(settings, key, f"{traits.title} refuses {key}", **{key: "false"})
+    key = "num_vocab_tiling"
+    if not traits.takes_vocab_tiles and settings.integer(key) > 1:
+        yield _refusal(settings, key, f"{traits.title} refuses {key} above 1", **{key: "1"})
+    if job == "distill" and settings.text("opt_type") == "muon":
+        yield _refusal(settings, "opt_type", f"{traits.title} refuses muon", opt_type="adamw")
+    key = "load_full_state_path"
+    if job == "serve" and settings.path(key):
+        advice = "convert it with generate_param_only_checkpoint, and give load_parameters_path"
+        yield _refusal(settings, key, f"decoding refuses {key}", advice)
+    if job != "rl":
+        yield from _objective(settings)
+
+
+def _objective(settings: Settings) -> Iterator[Fault]:
+    uses_sft = settings.flag("use_sft")
+    if uses_sft and settings.flag("use_multimodal"):
+        if settings.flag("packing"):
+            yield _refusal(settings, "packing", "multimodal SFT cannot pack", packing="false")
+        key = "sft_train_on_completion_only"
+        if not settings.flag(key):
+            yield _refusal(settings, key, f"multimodal SFT needs {key}", **{key: "true"})
+
+    if not settings.flag("use_dpo"):
+        return
+    if uses_sft:
+        yield _refusal(
+            settings, "use_sft", "use_sft and use_dpo exclude each other", use_sft="false"
+        )
+    if settings.flag("packing"):
+        yield _refusal(settings, "packing", "DPO cannot pack sequences", packing="false")
+    if settings.text("dataset_type") == "tfds":
+        message = "DPO cannot read dataset_type=tfds"
+        yield _refusal(settings, "dataset_type", message, "set it to grain or hf")
+    key = "dpo.max_prompt_length"
+    if settings.value(key) is not None and _real(settings, key) >= settings.integer(
+        "max_target_length"
+    ):
+        yield _refusal(settings, key, f"{key} leaves no room in max_target_length", "lower it")
+
+
+def load_balance(settings: Settings, mesh: Mesh, job: Job) -> Iterator[Fault]:
+    key = "context_parallel_load_balance"
+    traits = jobs.TRAITS[job]
+    if traits.balances_context or not settings.flag(key):
+        return
+    axes = mesh.splitting([settings.text("context_sharding")])
+    if axes:
+        message = f"{traits.title} does not reorder the tokens, so it cannot balance a context axis"
+        fault = _refusal(settings, key, message, **{key: "false"})
+        yield fault._replace(code="context-parallelism", axes=axes)
