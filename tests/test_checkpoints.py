@@ -321,9 +321,9 @@ def bucket(here):
     variables["GCE_METADATA_ROOT"] = variables["GCE_METADATA_HOST"] = address
     variables["HOME"] = variables["CLOUDSDK_CONFIG"] = str(Path.cwd())
 
-    def run(*words):
+    def run(*words, **more):
         done = subprocess.run(
-            [*SHARDCTL, *words], env=variables, capture_output=True, text=True, timeout=25
+            [*SHARDCTL, *words], env=variables | more, capture_output=True, text=True, timeout=25
         )
         return Result(done.returncode, done.stdout, done.stderr)
 
@@ -356,6 +356,15 @@ def test_a_configs_bucket_is_read_only_when_asked(bucket):
     assert bucket.run(*launch).status == 0
     assert bucket.requests == []
     assert "set scan_layers=true" in bucket.run(*launch, "--remote").words
+
+
+@pytest.mark.parametrize("kind", ["external_account", "impersonated_service_account"])
+def test_credentials_that_tensorstore_cannot_use(bucket, kind):
+    Path("identity.json").write_text(json.dumps({"type": kind}))
+    result = bucket.run("show", "gs://bucket/own", GOOGLE_APPLICATION_CREDENTIALS="identity.json")
+    assert result.status == 2
+    assert "no federated or impersonated identity at identity.json" in result.words
+    assert "network" not in result.words
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,10 @@ def _refuses_nothing(layout: "Layout", mesh: Mesh, built_on: Mesh | None) -> Non
     return None
 
 
+def _ships_nothing(model: str) -> bool:
+    return False
+
+
 def _never(layout: "Layout", mesh: Mesh) -> bool:
     return False
 
@@ -36,6 +40,8 @@ class Habits(NamedTuple):
     needs_rules: bool = False  # its specs hold for one mesh only, so another needs the rules
     zero1_spec: Callable[[Spec, Shape, Mesh], Spec] = _as_it_is  # given a slot's spec and shard
     is_muon_matrix: Callable[[Array], bool] = is_two_dimensional
+    # Whether a model of this name is its own, whose logical names are not the user's to change.
+    ships_model: Callable[[str], bool] = _ships_nothing
     expert_names: frozenset[str] = frozenset()  # a model with none of these needs no expert axis
 
     # Meshes

@@ -127,6 +127,12 @@ def _refusal(layout: Layout, mesh: Mesh, built_on: Mesh | None) -> ShardctlError
     return None
 
 
+def _ships_model(model: str) -> bool:
+    from shardctl.maxtext.config import presets
+
+    return presets.is_built_in(model)
+
+
 HABITS = Habits(
     name="maxtext",
     title="MaxText",
@@ -134,6 +140,7 @@ HABITS = Habits(
     needs_rules=True,
     zero1_spec=zero1_spec,
     is_muon_matrix=is_muon_matrix,
+    ships_model=_ships_model,
     expert_names=frozenset({"exp", "expert_only", "mlp_moe"}),
     sequence_axes=("context",),
     has_fixed_axes=True,

@@ -10,10 +10,11 @@ from typing import Any
 
 from shardctl.core.errors import Note
 from shardctl.core.wording import listed
-from shardctl.maxtext import jobs, lora
+from shardctl.maxtext import fp8_weights, jobs, lora
 from shardctl.maxtext.config import keys
 from shardctl.maxtext.config.settings import Settings
 from shardctl.maxtext.family import SWITCHES
+from shardctl.maxtext.step.conditions import tiles
 from shardctl.maxtext.step.trial import Trial
 
 # Names, paths, logging, the schedule and the data. They leave the step as it is.
@@ -98,6 +99,7 @@ def gaps(trial: Trial, how_to_verify: str) -> Iterator[Note]:
 
     subjects = [(key, _spelt(key, settings)) for key in unknown]
     subjects += _combinations(trial)
+    subjects += tiles.doubts(trial)
     if subjects:
         what = listed(subject for _, subject in subjects)
         message = f"shardctl has not been held against {what}"
@@ -146,8 +148,28 @@ def _combinations(trial: Trial) -> Iterator[tuple[str, str]]:
         yield "opt_type", "muon in explicit mode"
     if trial.is_explicit and trial.arch.experts.number > 1 and trial.expert_path == "dense":
         yield "sparse_matmul", "dense MoE dispatch in explicit mode"
+    is_aqt = settings.text("quantization") and not settings.flag("use_qwix_quantization")
+    if trial.is_explicit and is_aqt:
+        yield "quantization", "quantization without Qwix in explicit mode"
+    if fp8_weights.are_used(settings):  # the presets that have them are for serving
+        yield "weight_dtype", "training weights that are stored in fp8"
     if trial.arch.delta_net and "head_dim" in trial.changed:
         yield "head_dim", "another head_dim in this model"
+    if trial.arch.delta_net and settings.flag("fused_qkv"):
+        yield "fused_qkv", "fused_qkv in this model"
+
+    key = "parameter_memory_host_offload"
+    if settings.flag(key) and (trial.arch.pipeline or is_zero1):
+        yield key, f"{key} in a pipeline or under ZeRO-1"
+    casts_gradients = settings.text("grad_dtype") not in ("float32", settings.text("weight_dtype"))
+    if settings.flag("skip_step_on_spikes") and casts_gradients:
+        yield "skip_step_on_spikes", "skip_step_on_spikes with gradients of another type"
+    uses_tokamax_splash = trial.uses_splash and settings.flag("use_tokamax_splash")
+    is_tiled = settings.integer("num_vocab_tiling") > 1
+    if trial.arch.attention.sinks and uses_tokamax_splash and is_tiled:
+        yield "num_vocab_tiling", "attention sinks under tokamax with vocabulary tiles"
+    if settings.flag("use_tokamax_gmm") and settings.flag("use_ring_of_experts"):
+        yield "use_ring_of_experts", "use_ring_of_experts with use_tokamax_gmm"
 
     # MaxText divides by the number of a layer's output values, as an int32.
     values = trial.batch.rows * trial.batch.length * trial.arch.embed

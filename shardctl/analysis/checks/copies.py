@@ -1,7 +1,7 @@
 """Arrays that launch, but take more of each device than they need to."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from shardctl.analysis.checks.finding import Finding, check, finding, saving, source_of
@@ -11,7 +11,10 @@ from shardctl.analysis.subject import Subject
 from shardctl.core.arrays import Array, Role, owners
 from shardctl.core.dump import Dump
 from shardctl.core.rules import Axes, PathRule, Rule, Spec, spell_spec
-from shardctl.core.units import size
+from shardctl.core.units import MIB, size
+
+_LEAST_PARTIAL_BYTES = 256 * MIB
+_LEAST_PARTIAL_SHARE = 0.25  # of the state on a device
 
 
 class _Split(NamedTuple):
@@ -25,23 +28,64 @@ class _Split(NamedTuple):
 
 @check("replicated", "warning")
 def replicated(subject: Subject) -> Iterator[Finding]:
-    """A large array is whole on every device, although an axis that is not for data could split it.
+    """A large array is copied over an axis that is not for data, and that could split it.
 
-    More devices will not shrink it. Large means 32 MiB, or 128 MiB over all layers, however small a
-    share of the model that is. Under pure data parallelism nothing is reported.
+    More devices along that axis will not shrink it. An array that is whole on every device is large
+    at 32 MiB, or 128 MiB over all layers. One that other axes do split is reported where its copies
+    take 256 MiB and a quarter of a device's state. Under pure data parallelism nothing is reported.
     """
     dump = subject.dump
+    whole = _whole_arrays(dump)
+    for split, arrays in _by_best_split(dump, large_arrays(dump, whole)).items():
+        yield _left_by_an_edit(subject, arrays) or _replicated(dump, split, arrays)
+
+    state = sum(array.device_bytes for array in dump.arrays.values())
+    least = max(_LEAST_PARTIAL_BYTES, _LEAST_PARTIAL_SHARE * state)
+    for split, arrays in _by_best_split(dump, _partly_split_arrays(dump)).items():
+        total = sum(array.device_bytes for array in arrays)
+        if total - total // dump.mesh.ways(split.axes) >= least:
+            yield _left_by_an_edit(subject, arrays) or _replicated(dump, split, arrays)
+
+
+def _by_best_split(dump: Dump, arrays: Iterable[Array]) -> dict[_Split, list[Array]]:
     best: dict[Hashable, _Split | None] = {}
     groups: dict[_Split, list[Array]] = defaultdict(list)
-    for array in large_arrays(dump, _whole_arrays(dump)):
+    for array in arrays:
         layout = (array.shape, array.spec, array.logical, array.path_rule)
         if layout not in best:
             best[layout] = _best_split(dump, array)
         split = best[layout]
         if split:
             groups[split].append(array)
-    for split, arrays in groups.items():
-        yield _left_by_an_edit(subject, arrays) or _replicated(dump, split, arrays)
+    return groups
+
+
+def _partly_split_arrays(dump: Dump) -> list[Array]:
+    """Weights, and their slots, that are copied over an axis which splits other weights."""
+    weights = [array for array in dump.arrays.values() if array.is_parameter and not array.host]
+    layouts = {array.axes: array for array in weights}
+    splitting = {axis for axes in layouts for axis in axes}
+    copied = set()
+    for axes, array in layouts.items():
+        if dump.mesh.splitting(axes) and idle_axes(dump, array, splitting):
+            copied.add(axes)
+    if not copied:
+        return []
+    owner = owners(dump.arrays)
+    partly = []
+    for path, array in dump.arrays.items():
+        weight = dump.arrays[owner.get(path, path)]
+        is_alike = array.shape == weight.shape and array.axes == weight.axes
+        if weight.is_parameter and weight.axes in copied and is_alike and not array.host:
+            partly.append(array)
+    return partly
+
+
+def _where_it_lies(dump: Dump, array: Array, total: int) -> str:
+    ways = dump.mesh.ways(set(array.axes))
+    if ways == 1:
+        return f"{size(total)} is whole on each of {dump.mesh.devices:,} devices"
+    return f"{size(total)} a device is split {ways} ways and copied {dump.copies(array):,} times"
 
 
 def _left_by_an_edit(subject: Subject, arrays: list[Array]) -> Finding | None:
@@ -59,8 +103,8 @@ def _left_by_an_edit(subject: Subject, arrays: list[Array]) -> Finding | None:
             continue
         total = sum(array.device_bytes for array in arrays)
         message = (
-            f"with the rule {rule}, {size(total)} is whole on each of {dump.mesh.devices:,} "
-            f"devices; without it that would be {size(total - cost)}"
+            f"with the rule {rule}, {_where_it_lies(dump, arrays[0], total)}; "
+            f"without it that would be {size(total - cost)}"
         )
         if subject.wants_advice:
             fix = subject.completed(fix) or fix
@@ -108,17 +152,18 @@ def _replicated(dump: Dump, split: _Split, arrays: list[Array]) -> Finding:
     if split.name:
         dimension = next(choice.dimension for choice in first.choices if choice.name == split.name)
         # In front, where nothing blocks it.
-        rule = Rule(split.name, split.axes)
+        rule = Rule(split.name, _spec_with(dump, first, split.axes, dimension)[dimension])
         others = [other for other in dump.layout.rules or () if other.name != split.name]
         advice = f"make {rule} the first rule"
         fix = Fix(layout=dump.layout._replace(rules=(rule, *others)))
     else:
-        advice = f"give it the spec {spell_spec(_spec_with(first, split))}"
-        fix = Fix(arrays={array.path: {"declared": _spec_with(array, split)} for array in arrays})
+        specs = {array.path: _spec_with(dump, array, split.axes, dimension) for array in arrays}
+        advice = f"give it the spec {spell_spec(specs[first.path])}"
+        fix = Fix(arrays={path: {"declared": spec} for path, spec in specs.items()})
     cost = saving(dump, arrays, fix)
     total = sum(array.device_bytes for array in arrays)
     message = (
-        f"{size(total)} is whole on each of {dump.mesh.devices:,} devices; "
+        f"{_where_it_lies(dump, first, total)}; "
         f"split over {', '.join(split.axes)} it would be {size(total - cost)}"
     )
     if first.role is Role.CACHE:
@@ -129,9 +174,9 @@ def _replicated(dump: Dump, split: _Split, arrays: list[Array]) -> Finding:
     )
 
 
-def _spec_with(array: Array, split: _Split) -> Spec:
+def _spec_with(dump: Dump, array: Array, axes: Axes, position: int) -> Spec:
     spec = list(array.spec or ())
-    spec[split.position] = split.axes
+    spec[position] = (*dump.mesh.splitting(spec[position]), *axes)
     return tuple(spec)
 
 

@@ -25,7 +25,7 @@ def shifted_names(subject: Subject) -> Iterator[Finding]:
     That happens where a scan adds its name twice, or writes it over another.
     """
     dump = subject.dump
-    if dump.step is not None:  # the names of a built-in model are not the user's to change
+    if dump.step is not None or dump.layout.habits.ships_model(dump.model):
         return
     suspects = []
     for array in dump.arrays.values():

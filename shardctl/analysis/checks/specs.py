@@ -11,11 +11,12 @@ from shardctl.analysis.checks.advice import from_fault, with_rules_pasted
 from shardctl.analysis.checks.finding import Finding, check, finding, saving, source_of
 from shardctl.analysis.checks.waste import Dimension
 from shardctl.analysis.fix import Fix
+from shardctl.analysis.meshes import neighbours
 from shardctl.analysis.subject import Subject
 from shardctl.analysis.verdict import has_repeats, uneven_state
 from shardctl.core.arrays import Array
 from shardctl.core.dump import Dump
-from shardctl.core.mesh import divisors
+from shardctl.core.mesh import Mesh, divisors
 from shardctl.core.origin import Origin
 from shardctl.core.rules import Axes, Names, PathRule, Spec, spell_spec
 from shardctl.core.step import Fault, is_per_layer
@@ -137,7 +138,7 @@ def _indivisible(subject: Subject, uneven: _Uneven, members: list[Dimension]) ->
         fix = subject.completed(fix) or fix
         padding = _Remedy(f"{advice}: {subject.offer(fix)}", fix)
 
-    other_mesh = _mesh_that_divides(subject, length, axes)
+    other_mesh = _mesh_that_divides(subject, uneven, members)
     is_vocabulary = name.split("_")[0] == "vocab" or (not name and length > _LIKE_A_VOCABULARY)
     if other_mesh is None:
         remedies = [padding]
@@ -169,10 +170,21 @@ def _blamed(dump: Dump, dimension: Dimension) -> list[Origin | None]:
     return origins
 
 
-def _mesh_that_divides(subject: Subject, length: int, axes: Axes) -> _Remedy | None:
+def _mesh_that_divides(
+    subject: Subject, uneven: _Uneven, members: list[Dimension]
+) -> _Remedy | None:
     dump = subject.dump
-    dividing = [mesh for mesh in subject.neighbours(axes) if length % mesh.ways(axes) == 0]
-    fixes = [subject.on_mesh(mesh) for mesh in dividing]
+    length, axes, _ = uneven
+    # An axis of size 1 in the same entry of a spec would inherit the fault.
+    entries = {(array.spec or ())[index] for array, index in members}
+
+    def divides(mesh: Mesh) -> bool:
+        return all(length % mesh.ways(entry) == 0 for entry in entries)
+
+    fixes = [subject.on_mesh(mesh) for mesh in subject.neighbours(axes) if divides(mesh)]
+    if not fixes and dump.step is None and subject.wants_advice:
+        meshes = neighbours(dump, axes, takers=tuple(dump.mesh.sizes))
+        fixes = [subject.on_mesh(mesh) for mesh in meshes if divides(mesh)]
     if not fixes and dump.step:  # no one axis is enough
         fixes = list(islice(subject.solutions(uneven_state(length, axes, dump.mesh)), 1))
     if not fixes:

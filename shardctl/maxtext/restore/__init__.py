@@ -83,7 +83,7 @@ class MaxTextLoader:
         if self._is_pretraining:
             return pairing.by_the_trainer(dump, wish, checkpoint, self._settings)
 
-        # from_pretrained stacks the layers as the checkpoint does, unless the command line says how.
+        # from_pretrained stacks layers as the checkpoint does, unless the command line says how.
         saved = checkpoint.custom.get("scan_layers")
         is_open = isinstance(saved, bool) and not self._settings.is_typed("scan_layers")
         if is_open and saved != self._settings.flag("scan_layers"):

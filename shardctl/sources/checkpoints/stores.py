@@ -112,6 +112,15 @@ class _Tensorstore:
     def _failure(self, error: ValueError) -> ShardctlError:
         text = str(error)
         at = Origin(self._folder)
+        credentials = re.search(r"credentials file:? (\S+)", text)
+        if credentials:
+            return ShardctlError(
+                "tensorstore cannot use these credentials: it takes a user's login or a service "
+                "account's key, and no federated or impersonated identity",
+                at=Origin(credentials[1]),
+                help="mount the bucket (gcsfuse) and name the checkpoint by its local path, "
+                "or set GOOGLE_APPLICATION_CREDENTIALS to a key",
+            )
         if re.search(r"PERMISSION_DENIED|UNAUTHENTICATED|\b40[13]\b", text) and is_remote(
             self._folder
         ):

@@ -10,6 +10,7 @@ from shardctl.maxtext.step.conditions import (
     pipeline,
     settings,
     splash,
+    tiles,
 )
 
 CONDITIONS = (
@@ -21,5 +22,6 @@ CONDITIONS = (
     splash.faults,
     gpu_kernels.faults,
     experts.faults,
+    tiles.faults,
     explicit.faults,
 )

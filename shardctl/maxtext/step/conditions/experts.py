@@ -1,14 +1,12 @@
 """The ways through the experts, and what each needs of the mesh."""
 
-import math
 from collections.abc import Iterator
 from functools import partial
-from itertools import product
 
 from shardctl.core.mesh import divisors
 from shardctl.core.step import Fault
 from shardctl.maxtext.step import sizes
-from shardctl.maxtext.step.trial import LANES, Trial
+from shardctl.maxtext.step.trial import Trial
 
 CODE = "experts"
 _NEED_AN_EXPERT_AXIS = ("use_ring_of_experts", "use_ragged_sort", "use_random_routing")
@@ -18,8 +16,6 @@ _NOT_WITH_TP_AS_EP = (
     "use_batch_split_schedule",
     "mlp_bias",
 )
-# Along these a product's operand has a scale for each channel.
-_SCALED_TILES = ("wi_tile_fwd_mlp_dim", "wo_tile_fwd_embed_dim")
 _NO_RULE_SET = "leave custom_mesh_and_rule out"
 _CHUNKS = "num_moe_token_chunks"
 
@@ -29,7 +25,6 @@ def faults(trial: Trial) -> Iterator[Fault]:
     yield from _token_chunks(trial)
     yield from _capacity(trial)
     yield from _no_rows(trial)
-    yield from _quantized_tiles(trial)
     if trial.settings.text("custom_mesh_and_rule") == "tp-as-ep":
         yield from _tp_as_ep(trial)
 
@@ -77,31 +72,6 @@ def _no_rows(trial: Trial) -> Iterator[Fault]:
         message = "the batch is less than one sequence, and the experts crash on no tokens"
         changes = sizes.layer_batches(trial, trial.ways("activation_batch"))
         yield trial.fault(CODE, "no rows", message, *changes)
-
-
-def _quantized_tiles(trial: Trial) -> Iterator[Fault]:
-    """Megablox cuts a weight's scales into its tiles, and cannot pad them."""
-    settings = trial.settings
-    paths = trial.paths("/gathered_wo")
-    if not (paths and trial.is_on_tpu and trial.precision and settings.flag("megablox")):
-        return
-    if settings.flag("use_qwix_quantization") or settings.flag("use_tokamax_gmm"):
-        return
-    _, width, embed = trial.activations[paths[0]].shard_shape or ()
-    problems = []
-    changes = {}
-    for dimension, size in (("mlp", width), ("embed", embed)):
-        for weight, stage in product(("wi", "wo"), ("fwd", "dlhs", "drhs")):
-            key = f"{weight}_tile_{stage}_{dimension}_dim"
-            tile = settings.integer(key)
-            if size % tile == 0:
-                continue
-            changes[key] = math.gcd(size, tile) if size % LANES == 0 else size
-            if key in _SCALED_TILES:
-                problems.append(f"{key}={tile} does not divide {size}")
-    if problems:
-        message = f"quantized experts need whole tiles, and {problems[0]}"
-        yield trial.fault(CODE, "tiles", message, changes, keys=["quantization"], paths=paths[:1])
 
 
 def _tp_as_ep(trial: Trial) -> Iterator[Fault]:
