@@ -9,8 +9,9 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 QUIET := JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 DECOUPLE_GCLOUD=TRUE TPU_WORKER_HOSTNAMES=localhost $(OFFLINE)
 JAX_VERSIONS ?= 0.4.33 0.4.38 0.5.3 0.6.0 0.6.1 0.6.2 0.8.3 newest
-# The seed and the number of the random launches that record-launches and record-gpu-launches draw.
+# The seed and the number of the random launches that each record-*launches draws.
 LAUNCHES ?= 101 120
+WIDE_LAUNCHES ?= 402 400
 GPU_LAUNCHES ?= 302 100
 RECORD_ON_GPUS := $(QUIET) .envs/maxtext-gpu/bin/python scripts/record_launches.py
 RECORD_LAUNCHES := $(QUIET) .envs/maxtext/bin/python scripts/record_launches.py
@@ -18,7 +19,7 @@ RECORD_LAUNCHES := $(QUIET) .envs/maxtext/bin/python scripts/record_launches.py
 .PHONY: demo test lint docs test-browser test-jax test-frameworks test-install test-lowest \
 	test-workflow test-hub bench calibrate import-maxtext record-maxtext \
 	record-huggingface record-launches record-gpu-launches record-memory record-kernel-memory \
-	record-traces record-everyday record-serving
+	record-traces record-everyday record-serving record-wide-launches record-post-training
 
 demo: $(READY)
 	$(BIN)/shardctl show llama3.1-70b -t v5p-128 --mesh fsdp=-1,tensor=4
@@ -86,6 +87,18 @@ record-launches: .envs/maxtext/.ready
 	$(BIN)/python scripts/launch_agreement.py --fixes build/launches.jsonl | $(RECORD_LAUNCHES) build/fixed.jsonl
 	cat build/launches.jsonl build/fixed.jsonl | xz -9 > fixtures/maxtext-launches.jsonl.xz
 	$(BIN)/python scripts/launch_agreement.py build/launches.jsonl build/fixed.jsonl
+
+record-wide-launches: .envs/maxtext/.ready
+	mkdir -p build
+	$(BIN)/python scripts/launch_cases.py $(WIDE_LAUNCHES) wide | $(RECORD_LAUNCHES) build/wide.jsonl verdicts
+	xz -9 < build/wide.jsonl > fixtures/maxtext-wide-launches.jsonl.xz
+	$(BIN)/python scripts/launch_agreement.py build/wide.jsonl
+
+record-post-training: .envs/maxtext-tunix/.ready
+	mkdir -p build
+	$(BIN)/python scripts/post_training_cases.py | \
+		$(QUIET) .envs/maxtext-tunix/bin/python scripts/record_post_training.py build/post-training.jsonl
+	xz -9 < build/post-training.jsonl > fixtures/maxtext-post-training.jsonl.xz
 
 record-gpu-launches: .envs/maxtext-gpu/.ready
 	mkdir -p build

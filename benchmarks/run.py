@@ -124,7 +124,8 @@ def against_maxtext(python: str) -> None:
     dump = [SHARDCTL, "dump", base, *launch.split(), "-o", "a.json"]
 
     floor_script = f"import typer, orjson, yaml; yaml.load(open({base!r}), yaml.CSafeLoader)"
-    step = settings("llama3.1-70b", "v5p-128", slices=1) + " ici_tensor_parallelism=4"
+    step = settings("llama3.1-70b", "v5p-128", slices=1)
+    step += " ici_tensor_parallelism=4 per_device_batch_size=1"
     check = [SHARDCTL, "check", base, *step.split()]
     commands = {
         "dump": dump,
@@ -136,8 +137,7 @@ def against_maxtext(python: str) -> None:
     goal("dump / that floor", ours.seconds / floor.seconds, most=1.5)
     goal("check / that floor", max(clean.seconds, refused.seconds) / floor.seconds, most=1.5)
 
-    if HAS_LIBTPU:
-        check_against_lowering(python, check, step)
+    check_against_lowering(python, check, step)
 
     commands = {"dump": dump, "MaxText, the same state": [python, MAXTEXT_SCRIPT, launch]}
     ours, theirs = measure(commands, runs=7)
@@ -338,7 +338,7 @@ def main() -> None:
             if HAS_LIBTPU:
                 trace_for_tpus(python)
             else:
-                print("Not measured without libtpu: MaxText's lowering, and a trace for TPUs")
+                print("Not measured without libtpu: a trace for TPUs")
         for python in maxtext_pythons[1:]:
             trace_for_gpus(python)
         page_in_a_browser()  # last, or the peak memory of every command would be Playwright's

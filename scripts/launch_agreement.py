@@ -11,6 +11,7 @@ import json
 import re
 import shlex
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ OFFER = re.compile(r"\buse (\w+=.*?)(?=; |$)", re.MULTILINE)
 
 
 class Verdict(NamedTuple):
-    launches: bool
+    launches: bool | None  # None: unverified, with no other error
     messages: list[str]
     offers: list[str]
 
@@ -34,6 +35,7 @@ def checked(arguments: list[str]) -> Verdict:
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         status = run(["check", model, *others, "--ignore", "exceeds-memory", "--format", "json"])
 
+    launches: bool | None = status == 0
     if status == 2:
         messages = [err.buffer.getvalue().decode()]
         advice = messages
@@ -41,10 +43,13 @@ def checked(arguments: list[str]) -> Verdict:
         findings = json.loads(out.buffer.getvalue())["findings"]
         messages = [finding["message"] for finding in findings]
         advice = [finding["help"] for finding in findings]
+        errors = {finding["code"] for finding in findings if finding["severity"] == "error"}
+        if errors == {"unverified"}:
+            launches = None
     offers = []
     for text in advice:
         offers += OFFER.findall(text)
-    return Verdict(status == 0, messages, list(dict.fromkeys(offers)))
+    return Verdict(launches, messages, list(dict.fromkeys(offers)))
 
 
 def with_offer(arguments: list[str], offer: str) -> list[str]:
@@ -60,18 +65,22 @@ def print_fixed_launches(records: list[dict]) -> None:
 
 
 def print_agreement(records: list[dict]) -> bool:
-    agreeing = 0
+    counts: Counter[str] = Counter()
     for record in records:
         verdict = checked(record["args"])
-        if verdict.launches == (record["verdict"] == "lowers"):
-            agreeing += 1
-            continue
-        print(shlex.join(record["args"]))
-        print(f"  MaxText: {record.get('error', 'lowers')} {record.get('at', '')}")
-        print(f"  check: {'; '.join(verdict.messages) or 'no findings'}")
+        if verdict.launches is None:
+            counts["are unverified"] += 1
+        elif verdict.launches == (record["verdict"] == "lowers"):
+            counts["agree"] += 1
+        else:
+            counts["pass and then fail" if verdict.launches else "are refused and lower"] += 1
+            print(shlex.join(record["args"]))
+            print(f"  MaxText: {record.get('error', 'lowers')} {record.get('at', '')}")
+            print(f"  check: {'; '.join(verdict.messages) or 'no findings'}")
     refused = sum(record["verdict"] == "refused" for record in records)
-    print(f"{agreeing} of {len(records)} agree; MaxText refuses {refused}")
-    return agreeing == len(records)
+    outcomes = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
+    print(f"Of {len(records)} launches MaxText refuses {refused}; {outcomes}")
+    return set(counts) <= {"agree", "are unverified"}
 
 
 def main() -> None:

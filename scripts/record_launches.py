@@ -1,9 +1,10 @@
 """Records whether the real MaxText gets from a launch to a lowered train step.
 
-Run it in MaxText's environment: record_launches.py OUT.jsonl [gpu] < CASES
+Run it in MaxText's environment: record_launches.py OUT.jsonl [gpu] [verdicts] < CASES
 Each line of the cases is the KEY=VALUE arguments of one launch. Nothing is compiled, so libtpu is
 not needed.
 With `gpu` the launches are for H100s, and the environment needs JAX's CUDA plugin.
+With `verdicts` the shardings of the activations are left out.
 """
 
 import json
@@ -120,6 +121,8 @@ def main() -> None:
     with open(output, "w") as file:
         for line in sys.stdin:
             result = record(shlex.split(line))
+            if "verdicts" in options:
+                result.pop("placed", None)
             jax.clear_caches()
             print(json.dumps(result, separators=(",", ":")), file=file, flush=True)
 

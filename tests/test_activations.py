@@ -30,7 +30,8 @@ def explain(pattern, *arguments):
 
 
 def diff(before, after, *arguments):
-    return cli("diff", f"{LLAMA} {before}", f"{LLAMA} {after}", *arguments)
+    other = after if "-t " in after else f"-t v5e-16 {after}"
+    return cli("diff", f"{LLAMA} {before}", f"llama3.1-8b {other}", *arguments)
 
 
 def llama(*overrides):
@@ -135,7 +136,8 @@ def test_a_source_without_activations_says_why(arguments, reason):
 @pytest.fixture
 def finding_on_an_activation(monkeypatch):
     found = Finding("it is wrong", "fix it", paths=("layers/residual",), code="indivisible")
-    monkeypatch.setattr("shardctl.cli.check.run_checks", lambda dump: [found])
+    monkeypatch.setattr("shardctl.cli.show.run_checks", lambda dump: [found])
+    monkeypatch.setattr("shardctl.analysis.check.findings_of", lambda subject: [found])
 
 
 @pytest.mark.parametrize(
@@ -424,7 +426,7 @@ def test_a_clean_matrix_passes(models):
     matrix(["fine.yml"])
     result = cli("check")
     assert result.status == 0
-    assert result.out == "No findings in 2 cases.\n"
+    assert result.out == "No findings in 2 cases. In each, only the state was checked.\n"
 
 
 def test_a_finding_is_shown_once_with_its_cases(models):

@@ -37,6 +37,9 @@ STEPS = {
     "olmo3-7b -t v5p-64 shard_mode=explicit": "explicit-mode",
     "llama3.1-8b -t v5p-64 logical_axis_rules=[[embed,[]]]": "sharding-tolerance",
     "llama3.1-8b -t v5p-64 dtype=bf16": "refused-setting",
+    "llama3.1-8b -t v5p-64 base_output_directory=out": "refused-setting",
+    "llama3.1-70b -t v6e-256 per_device_batch_size=16": "exceeds-memory",
+    "llama3.1-70b -t v6e-256 per_device_batch_size=6": "tight-memory",
     "llama3.1-8b -t v5p-64 logical_axis_rules=[[activation_batch,[]]]": "copied-activation",
     "llama3.1-8b -t v5e-16 attention=dot_product per_device_batch_size=0.75": "padded-activation",
     "llama3.1-8b -t v5e-16 attention=dot_product per_device_batch_size=0.03125": "empty-batch",
@@ -104,7 +107,7 @@ def test_the_fix_for_a_launch_works_as_data_and_as_pasted(launch, code):
 def test_the_fix_for_a_step_leaves_nothing_to_find(launch, code):
     words = launch.split()
     finding = printed_findings(words, code)[0]
-    offers = re.findall(r"\buse ([^;]*)", finding["help"])
+    offers = re.findall(r"\buse ((?:[^;:]|:(?! ))*)", finding["help"])
     assert offers
     for offer in offers:
         result = cli("check", *words, *shlex.split(offer), "--fail-on", "warning")
@@ -112,7 +115,7 @@ def test_the_fix_for_a_step_leaves_nothing_to_find(launch, code):
 
 
 def test_every_check_has_a_case():
-    covered = {*LAUNCHES.values(), *STEPS.values()}
+    covered = {*LAUNCHES.values(), *STEPS.values(), "unverified"}  # that has no fix: test_gate.py
     for codes in MISTAKES.values():
         covered.update(codes)
     assert {code for code, check in CHECKS.items() if check.run} == covered
@@ -175,7 +178,7 @@ def test_ignoring(file, header):
     words = ["check", *launch, "--format", "json"]
     assert cli(*words).status == 0
     assert cli(*words, "--fail-on", "warning").status == 1
-    assert cli(*words, "--ignore", "replicated").json == {"findings": []}
+    assert cli(*words, "--ignore", "replicated").json["findings"] == []
     assert "did you mean replicated" in cli(*words, "--ignore", "replicatd").err
 
     write(file, header + 'ignore = ["replicated:params/token_*"]')
@@ -185,12 +188,14 @@ def test_ignoring(file, header):
     assert [path.split("/")[-2] for path in paths] == ["logits_dense"] * 3
 
 
-def test_device_memory_and_the_share_of_a_gpu_that_jax_takes():
-    words = ["check", "mixtral-8x7b", "-t", "8xH100"]
-    result = cli(*words)
-    assert result.status == 0
-    assert "75%" in result.err
-    assert cli(*words, "--device-memory", "60GiB").status == 1
+def test_device_memory_and_the_share_of_a_gpu_that_jax_takes(monkeypatch):
+    cli("dump", "mixtral-8x7b", "-t", "8xH100", "-o", "state.json")
+    assert cli("check", "state.json").status == 0
+    assert cli("check", "state.json", "--device-memory", "60GiB").status == 1
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.75")
+    result = cli("check", "state.json")
+    assert result.status == 1
+    assert "75% of the card" in result.words
 
 
 def test_the_effects_of_one_typo_give_its_fix():

@@ -141,6 +141,34 @@ def test_an_index_of_safetensors(here):
     assert "no such file at second.safetensors" in cli("show", index).words
 
 
+def test_a_model_that_is_half_downloaded():
+    for part in (1, 3):
+        save_file({f"w{part}": np.zeros(2)}, f"model-0000{part}-of-00003.safetensors")
+    result = cli("show", ".")
+    assert result.status == 2
+    assert "model-00002-of-00003.safetensors" in result.words
+
+
+@pytest.mark.parametrize("prefix", [None, "step", "ckpt-best"])
+def test_a_root_whose_steps_have_a_prefix_and_a_backup(prefix):
+    options = ocp.CheckpointManagerOptions(step_prefix=prefix)
+    with ocp.CheckpointManager(Path("root").absolute(), options=options) as manager:
+        for step in (1, 2):
+            manager.save(step, args=ocp.args.StandardSave({"w": np.zeros(8 * step)}))
+    assert [array.shape for array in shardctl.load("root").arrays.values()] == [(16,)]
+
+    shutil.copytree(f"root/{prefix}_1" if prefix else "root/1", "root/backup_9")
+    said = f"name one: backup_9 or {prefix}_2" if prefix else "root/2, the newest of 2"
+    assert said in cli("show", "root").words
+
+
+@pytest.mark.recent_jax  # the Orbax of an older one marks no step on a disk as committed
+def test_a_step_without_the_commit_marker_of_its_siblings_is_unfinished(here):
+    for file in Path("own/100").rglob("commit_success.txt"):
+        file.unlink()
+    assert "own/9, the only finished step" in cli("show", "own").words
+
+
 def test_an_axlearn_step_counts_once_it_has_its_index():
     entries = [["step", 3], ["model/w", {"dtype": "bfloat16", "shape": "(4, 8)"}]]
     entries.append(["learner/optimizer/0/mu/w", {"dtype": "float32", "shape": "(4, 8)"}])
@@ -225,6 +253,7 @@ def test_own_code_fails_where_orbax_does(here, keyword, value):
 
 
 def check_tiny(*words):
+    words = [word.replace("HERE", os.getcwd()) for word in words]
     return cli("check", "default", "-t", "v5e-8", *TINY, *words, "--format", "json")
 
 
@@ -232,8 +261,8 @@ def restore_findings(*words):
     return [each for each in check_tiny(*words).json["findings"] if "restore" in each["code"]]
 
 
-PARAMETERS = "load_parameters_path=run/checkpoints/5/items"
-FULL_STATE = "load_full_state_path=run/checkpoints/5"
+PARAMETERS = "load_parameters_path=HERE/run/checkpoints/5/items"
+FULL_STATE = "load_full_state_path=HERE/run/checkpoints/5"
 
 
 @pytest.mark.parametrize(
@@ -267,12 +296,15 @@ def test_one_cause_is_named_once_with_a_fix_that_works(here, words, code, fix):
 @pytest.mark.parametrize(
     ("words", "said"),
     [
-        (["load_parameters_path=run/checkpoints"], "does not look for the newest"),
-        (["load_parameters_path=model.safetensors"], "MaxText reads Orbax"),
+        (["load_parameters_path=HERE/run/checkpoints"], "does not look for the newest"),
+        (["load_parameters_path=HERE/model.safetensors"], "MaxText reads Orbax"),
         ([FULL_STATE, "steps=6"], "has done 6 steps"),
         ([FULL_STATE, "opt_type=sgd"], "trained with opt_type=adamw"),
-        (["base_output_directory=.", "run_name=run", "steps=3"], "the run resumes from"),
-        (["base_output_directory=.", "run_name=run", "load_parameters_path=own"], "is not read"),
+        (["base_output_directory=HERE", "run_name=run", "steps=3"], "the run resumes from"),
+        (
+            ["base_output_directory=HERE", "run_name=run", "load_parameters_path=HERE/own"],
+            "is not read",
+        ),
     ],
 )
 def test_the_trainers_own_rules(here, words, said):
@@ -285,7 +317,7 @@ def test_the_trainers_own_rules(here, words, said):
     [
         [FULL_STATE, "steps=7"],
         [PARAMETERS, "opt_type=sgd"],
-        ["base_output_directory=.", "run_name=new"],
+        ["base_output_directory=HERE", "run_name=new"],
     ],
 )
 def test_launches_that_restore(here, words):
@@ -299,6 +331,20 @@ def test_what_maxtext_refuses_beside_a_full_state(word):
     assert [each["code"] for each in check_tiny(FULL_STATE, word).json["findings"]] == [
         "refused-setting"
     ]
+
+
+def test_a_relative_path_is_refused_as_orbax_does_and_hides_no_other_fault(here):
+    with pytest.raises(ValueError, match="absolute"):
+        ocp.PyTreeCheckpointer().save(Path("relative"), {"a": np.zeros(2)})
+    relative, other = restore_findings(PARAMETERS.replace("HERE/", ""), "scan_layers=false")
+    assert relative["help"] == f"set {PARAMETERS.replace('HERE', os.getcwd())}"
+    assert other["help"] == "set scan_layers=true"
+
+
+def test_a_step_that_the_run_here_does_not_have(here):
+    (finding,) = restore_findings(PARAMETERS.replace("/5/", "/6/"))
+    assert "has no 6/items" in finding["message"]
+    assert finding["help"].endswith("run/checkpoints/5/items")
 
 
 def test_a_checkpoint_that_is_elsewhere_is_said_not_to_be_checked():

@@ -86,6 +86,17 @@ def test_a_matrix(form):
         assert SECRET not in file.read_text()
 
 
+@pytest.mark.parametrize("keyword", ["token", "auth", "api_key"])
+def test_a_keyword_argument_reaches_no_snapshot_or_report(keyword):
+    write("m.py", "import jax.numpy as jnp\ndef build(**_): return {'w': jnp.zeros((8, 8))}\n")
+    models = f'models = ["m.py:build {keyword}={SECRET}"]'
+    write("shardctl.toml", f'[[matrix]]\n{models}\ntopologies = ["v5e-8"]\nmesh = "x=8"\n')
+    text = printed("verify --update --junit report.xml")
+    (snapshot,) = Path("shardings").rglob("*.json")
+    text += str(snapshot) + snapshot.read_text() + Path("report.xml").read_text()
+    assert SECRET.lower() not in text.lower()
+
+
 def test_the_python_api():
     with pytest.raises(shardctl.ShardctlError) as raised:
         shardctl.load(f"configs/run.yml hf_access_token:{SECRET}")

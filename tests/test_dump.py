@@ -84,6 +84,7 @@ def test_the_format():
         '  "model": "tiny",',
         '  "topology": {"name": "v5e-16", "slices": 1, "devices": 16},',
         '  "mesh": {"data": 1, "fsdp": 16},',
+        '  "mesh_axes": ["data", "fsdp"],',
         '  "across_slices": {},',
         '  "layout": {"sizes": {"fsdp": -1}},',
         '  "rules": [',

@@ -13,6 +13,7 @@ import shardctl
 
 SMALL = ["model_name=qwen3-0.6b", "per_device_batch_size=1"]
 TRAIN = ["python3", "-m", "maxtext.trainers.pre_train.train"]
+QLORA = "lora.enable_lora=true lora.lora_rank=8 lora.lora_weight_qtype=nf4"
 POST_TRAIN = "maxtext.trainers.post_train"
 
 
@@ -81,11 +82,11 @@ def test_explain_takes_its_pattern_before_the_command():
         (f"python3 -m {POST_TRAIN}.rl.train_rl num_samplers_slices=1", "must both be"),
         (f"python3 -m {POST_TRAIN}.distillation.train_distill max_target_length=64", "teacher"),
         ("python3 -u", "names no module or script"),
-        ("python3 -m MaxText.train -t v5e-16", "move it before the --"),
-        ("python3 -m MaxText.train --fail-on=warning", "move it before the --"),
+        ("python3 -m MaxText.train -t v5e-16", "options go before the --"),
+        ("python3 -m MaxText.train --fail-on=warning", "options go before the --"),
         ("python3 -m MaxText.train dcn_data_parallelism=2", "add --slices 2"),
         ("python3 -m MaxText.decode quantization=int8", "quantized for serving"),
-        ("python3 -m MaxText.train lora.enable_lora=true lora.lora_weight_qtype=nf4", "QLoRA"),
+        (f"python3 -m {POST_TRAIN}.sft.train_sft {QLORA}", "QLoRA"),
     ],
 )
 def test_what_cannot_be_followed_is_refused_by_name(command, reason):
@@ -170,12 +171,12 @@ def test_rls_trainer_has_its_own_part_of_the_devices(settings, devices):
     command = ["python3", "-m", f"{POST_TRAIN}.rl.train_rl", "model_name=qwen3-0.6b", *settings]
     result = dumped(*command, topology="v5p-64")
     assert result.json["topology"]["devices"] == devices
-    assert "are not counted" in result.err
+    assert "holds 1.11 GiB of weights" in result.err
 
 
 def test_a_teacher_needs_a_checkpoint():
-    write("d.yml", "base_config: base.yml\nteacher_overrides: {model_name: qwen3-0.6b}\n")
-    launch = ["check", "d.yml", "-t", "v5p-8"]
+    write("d.yml", "base_config: base.yml\nteacher_overrides: {model_name: default}\n")
+    launch = ["check", "d.yml", "-t", "v5p-32", "--ignore", "unverified"]
     assert "the teacher has no checkpoint" in cli(*launch).words
     assert cli(*launch, "teacher_overrides.load_parameters_path=gs://bucket/0").status == 0
 
@@ -201,7 +202,7 @@ def planned(*arguments):
 
 
 def test_a_lora_plan_counts_activations_and_adapters():
-    launch = ["llama3.1-8b", "-t", "v6e-8", "lora.enable_lora=true"]
+    launch = ["llama3.1-8b", "-t", "v6e-8", "--job", "sft", "lora.enable_lora=true"]
 
     def breakdown(*settings):
         return planned(*launch, *settings)["current"]["breakdown"]

@@ -99,7 +99,7 @@ def test_a_family_is_in_the_file_of_its_name(name):
 )
 def test_a_key_of_another_family_changes_nothing(setting):
     plain = cli("dump", "llama3.1-8b", "-t", "v5e-16")
-    assert cli("dump", "llama3.1-8b", "-t", "v5e-16", setting) == plain
+    assert cli("dump", "llama3.1-8b", "-t", "v5e-16", setting).out == plain.out
 
 
 @pytest.mark.frameworks

@@ -13,6 +13,7 @@ from conftest import SHARDCTL, cli, shell, write
 from hypothesis import given
 from hypothesis import strategies as st
 
+import shardctl
 from shardctl.files.documents import parse_yaml
 from shardctl.maxtext import families
 from shardctl.maxtext.config import keys
@@ -162,10 +163,19 @@ def test_slips_of_pasting_are_named(text, said):
     assert said in cli("dump", "config", "-t", "v5e-16").err
 
 
-def test_a_dump_with_sorted_keys_is_pointed_out():
-    dump = cli("dump", "default", "-t", "v5e-16").json
-    write("a.json", json.dumps(dump, sort_keys=True))
-    assert "order of its mesh axes may be lost" in cli("check", "a.json").err
+def test_sorting_a_dumps_keys_moves_nothing():
+    dump = cli("dump", "default", "-t", "v5e-16", "ici_tensor_parallelism=4").json
+    write("a.json", json.dumps(dump))
+    write("sorted.json", json.dumps(dump, sort_keys=True))
+    assert shardctl.load("sorted.json").mesh.sizes == shardctl.load("a.json").mesh.sizes
+    assert (
+        list(shardctl.load("sorted.json").mesh.sizes) == dump["mesh_axes"] != sorted(dump["mesh"])
+    )
+    assert cli("diff", "a.json", "sorted.json").status == 0
+
+    del dump["mesh_axes"]  # as earlier releases wrote it
+    write("older.json", json.dumps(dump, sort_keys=True))
+    assert "order of its mesh axes may be lost" in cli("check", "older.json").err
 
 
 def test_letter_case_and_other_spellings():

@@ -120,7 +120,8 @@ def test_a_gpu_is_not_held_to_the_conditions_of_the_tpu_kernel(settings):
 
 
 def test_an_older_maxtext_gets_a_warning_where_it_may_differ():
-    (finding,) = findings("llama3.1-8b -t v5e-16 max_target_length=3000 --maxtext 2026-01")
+    launch = "llama3.1-8b -t v5e-16 max_target_length=3000 --maxtext 2026-01"
+    (finding,) = findings(f"{launch} --ignore unverified")
     assert finding["severity"] == "warning"
     assert "may not" in finding["message"]
     assert "error indivisible" in codes(

@@ -306,11 +306,10 @@ def test_a_stand_alone_config_with_all_the_rules_is_dated():
     newer = ("embed_attn", "embed_router", "vocab_fsdp")
     older = [[rule.name, rule.axes] for rule in current if rule.name not in newer]
     write("rl.yml", f"weight_dtype: bfloat16\nlogical_axis_rules: {json.dumps(older)}")
-    result = cli(
-        "check", "rl.yml", "model_name=llama3.1-8b", "-t", "v5p-64", "--fail-on", "warning"
-    )
-    assert result.status == 0
-    assert "from before release 0.2.5" in result.err
+    result = cli("check", "rl.yml", "model_name=llama3.1-8b", "-t", "v5p-64", "--format", "json")
+    (finding,) = result.json["findings"]
+    assert finding["code"] == "unverified"
+    assert "from before release 0.2.5" in finding["message"]
 
 
 @pytest.mark.parametrize("version", ["2024-06", "2025-06-30", "2026-02-39", "2027-01"])

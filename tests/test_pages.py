@@ -113,7 +113,7 @@ def test_a_page_has_the_notes_that_limit_its_answer(command):
         (FAULTY, "It would not launch"),
         (SOUND, "It fits"),
         (f"{SOUND} max_target_length=65536", "It does not fit"),
-        ("gemma3-4b -t v5p-8 use_multimodal=true per_device_batch_size=1", "Only the compiler"),
+        ("gemma3-4b -t v5p-8 use_multimodal=true per_device_batch_size=1", "It is unverified"),
         ("qwen3-8b -t v5p-8 --serve", "What a step adds is not known"),
     ],
 )

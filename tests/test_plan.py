@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 import shlex
 import statistics
 
@@ -223,6 +224,8 @@ def test_near_the_limit_is_tight(room, verdict):
 
 def test_a_gpu_launch_gets_the_share_that_jax_takes(monkeypatch):
     words = [*ON_GPUS, "per_device_batch_size=3"]
+    assert cli("plan", *words).status == 0  # JAX grows past its first 75%
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.75")
     result = cli("plan", *words)
     assert result.status == 1
     assert "export XLA_CLIENT_MEM_FRACTION=0.95" in result.out
@@ -309,6 +312,11 @@ def test_a_tensor_axis_wins_where_there_are_too_few_tokens_to_hide_the_weights()
 # The search
 
 
+def is_short_of_memory_alone(checked):
+    errors = [each for each in checked.json["findings"] if each["severity"] == "error"]
+    return all("a step of" in each["message"] or each["code"] == "unverified" for each in errors)
+
+
 def test_the_candidates_are_the_meshes_that_check_passes():
     words = ["mixtral-8x7b", "-t", "v6e-32", "per_device_batch_size=1"]
     spelling = "data={data},fsdp={fsdp},tensor={tensor},expert={expert}"
@@ -317,7 +325,8 @@ def test_the_candidates_are_the_meshes_that_check_passes():
         if data * fsdp * tensor * expert != 32:
             continue
         mesh = spelling.format(data=data, fsdp=fsdp, tensor=tensor, expert=expert)
-        if cli("check", *words, "--mesh", mesh).status == 0:
+        failing = cli("check", *words, "--mesh", mesh, "--format", "json")
+        if failing.status == 0 or (failing.status == 1 and is_short_of_memory_alone(failing)):
             passing.add(mesh)
 
     candidates = plan(*words)["candidates"]
@@ -341,7 +350,7 @@ def test_the_printed_arguments_pass_check_and_give_that_estimate(launch):
     planned = plan(*words, "--top", "8")
     for candidate in [*planned["launches"], *planned["candidates"][:3]]:
         pasted = [*words, *shlex.split(candidate["arguments"])]
-        assert cli("check", *pasted).status == 0
+        assert cli("check", *pasted).status == (0 if candidate["fits"] else 1)
         again = current(*pasted)
         assert again["mesh"] == candidate["mesh"]
         for field in ("peak_bytes", "host_bytes", "step_seconds", "largest_batch"):
@@ -430,8 +439,10 @@ def test_when_nothing_fits_it_names_the_smallest_topology(model, start, too_smal
 )
 def test_the_last_line_fits_when_it_is_pasted(launch):
     cli("dump", "llama3.1-70b", "-t", "v5e-256", "-o", "a.json")
-    words = launch.split()
-    assert current(*words, *last_arguments(cli("plan", *words)))["verdict"] == "fits"
+    pasted = last_arguments(cli("plan", *launch.split()))
+    if "-t" in pasted:
+        launch = re.sub(r" (-t|--slices) \S+", "", launch)
+    assert current(*launch.split(), *pasted)["verdict"] == "fits"
 
 
 def test_a_spread_of_the_global_batch_that_is_given_is_kept():

@@ -256,7 +256,8 @@ def test_a_users_text_stays_text(nasty, monkeypatch):
         assert "script" not in page.tags
         assert "a" not in page.tags
 
-    annotation, closing = cli("check", nasty, "--format", "github").out.splitlines()
+    annotation, note, closing = cli("check", nasty, "--format", "github").out.splitlines()
+    assert note.startswith("::notice")
     assert annotation.startswith(
         "::error file=a.json,line=1,title=shardctl check%3A error[indivisible]::"
     )

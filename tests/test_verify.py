@@ -58,7 +58,7 @@ def test_one_cause_over_all_cases_is_reported_once(snapshot):
     suites = ElementTree.parse("report.xml").getroot()
     assert suites.attrib == {"tests": "8", "failures": "8", "errors": "0"}
     annotations = cli("verify", "--format", "github").out
-    assert annotations.startswith("::error file=shardings/llama3.1-8b/v5e-256.json,line=")
+    assert annotations.startswith("::error file=shardctl.toml,line=7,")
 
 
 def test_update_deletes_only_what_it_wrote():

@@ -73,6 +73,11 @@ class Subject:
         return self.sample.uneven(self.dump.mesh)
 
     @cached_property
+    def _doubts(self) -> set[str]:
+        """Those that the launch came with. A fix may add none."""
+        return self.dump.step.doubts(self.dump) if self.dump.step else set()
+
+    @cached_property
     def waste(self) -> list[Fault]:
         return list(self.dump.step.waste(self.dump)) if self.dump.step else []
 
@@ -149,6 +154,9 @@ class Subject:
             activations = dump.step.activations(dump)
             faults += verdict.step_faults(dump, activations)
             faults += verdict.repeated_axes(dump, [*sample.arrays, *activations.values()])
+            if not faults and fix != Fix():
+                added = dump.step.doubts(dump) - self._doubts
+                faults += [Fault("unverified", cause, "it is unverified") for cause in added]
         return faults
 
     def on_mesh(self, mesh: Mesh, fix: Fix | None = None) -> Fix:

@@ -90,6 +90,9 @@ class Step(Protocol):
     def waste(self, dump: "Dump") -> Iterable[Fault]:
         """What it would launch, although nobody could have meant it."""
 
+    def doubts(self, dump: "Dump") -> set[str]:
+        """Names for what is unverified in this combination of mesh and settings."""
+
     def explained(self, fault: Fault, dump: "Dump", array: Array, dimension: int) -> Fault:
         """Adds, to the fault of an uneven dimension, what decides it and how that could change."""
 

@@ -11,7 +11,7 @@ from typing import Any
 from shardctl.core.errors import Note
 from shardctl.core.wording import listed
 from shardctl.maxtext import fp8_weights, jobs, lora
-from shardctl.maxtext.config import keys
+from shardctl.maxtext.config import keys, schema
 from shardctl.maxtext.config.settings import Settings
 from shardctl.maxtext.family import SWITCHES
 from shardctl.maxtext.step.conditions import tiles
@@ -99,16 +99,24 @@ def gaps(trial: Trial, how_to_verify: str) -> Iterator[Note]:
 
     subjects = [(key, _spelt(key, settings)) for key in unknown]
     subjects += _combinations(trial)
-    subjects += tiles.doubts(trial)
     if subjects:
         what = listed(subject for _, subject in subjects)
         message = f"shardctl has not been held against {what}"
         yield Note(message, settings.origin(subjects[0][0]), how_to_verify)
 
 
+def doubts(trial: Trial) -> set[str]:
+    """Those that another mesh, batch or policy may bring about, which advice then avoids."""
+    found = {key for key, _ in _combinations(trial)}
+    if trial.splits_length_twice:
+        found.add("tensor_sequence")
+    return found
+
+
 def _is_compared(key: str, trial: Trial) -> bool:
     if key in _VALUES:
-        return trial.settings.value(key) in _VALUES[key]
+        value = trial.settings.value(key)
+        return value in _VALUES[key] or not schema.is_accepted(key, value)  # then it is refused
     if key in _STATE_ONLY:
         return not trial.settings.value(key)
     if key in keys.READ_FOR_ALL or key in keys.REMAT_TENSORS or key in keys.size_keys():
@@ -175,6 +183,8 @@ def _combinations(trial: Trial) -> Iterator[tuple[str, str]]:
     values = trial.batch.rows * trial.batch.length * trial.arch.embed
     if settings.value("record_internal_nn_metrics") and values > _MOST_INT32:
         yield "record_internal_nn_metrics", "record_internal_nn_metrics with a batch this large"
+
+    yield from tiles.doubts(trial)
 
     key = "eval_per_device_batch_size"
     batch = settings.factor(key)

@@ -13,7 +13,7 @@ _WITHOUT = "--ignore unverified goes on without"
 def unverified(subject: Subject) -> Iterator[Finding]:
     """shardctl cannot vouch for this launch, which may well be sound.
 
-    The MaxText at hand is not the built-in release, the config is for another, a setting or a
+    The framework at hand is not the built-in release, the config is for another, a setting or a
     trainer has not been held against the real one, or the estimate cannot tell whether the step
     fits. The finding names which, and the command that would tell.
     """
@@ -23,13 +23,15 @@ def unverified(subject: Subject) -> Iterator[Finding]:
     for note in program.unverified:
         yield finding(note.message, f"{note.help}; {_WITHOUT}", (), note.at)
 
-    if subject.usage is None or subject.faults(Fix()):
+    if subject.usage is None:
         return
     launch = subject.usage.launch
+    launches = not subject.faults(Fix())  # if not, a fix will change the estimate
+    outlasts_a_fix = launch.model.work is not None and launch.model.work.missing
     reason = ""
-    if launch.verdict == "unknown":
+    if outlasts_a_fix or (launches and launch.verdict == "unknown"):
         reason = launch.doubt
-    elif launch.may_yet_fit:
+    elif launches and launch.may_yet_fit:
         reason = "its estimate is over the limit, by less than the estimate's error"
     if reason:
         message = f"shardctl cannot tell whether the step fits: {reason}"

@@ -23,15 +23,24 @@ class Restore(NamedTuple):
     findings: list[Finding]
     notes: list[Note]
     summary: Summary | None = None  # where it would go through
+    is_resumed: bool = False  # from the run's own folder, so that no other path is read
 
 
 def check_restore(dump: Dump, request: Request) -> Restore:
     loader: Loader = dump.loader or PlainLoader()
     wishes = loader.wishes(request.restore)
+    restore = _first_read(wishes, dump, loader, request)
+    refused = [_finding(wish.refusal, wish) for wish in wishes if wish.refusal]
+    if refused and not restore.is_resumed:
+        return Restore([*refused, *restore.findings], restore.notes)
+    return restore
+
+
+def _first_read(wishes: list[Wish], dump: Dump, loader: Loader, request: Request) -> Restore:
     is_named = any(not wish.is_its_own for wish in wishes)
     notes: list[Note] = []
     for position, wish in enumerate(wishes):
-        problem = wish.refusal or _absent_step(wish, request)
+        problem = _absent_step(wish, request)
         if problem:
             return Restore([_finding(problem, wish)], notes)
         reason = _why_unread(wish, request)
@@ -48,7 +57,8 @@ def check_restore(dump: Dump, request: Request) -> Restore:
             return Restore([_finding(Problem(True, message, error.help), wish)], notes)
         restore = _with(checkpoint, wish, dump, loader)
         ignored = list(_passed_over(wishes[position + 1 :], checkpoint))
-        return restore._replace(findings=restore.findings + ignored, notes=notes)
+        findings = restore.findings + ignored
+        return restore._replace(findings=findings, notes=notes, is_resumed=wish.is_its_own)
     return Restore([], notes[-1:])
 
 

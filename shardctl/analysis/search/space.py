@@ -30,6 +30,7 @@ class Space:
             for axis in self._multiples.keys() & axes:
                 self._multiples[axis] = math.gcd(self._multiples[axis], size)
         self._classes = _interchangeable_axes(sample)
+        self._doubts = self.dump.step.doubts(self.dump) if self.dump.step else set()
         self._steps: dict[Hashable, Step] = {}
         self._verdicts: dict[Hashable, bool] = {}
         self._placeable: dict[Hashable, bool] = {}
@@ -106,7 +107,8 @@ class Space:
             if written not in self._steps:
                 self._steps[written] = self.dump.step.changed(settings)
             dump = self.dump._replace(topology=topology, mesh=mesh, step=self._steps[written])
-            self._verdicts[key] = step_launches(dump)
+            is_vouched_for = self._steps[written].doubts(dump) <= self._doubts
+            self._verdicts[key] = is_vouched_for and step_launches(dump)
         return self._verdicts[key]
 
 

@@ -1,5 +1,6 @@
 """What MaxText refuses in a config on any mesh: values, data sets, schedules, and by trainer."""
 
+import os
 from collections.abc import Iterable, Iterator
 
 from shardctl.core.mesh import Mesh
@@ -24,6 +25,8 @@ def faults(settings: Settings, changed: Iterable[str], job: Job) -> list[Fault]:
     if jobs.TRAITS[job].has_a_train_step:
         found += _schedule(settings, job)
         found += _data(settings)
+    if job == "train":
+        found += _output_folder(settings)
     return found
 
 
@@ -70,6 +73,21 @@ def _schedule(settings: Settings, job: Job) -> Iterator[Fault]:
         if warmup + decay > 1:
             message = f"warmup_steps_fraction={warmup:g} and {key}={decay:g} are over all the steps"
             yield _refusal(settings, key, message, "lower one of the two")
+
+
+def needs_to_be_absolute(path: str) -> bool:
+    """Orbax takes no relative path. A variable that is still to be filled in may be anything."""
+    return bool(path) and not (os.path.isabs(path) or "://" in path or path.startswith("$"))
+
+
+def _output_folder(settings: Settings) -> Iterator[Fault]:
+    has_its_own = settings.is_set("checkpoint_dir") and settings.path("checkpoint_dir")
+    key = "checkpoint_dir" if has_its_own else "base_output_directory"
+    path = settings.path(key)
+    if needs_to_be_absolute(path) and settings.flag("enable_checkpointing"):
+        message = f"Orbax needs an absolute path to save to, and {key}={path} is relative"
+        whole = os.path.abspath(os.path.expanduser(path))
+        yield _refusal(settings, key, message, **{key: whole})
 
 
 def _data(settings: Settings) -> Iterator[Fault]:

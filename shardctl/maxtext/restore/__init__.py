@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import COMMAND_LINE, Origin
+from shardctl.maxtext.config.refusals import needs_to_be_absolute
 from shardctl.maxtext.config.settings import BOOLEANS, Settings
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ class MaxTextLoader:
         from shardctl.core.checkpoint import Problem
 
         path = self._settings.path(key)
-        if os.path.isabs(path) or "://" in path or path.startswith("${"):
+        if not needs_to_be_absolute(path):
             return None
         if self._settings.path("source_checkpoint_layout") != "orbax":  # it may be a repository
             return None

@@ -184,7 +184,16 @@ class MaxTextStep:
         from shardctl.maxtext.work.stages import restaged
 
         if not self._built.restores:  # a pipeline renames the layers
-            yield from restaged(self._trial(dump), self._built.reload)
+            known = self.doubts(dump)
+            for other in restaged(self._trial(dump), self._built.reload):
+                if other.step and other.step.doubts(other) <= known:
+                    yield other
+
+    def doubts(self, dump: Dump) -> set[str]:
+        try:
+            return verified.doubts(self._trial(dump))
+        except ShardctlError:  # `faults` says which value is at fault
+            return set()
 
     def gaps(self, dump: Dump, how_to_verify: str) -> list[Note]:
         try:

@@ -144,6 +144,11 @@ class Trial:
         return self.settings.choice("context_sharding", ("context", "expert"))
 
     @cached_property
+    def splits_length_twice(self) -> bool:
+        """The compiler then gathers whole sequences, at places that no rule foretells."""
+        return len(self.mesh.splitting(["context", "tensor_sequence"])) == 2
+
+    @cached_property
     def expert_path(self) -> Literal["sparse", "capacity", "dense"]:
         if self.settings.flag("sparse_matmul"):
             return "sparse"

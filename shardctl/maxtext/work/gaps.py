@@ -44,8 +44,7 @@ def _changed(trial: Trial, names: tuple[str, ...]) -> Iterator[str]:
 def missing(trial: Trial) -> Iterator[str]:
     yield from _changed(trial, _NOT_COUNTED)
     yield from jobs.TRAITS[trial.job].not_counted
-    # The compiler then gathers whole sequences, at places that no rule foretells.
-    if len(trial.mesh.splitting(["context", "tensor_sequence"])) == 2:
+    if trial.splits_length_twice:
         yield "context together with tensor_sequence"
     if trial.settings.text("remat_policy") == "custom":
         yield from _changed(trial, _NOT_COUNTED_IN_A_CUSTOM_POLICY)
