@@ -35,7 +35,7 @@ CHECKS_INTRODUCTION = """\
 
 Each finding gives the numbers, the cost per device, the file and line, and a fix. Arrays with one
 cause are one finding, and a finding that follows from another gives that one's fix.
-[Launches](launches.md) says what is known of a MaxText step, and how fixes are found.
+[Launches](launches.md) says what `check` vouches for, and how fixes are found.
 `check` exits 1 on an error, or on a warning with `--fail-on warning`.
 
 To ignore findings, give `--ignore CODE` or `--ignore CODE:PATTERN`, \

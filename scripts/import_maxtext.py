@@ -20,7 +20,15 @@ DATA = Path(__file__).parents[1] / "shardctl" / "maxtext" / "data"
 CONFIGS = Path(types.__file__).parent
 RULES = "logical_axis_rules"
 NOT_VALUES = {RULES, "base_config"}  # rules are kept apart, with their lines
-SCHEMA_WORDS = ("type", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+SCHEMA_WORDS = (
+    "type",
+    "minItems",
+    "enum",
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+)
 # What a launch runs. The others hold examples, converters and experiments.
 CHECKED_FOLDERS = [
     "layers", "models", "kernels", "trainers", "optimizers", "utils", "common", "input_pipeline",

@@ -63,11 +63,11 @@ def offers_of(result):
     return OFFER.findall("\n".join(finding["help"] for finding in errors))
 
 
-def is_unverified(result, words):
-    findings = result.json["findings"] if result.status != 2 else []
-    messages = " ".join(finding["message"] for finding in findings)
-    is_uncounted = "parameter_memory_host_offload=true" in words  # a refused config hides that
-    return is_uncounted or "has not been held" in messages or "does not count" in messages
+def may_be_unverified(result):
+    if result.status == 2:  # a config that is refused says nothing of the rest
+        return True
+    messages = " ".join(finding["message"] for finding in result.json["findings"])
+    return "has not been held" in messages or "does not count" in messages
 
 
 def errors_of(*words):
@@ -82,7 +82,7 @@ def test_every_fix_passes_check(seed):
     model, topology, words = launch_of(seed)
     result = cli("check", model, *topology, *words, "--format", "json")
     # No fix is for a doubt that the launch came with.
-    known = ["--ignore", "unverified"] if is_unverified(result, words) else []
+    known = ["--ignore", "unverified"] if may_be_unverified(result) else []
     for verb, offer in set(offers_of(result)):
         place = topology if verb == "use" else []
         assert errors_of(model, *place, *words, *shlex.split(offer), *known) == [], offer

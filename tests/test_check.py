@@ -198,6 +198,32 @@ def test_device_memory_and_the_share_of_a_gpu_that_jax_takes(monkeypatch):
     assert "75% of the card" in result.words
 
 
+@pytest.mark.parametrize(("rows", "is_reported"), [(262144, True), (4096, False)])
+def test_an_array_that_is_split_and_still_copied(rows, is_reported):
+    arrays = {
+        "embedding": {"shape": [rows, 8192], "spec": ["tensor", None]},
+        "kernel": {"shape": [65536, 65536], "spec": ["fsdp", "tensor"]},
+    }
+    write("m.json", json.dumps({"mesh": {"fsdp": 16, "tensor": 4}, "arrays": arrays}))
+    found = printed_findings(["m.json", "-t", "v5p-128"], "replicated")
+    assert bool(found) == is_reported
+    if is_reported:
+        assert "2.00 GiB a device is split 4 ways and copied 16 times" in found[0]["message"]
+        assert found[0]["help"] == "give it the spec [[tensor, fsdp], null]"
+
+
+def test_a_fix_does_not_pass_the_fault_to_another_axis_of_the_dimension():
+    tokens = "{shape: [1, 4096], dtype: int32, spec: [[dp, fsdp], sp]}"
+    write("m.yml", f"mesh: {{dp: 1, fsdp: 32, sp: 1}}\narrays: {{tokens: {tokens}}}")
+    (finding,) = printed_findings(["m.yml", "-t", "v4-64"], "indivisible")
+    assert finding["help"].endswith("use --mesh sp=32")
+
+
+def test_a_dump_has_the_findings_of_its_preset():
+    cli("dump", "qwen3.5-9b", "-t", "v5p-32", "-o", "a.json")
+    assert cli("check", "a.json", "--fail-on", "warning").status == 0
+
+
 def test_the_effects_of_one_typo_give_its_fix():
     dump = shardctl.load("llama3.1-70b", "logical_axis_rules=[[embed,[fdsp]]]", topology="v5p-128")
     fix = "write fsdp: use logical_axis_rules='[[embed,[fsdp]]]'"

@@ -47,19 +47,29 @@ def test_the_workflow_summarizes_updated_snapshots():
     change_the_dtype()
     cli("verify", "--update")
     statuses, summary = run_the_workflow("HEAD")
-    assert statuses == [0, 0]
+    assert statuses == [0, 0, 0]
     assert "bfloat16 → float32" in summary
 
 
 def test_the_summary_is_written_after_verify_fails():
     change_the_dtype()
     statuses, _ = run_the_workflow("HEAD")
-    assert statuses == [1, 0]
+    assert statuses == [0, 1, 0]
+
+
+def test_each_recipe_stops_a_launch_that_does_not_fit():
+    matrix = Path("shardctl.toml").read_text()
+    write("shardctl.toml", matrix.replace("set = [", 'set = ["per_device_batch_size=64", '))
+    cli("verify", "--update")
+    assert run_the_workflow("HEAD")[0] == [1, 0, 0]
+    assert shell("sh check-sharding.sh").returncode == 1
+    shell("pre-commit install", check=True)
+    assert "exceeds-memory" in shell("git commit -am larger").stderr
 
 
 def test_the_pull_request_that_adds_the_first_snapshots():
     statuses, summary = run_the_workflow("before-snapshots")
-    assert statuses == [0, 0]
+    assert statuses == [0, 0, 0]
     assert "8 added" in summary
 
 

@@ -4,6 +4,7 @@ import json
 import lzma
 import math
 import subprocess
+from pathlib import Path
 
 import jax
 import optax
@@ -12,7 +13,7 @@ from conftest import FIXTURES, ROOT, cli, environment, write
 
 import shardctl
 from shardctl.maxtext import families
-from shardctl.maxtext.config import keys, presets
+from shardctl.maxtext.config import keys, presets, schema
 
 
 def recordings(name):
@@ -110,10 +111,66 @@ def test_the_data_is_that_of_the_installed_maxtext(tmp_path):
         assert (tmp_path / file.name).read_text() == file.read_text(), file.name
 
 
+VALUES = [0, 1, -1, 7, 0.5, -0.5, 2.0, 1e9, True, "1O00", "12", "1e-3", "yes", "x", [], [1], ["x"]]
+ASK_PYDANTIC = """
+import json, sys
+from typing import Annotated
+from pydantic import TypeAdapter, ValidationError
+from maxtext.configs.types import MaxTextConfig
+
+def accepts(adapter, value):
+    try:
+        adapter.validate_python(value)
+    except ValidationError:
+        return False
+    return True
+
+answers = {}
+validators = MaxTextConfig.__pydantic_decorators__.field_validators.values()
+converted = {key for validator in validators for key in validator.info.fields}
+for key, field in MaxTextConfig.model_fields.items():
+    if key in converted or key.endswith(("_data_columns", "_mask")):  # before pydantic sees them
+        continue
+    adapter = TypeAdapter(Annotated[field.annotation, field.metadata and field or None])
+    answers[key] = [accepts(adapter, value) for value in json.loads(sys.argv[1])]
+json.dump(answers, open("answers.json", "w"))
+"""
+
+
+@pytest.mark.frameworks
+def test_values_are_accepted_as_maxtexts_pydantic_does():
+    subprocess.run([environment("maxtext"), "-c", ASK_PYDANTIC, json.dumps(VALUES)], check=True)
+    answers = json.loads(Path("answers.json").read_text())
+    assert len(answers) > 500
+    differing = []
+    for key, accepted in answers.items():
+        for value, is_accepted in zip(VALUES, accepted, strict=True):
+            if schema.is_accepted(key, value) != is_accepted:
+                differing.append((key, value, is_accepted))
+    assert differing == []
+
+
 @pytest.mark.parametrize("record", COUNTS, ids=lambda record: record["config"]["model_type"])
 def test_the_parameter_count_is_that_of_transformers(record):
     write("model/config.json", json.dumps(record["config"]))
     assert shardctl.load("model", topology="v5p-8").parameters == record["parameters"]
+
+
+def test_a_config_keeps_its_window_and_its_soft_cap():
+    sizes = {"hidden_size": 3584, "intermediate_size": 14336, "num_hidden_layers": 42}
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 8, "vocab_size": 256128}
+    config = {"model_type": "gemma2", **sizes, **heads, "attn_logit_softcapping": 50.0}
+
+    def step_seconds(window):
+        write("config.json", json.dumps(config | {"sliding_window": window}))
+        launch = ["config.json", "-t", "v5p-32", "per_device_batch_size=1"]
+        planned = cli("plan", *launch, "max_target_length=32768", "--format", "json")
+        return planned.json["current"]["step_seconds"]
+
+    assert step_seconds(1024) < 0.9 * step_seconds(32768)
+    on_gpus = cli("check", "config.json", "-t", "32xH100", "hardware=gpu")
+    assert on_gpus.status == 1
+    assert "attn_logits_soft_cap" in on_gpus.words
 
 
 def test_a_multimodal_config_says_what_is_left_out():

@@ -354,3 +354,14 @@ def test_the_real_axlearn():
 
     misspelt = dump("fuji-7b", "v4-1024")
     assert "did you mean fuji-7B" in misspelt.err
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize(
+    ("settings", "code"),
+    [("per_device_batch_size=12", "exceeds-memory"), ("per_device_batch_size=0.5", "indivisible")],
+)
+def test_live_says_no_less_than_the_built_in_answer(settings, code):
+    launch = ["llama3.1-70b", "-t", "v6e-256", "max_target_length=8192", settings]
+    result = cli("check", *launch, "--live", "--python", environment("maxtext"), "--format", "json")
+    assert code in [finding["code"] for finding in result.json["findings"]]

@@ -220,3 +220,17 @@ def test_placement_agrees_with_jax(cases):
 
 def test_a_p6e_rack_shares_its_network_among_its_gpus():
     assert parse_topology("p6e-gb200.36xlarge").chip.network == 28_800 / 8 / 72
+
+
+@pytest.mark.parametrize(
+    ("name", "devices"),
+    [("8xB300", 8), ("4xGH200", 4), ("8xL40S", 8), ("4xRTX4090", 4), ("a3-edgegpu-8g", 8)],
+)
+def test_cards_beside_the_usual_ones(name, devices):
+    assert cli("dump", "qwen3-0.6b", "-t", name).json["topology"]["devices"] == devices
+
+
+def test_a_second_topology_does_not_replace_the_first():
+    result = cli("show", "llama3.1-8b", "-t", "v5e-16", "-t", "v5p-16")
+    assert result.status == 2
+    assert "more than once: v5e-16 and v5p-16" in result.words

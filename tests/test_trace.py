@@ -366,3 +366,8 @@ return manual(f, mesh)
     (collective,) = trace(step(body), "-t", "v5e-8")["collectives"]
     assert collective["calls"] == 3
     assert collective["exact"]
+
+
+def test_a_trace_on_standard_output_is_json_alone():
+    result = cli("trace", *FSDP, "-t", "v5e-8", "--no-compile", "-o", "-")
+    assert result.json["verdict"] == "lowers"

@@ -92,7 +92,7 @@ def _is_of(kind: Kind, value: Any) -> bool:
             return number is not None and _is_within(kind, number)
         case "array":
             inner = kind.get("items", [{}])
-            if not isinstance(value, list):
+            if not isinstance(value, list) or len(value) < kind.get("minItems", 0):
                 return False
             return all(any(_is_of(each, item) for each in inner) for item in value)
         case "object":
@@ -137,6 +137,8 @@ def _described(kinds: Sequence[Kind]) -> Iterator[str]:
         elif kind.get("type") in _WORDS:
             bounds = [f"{words} {kind[name]:g}" for name, words in _BOUNDS.items() if name in kind]
             described = _WORDS[kind["type"]]
+            if "minItems" in kind:
+                described += f" of at least {kind['minItems']},"
             if "items" in kind:
                 described += f" of which each item is {listed(_described(kind['items']), 'or')}"
             yield f"{described}, {' and '.join(bounds)}" if bounds else described
