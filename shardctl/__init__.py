@@ -11,7 +11,6 @@ if TYPE_CHECKING:
         Array,
         Change,
         Dump,
-        Finding,
         ShardctlError,
         check,
         diff,

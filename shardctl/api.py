@@ -7,12 +7,13 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 from shardctl.analysis.check import Ignores, check_dump, load_or_advise
-from shardctl.analysis.checks import Finding, run_checks
+from shardctl.analysis.checks import run_checks
 from shardctl.analysis.diff import Change, compare
 from shardctl.core.arrays import Array
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
 from shardctl.core.dumpfile import encode
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import spell_sizes
 from shardctl.core.request import Job, Request
 from shardctl.files import inputs
@@ -20,6 +21,8 @@ from shardctl.files.writing import write_files
 
 if TYPE_CHECKING:
     from shardctl.results import Plan, Trace
+
+Finding = Diagnostic  # the public name
 
 __all__ = [
     "Array",
@@ -95,10 +98,10 @@ def diff(before: Dump, after: Dump) -> list[Change]:
     return list(compare(before, after).changes)
 
 
-class Findings(list[Finding]):
+class Findings(list[Diagnostic]):
     """A list, with the `notes` on what lies outside the verdict."""
 
-    def __init__(self, findings: Iterable[Finding], notes: Iterable[Note]) -> None:
+    def __init__(self, findings: Iterable[Diagnostic], notes: Iterable[Diagnostic]) -> None:
         super().__init__(findings)
         self.notes = list(notes)
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from shardctl.analysis import plan, trace
-from shardctl.analysis.checks import Finding
 from shardctl.core import jsontext
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.render import notebook
 from shardctl.render.plan import data as plan_data
 from shardctl.render.plan.text import text as plan_text
@@ -46,7 +46,7 @@ class Trace(_Printable):
     def __init__(self, result: trace.Trace) -> None:
         self._result = result
         self.verdict = trace.verdict(result)
-        self.findings: list[Finding] = result.findings
+        self.findings: list[Diagnostic] = result.findings
         self.peak_bytes = result.memory.peak if result.memory else None
         self.notes = result.dump.notes
 

@@ -9,7 +9,6 @@ import pytest
 from conftest import FIXTURES, ROOT, cli, write
 
 import shardctl
-from shardctl.analysis.checks import Finding
 from shardctl.analysis.diff import compare
 from shardctl.analysis.diff.causes import group
 from shardctl.core.origin import Origin
@@ -135,7 +134,9 @@ def test_a_source_without_activations_says_why(arguments, reason):
 
 @pytest.fixture
 def finding_on_an_activation(monkeypatch):
-    found = Finding("it is wrong", "fix it", paths=("layers/residual",), code="indivisible")
+    found = shardctl.Finding(
+        "it is wrong", "fix it", paths=("layers/residual",), code="indivisible"
+    )
     monkeypatch.setattr("shardctl.cli.show.run_checks", lambda dump: [found])
     monkeypatch.setattr("shardctl.analysis.check.findings_of", lambda subject: [found])
 

@@ -7,6 +7,7 @@ from conftest import FIXTURES, cli, write
 
 import shardctl
 from shardctl.analysis.checks import CHECKS
+from shardctl.analysis.fix import apply_fix
 
 MISTAKES = json.loads((FIXTURES / "mistakes/expected.json").read_text())
 ONLY_THESE_RULES = "override_logical_axis_rules=true logical_axis_rules="
@@ -63,7 +64,7 @@ def first_clause(finding):
 
 def assert_fixes_work(dump):
     for finding in shardctl.check(dump):
-        for remaining in findings_of(finding.fix.applied(dump), finding.code):
+        for remaining in findings_of(apply_fix(finding.fix, dump), finding.code):
             if finding.code == "no-rule" and first_clause(remaining) != first_clause(finding):
                 continue  # one array can have several such names
             # What remains must be about other arrays.

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from shardctl.analysis.checks import Finding, compiled, findings_of, ignoring
+from shardctl.analysis.checks import compiled, findings_of, ignoring
 from shardctl.analysis.subject import Subject
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
-from shardctl.core.errors import Note, ShardctlError, ShardingTypeError
+from shardctl.core.errors import ShardctlError, ShardingTypeError
 from shardctl.core.origin import COMMAND_LINE, Origin
 from shardctl.core.request import Request
 from shardctl.core.wording import listed
@@ -29,22 +30,22 @@ class Ignores(NamedTuple):
     given: Sequence[str] = ()
     project: "Project | None" = None
 
-    def kept(self, findings: Sequence[Finding]) -> list[Finding]:
+    def kept(self, findings: Sequence[Diagnostic]) -> list[Diagnostic]:
         kept = ignoring(findings, self.given)
         if self.project is None:
             return kept
         return ignoring(kept, self.project.ignore, self.project.origin("ignore"))
 
     def covers(self, code: str) -> bool:
-        return not self.kept([Finding("", "", code=code)])
+        return not self.kept([Diagnostic("", "", code=code)])
 
 
 class CheckResult(NamedTuple):
     model: str
     dump: Dump | None = None  # None where no state could be built
-    findings: Sequence[Finding] = ()
-    ignored: Sequence[Finding] = ()
-    notes: Sequence[Note] = ()  # what lies outside the verdict
+    findings: Sequence[Diagnostic] = ()
+    ignored: Sequence[Diagnostic] = ()
+    notes: Sequence[Diagnostic] = ()  # what lies outside the verdict
     usage: "Usage | None" = None  # None where only a state was counted
     restored: "Summary | None" = None
     error: ShardctlError | None = None  # what kept a case of a matrix from being checked
@@ -102,7 +103,7 @@ def check_dump(dump: Dump, request: Request, ignores: Ignores) -> CheckResult:
     return CheckResult(dump.model, dump, kept, ignored, notes, subject.usage, restored)
 
 
-def _skipped(dump: Dump) -> list[Note]:
+def _skipped(dump: Dump) -> list[Diagnostic]:
     missing = []
     if any(array.shape is None for array in dump.arrays.values()):
         missing.append("shapes")
@@ -113,7 +114,7 @@ def _skipped(dump: Dump) -> list[Note]:
     if not missing:
         return []
     message = f"the source has no {listed(missing, 'or')}; checks that need them are skipped"
-    return [Note(message, level="note")]
+    return [Diagnostic.note(message)]
 
 
 def check_case(case: "Case", folder: Path, ignores: Ignores) -> CheckResult:
@@ -140,5 +141,5 @@ def check_case(case: "Case", folder: Path, ignores: Ignores) -> CheckResult:
     for finding in result.findings:
         origins = dict.fromkeys(map(located, finding.origins or [case.origin]))
         findings.append(finding._replace(origins=tuple(origins)))
-    notes = [note._replace(at=note.at and located(note.at)) for note in result.notes]
+    notes = [note._replace(origins=tuple(map(located, note.origins))) for note in result.notes]
     return result._replace(model=case.name, findings=findings, notes=notes)

@@ -1,73 +1,131 @@
-"""A change to a launch, as data and as the arguments that make it."""
+"""Applying a fix, spelling it, and the one search for a fix that clears every fault."""
 
 import shlex
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from shardctl.core.arguments import mesh_arguments, split_axes_argument, topology_arguments
+from shardctl.core.diagnostics import Diagnostic, Fix
 from shardctl.core.dump import Dump, Layout, place
-from shardctl.core.mesh import Mesh
-from shardctl.core.step import Remedy
-from shardctl.core.topology import Topology
+
+_MOST_FAULTS_FIXED = 6  # by one fix
+_MOST_TRIED = 250  # by one search; for a launch, each takes about a millisecond
 
 
-class Fix(NamedTuple):
-    """What to put in place of the dump's own."""
+def layout_after(fix: Fix, layout: Layout) -> Layout:
+    if fix.rules is not None:
+        layout = layout._replace(rules=fix.rules)
+    if fix.path_rules is not None:
+        layout = layout._replace(path_rules=fix.path_rules)
+    if fix.splits_physical_axes:
+        layout = layout._replace(allow_split_physical_axes=True)
+    return layout
 
-    mesh: Mesh | None = None
-    topology: Topology | None = None
-    layout: Layout | None = None
-    arrays: Mapping[str, Mapping[str, Any]] | None = None  # for a path, its new fields
-    settings: Mapping[str, str] | None = None  # the framework's, as they are typed
 
-    def with_remedy(self, remedy: Remedy, dump: Dump) -> "Fix":
-        fix = self._replace(settings={**(self.settings or {}), **remedy.settings})
-        if remedy.rules is None:
+def reconfigure(fix: Fix, dump: Dump) -> Dump:
+    """Return the dump with all that is changed around its arrays, which are not placed again."""
+    layout = layout_after(fix, dump.layout)
+    step = dump.step.changed(fix.settings) if dump.step and fix.settings else dump.step
+    return dump._replace(
+        topology=fix.topology or dump.topology, mesh=fix.mesh or dump.mesh, layout=layout, step=step
+    )
+
+
+def apply_fix(fix: Fix, dump: Dump) -> Dump:
+    changed = reconfigure(fix, dump)
+    arrays = dict(dump.arrays)
+    for path, edit in fix.arrays.items():
+        if path in arrays:
+            arrays[path] = arrays[path]._replace(**edit)
+    placed = place(arrays.values(), changed.layout, changed.mesh)
+    return changed._replace(arrays=placed).with_step_placed()
+
+
+def setting_arguments(fix: Fix) -> str:
+    return " ".join(f"{key}={shlex.quote(value)}" for key, value in fix.settings.items())
+
+
+def fix_arguments(fix: Fix, dump: Dump) -> str:
+    """Spell the fix for pasting after the command, where the last value of a key counts."""
+    words = []
+    if fix.topology:
+        words.append(topology_arguments(fix.topology, dump.topology))
+    if fix.mesh:
+        words.append(mesh_arguments(dump.layout, fix.mesh))
+    if fix.settings:
+        words.append(setting_arguments(fix))
+    if fix.splits_physical_axes and not dump.layout.allow_split_physical_axes:
+        words.append(split_axes_argument(dump.layout))
+    return " ".join(words)
+
+
+def identity(fix: Fix) -> Hashable:
+    """A fix holds dictionaries, so it cannot be a key itself."""
+    mappings = repr((fix.settings, fix.mesh, fix.arrays))
+    return mappings, fix.topology, fix.rules, fix.path_rules, fix.splits_physical_axes
+
+
+def guessed_moves(fault: Diagnostic, fix: Fix) -> Iterator[Fix]:
+    """The fix, with each of the changes that the fault's source has guessed at."""
+    return map(fix.then, fault.fixes)
+
+
+class FixSearch:
+    """Adds changes to a fix, one fault at a time, until no fault is left.
+
+    `diagnose` gives the faults of the launch under a fix. `moves` gives each single change that
+    might clear a fault, added to the fix so far.
+    """
+
+    def __init__(
+        self,
+        diagnose: Callable[[Fix], list[Diagnostic]],
+        moves: Callable[[Diagnostic, Fix], Iterable[Fix]] = guessed_moves,
+    ) -> None:
+        self._diagnose = diagnose
+        self._moves = moves
+        self._faults: dict[Hashable, list[Diagnostic]] = {}
+        self._dead_ends: set[Hashable] = set()
+
+    def faults(self, fix: Fix) -> list[Diagnostic]:
+        key = identity(fix)
+        if key not in self._faults:
+            self._faults[key] = self._diagnose(fix)
+        return self._faults[key]
+
+    def complete(self, fix: Fix, solved: frozenset[str] = frozenset()) -> Fix | None:
+        """Return the fix with whatever else it takes. No `solved` cause may come back."""
+        faults = self.faults(fix)
+        if not faults:
             return fix
-        return fix._replace(layout=(self.layout or dump.layout)._replace(rules=remedy.rules))
+        key = identity(fix)
+        # Many orders of the same changes lead to one dead end.
+        if len(solved) >= _MOST_FAULTS_FIXED or key in self._dead_ends:
+            return None
+        solution = next(self.solutions(faults[0], fix, solved), None)
+        if solution is None:
+            self._dead_ends.add(key)
+        return solution
 
-    def splitting_physical_axes(self, dump: Dump) -> "Fix":
-        layout = self.layout or dump.layout
-        return self._replace(layout=layout._replace(allow_split_physical_axes=True))
-
-    def changes_specs(self, dump: Dump) -> bool:
-        """Whether the state's specs or shapes change, and not only the sizes of mesh axes."""
-        layout = self.layout or dump.layout
-        has_same_rules = layout.rules is dump.layout.rules
-        has_same_path_rules = layout.path_rules is dump.layout.path_rules
-        return bool(self.arrays) or not (has_same_rules and has_same_path_rules)
-
-    def surroundings(self, dump: Dump) -> Dump:
-        """The dump with all that is changed around its arrays, which are not placed again."""
-        step = dump.step
-        if step and self.settings:
-            step = step.changed(self.settings)
-        return dump._replace(
-            topology=self.topology or dump.topology,
-            mesh=self.mesh or dump.mesh,
-            layout=self.layout or dump.layout,
-            step=step,
-        )
-
-    def applied(self, dump: Dump) -> Dump:
-        changed = self.surroundings(dump)
-        arrays = dict(dump.arrays)
-        for path, edit in (self.arrays or {}).items():
-            if path in arrays:
-                arrays[path] = arrays[path]._replace(**edit)
-        placed = place(arrays.values(), changed.layout, changed.mesh)
-        return changed._replace(arrays=placed).with_step_placed()
-
-    def arguments(self, dump: Dump) -> str:
-        """To be pasted after the command, where the last value of a key counts."""
-        words = []
-        if self.topology:
-            words.append(topology_arguments(self.topology, dump.topology))
-        if self.mesh:
-            words.append(mesh_arguments(dump.layout, self.mesh))
-        for key, value in (self.settings or {}).items():
-            words.append(f"{key}={shlex.quote(value)}")
-        layout = self.layout or dump.layout
-        if layout.allow_split_physical_axes and not dump.layout.allow_split_physical_axes:
-            words.append(split_axes_argument(layout))
-        return " ".join(words)
+    def solutions(
+        self, fault: Diagnostic, fix: Fix, solved: frozenset[str] = frozenset()
+    ) -> Iterator[Fix]:
+        """Yield changes that clear this fault, each with whatever else it takes."""
+        solved |= {fault.cause}
+        before = {each.cause for each in self.faults(fix)}
+        with_side_effects = []
+        for move in self._moves(fault, fix):
+            if len(self._faults) > _MOST_TRIED and identity(move) not in self._faults:
+                return
+            after = {each.cause for each in self.faults(move)}
+            if after & solved:
+                continue
+            if after - before:  # it brings other faults about, so it is the last resort
+                with_side_effects.append(move)
+                continue
+            completed = self.complete(move, solved)
+            if completed:
+                yield completed
+        for move in with_side_effects:
+            completed = self.complete(move, solved)
+            if completed:
+                yield completed

@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from shardctl.analysis.diff import Diff, FailOn, compare, fails
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.errors import ShardctlError
 
 Status = Literal["same", "changed", "missing", "orphaned", "broken", "written", "deleted"]
 
@@ -18,7 +19,7 @@ class Outcome(NamedTuple):
     diff: Diff | None = None
     error: ShardctlError | None = None
     file: Path | None = None
-    notes: tuple[Note, ...] = ()
+    notes: tuple[Diagnostic, ...] = ()
     folder: Path = Path()  # the origins of the new side are relative to this
     needs_a_partner: bool = True  # whether being on one side only fails even `--fail-on memory`
 

@@ -1,79 +1,82 @@
 """A config that cannot be loaded hides the faults of its launch. This looks past the refusal."""
 
 import shlex
-from collections.abc import Mapping
+from functools import reduce
 
 from shardctl.analysis.checks import launch_errors, run_checks
-from shardctl.analysis.fix import Fix
+from shardctl.analysis.fix import FixSearch, fix_arguments
 from shardctl.analysis.subject import Subject
+from shardctl.core.diagnostics import Diagnostic, Fix
 from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
+from shardctl.core.mesh import spell_sizes
 from shardctl.core.request import Request
 from shardctl.sources.load import load
-
-_MOST_ROUNDS = 3  # one refusal can hide another
-_MESH = ShardctlError.MESH
 
 
 def with_all_faults(error: ShardctlError, request: Request, must_fit: bool) -> ShardctlError:
     """The error with a fix that launches and fits, and with the faults that it was hiding."""
-    refusals = [error, *error.others]
-    loaded = _load_past(refusals, request)
-    if loaded is None:
+    attempts = _Attempts(request, error)
+    loading = FixSearch(attempts.diagnose).complete(Fix())
+    dump = attempts.dump
+    if loading is None or dump is None:
         return error
-    dump, settings = loaded
 
     subject = Subject(dump, must_fit=must_fit)
     launching = subject.completed(Fix())
     if launching is None:
         return error
     fix = subject.with_room(launching)
-    words = _spelt(fix or launching, settings, dump)
+    words = _arguments(loading, fix or launching, dump)
     advice = f"use {words}" if fix else f"{words} clears this, but then the step does not fit"
 
+    refusals = attempts.refusals
     codes = {finding.code for finding in launch_errors(dump)} - {"exceeds-memory"}
     for finding in run_checks(dump, codes):
         if finding.severity == "error":
-            at = finding.origins[0] if finding.origins else None
-            refusals.append(ShardctlError(f"after that, {finding.message}", at=at))
+            refusals.append(ShardctlError(f"after that, {finding.message}", at=finding.at))
     for refusal in refusals:
         refusal.help = f"{refusal.help}: {advice}".removeprefix(": ")
     error.others = tuple(refusals[1:])
     return error
 
 
-def _spelt(fix: Fix, settings: Mapping[str, str], dump: Dump) -> str:
+def _arguments(loading: Fix, launching: Fix, dump: Dump) -> str:
     """The settings that got past the refusals, and then the fix. The last value of a key counts."""
-    words = {key: f"{key}={shlex.quote(value)}" for key, value in settings.items()}
-    if _MESH in words:
-        fix = fix._replace(mesh=fix.mesh or dump.mesh)
-    words.pop(_MESH, None)
-    more = fix.arguments(dump)
-    for word in shlex.split(more):
-        words.pop(word.partition("=")[0], None)
-    return " ".join([*words.values(), more]).strip()
+    if loading.mesh:
+        launching = launching._replace(mesh=launching.mesh or dump.mesh)
+    later = fix_arguments(launching, dump)
+    repeated = {word.partition("=")[0] for word in shlex.split(later)}
+    settings = {key: value for key, value in loading.settings.items() if key not in repeated}
+    return f"{fix_arguments(Fix(settings), dump)} {later}".strip()
 
 
-def _load_past(
-    refusals: list[ShardctlError], request: Request
-) -> tuple[Dump, Mapping[str, str]] | None:
-    """Adds the refusals that it meets on the way to the list."""
-    settings: dict[str, str] = {}
-    latest = list(refusals)
-    hidden: list[ShardctlError] = []
-    for _ in range(_MOST_ROUNDS):
-        if not all(refusal.guess for refusal in latest):
-            return None
-        for refusal in latest:
-            settings |= refusal.guess
-        words = [f"{key}={value}" for key, value in settings.items() if key != _MESH]
-        mesh = settings.get(_MESH, request.mesh)
+class _Attempts:
+    """Loads the config under one fix after another. One refusal can hide another."""
+
+    def __init__(self, request: Request, error: ShardctlError) -> None:
+        self._request = request
+        self._first = error
+        self.refusals: list[ShardctlError] = []
+        self.dump: Dump | None = None
+
+    def diagnose(self, fix: Fix) -> list[Diagnostic]:
+        if fix == Fix():
+            return self._refused(self._first)
+        words = [f"{key}={value}" for key, value in fix.settings.items()]
+        request = self._request._replace(overrides=(*self._request.overrides, *words))
+        if fix.mesh:
+            request = request._replace(mesh=spell_sizes(fix.mesh.sizes))
         try:
-            dump = load(request._replace(overrides=(*request.overrides, *words), mesh=mesh))
+            self.dump = load(request)
         except ShardctlError as error:
-            latest = [error, *error.others]
-            hidden += latest
-            continue
-        refusals += hidden
-        return dump, settings
-    return None
+            return self._refused(error)
+        return []
+
+    def _refused(self, error: ShardctlError) -> list[Diagnostic]:
+        """One diagnostic for all of them, since each load takes a while."""
+        refusals = [error, *error.others]
+        self.refusals += refusals
+        guesses = [refusal.guess for refusal in refusals if refusal.guess]
+        fixes = (reduce(Fix.then, guesses),) if len(guesses) == len(refusals) else ()
+        return [Diagnostic(error.message, cause=error.message, fixes=fixes)]

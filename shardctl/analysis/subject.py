@@ -5,23 +5,29 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from shardctl.analysis import verdict
-from shardctl.analysis.fix import Fix
+from shardctl.analysis.fix import (
+    FixSearch,
+    apply_fix,
+    fix_arguments,
+    guessed_moves,
+    identity,
+    layout_after,
+    reconfigure,
+)
 from shardctl.analysis.meshes import is_placeable, needs_no_placing, neighbours
 from shardctl.analysis.sample import Sample
 from shardctl.core.arrays import Array
+from shardctl.core.diagnostics import Diagnostic, Fix
 from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import Mesh
 from shardctl.core.rules import Axes
-from shardctl.core.step import Fault
 
 if TYPE_CHECKING:
     from shardctl.analysis.search.candidates import Candidate
     from shardctl.analysis.search.room import Usage
 
-_MOST_FAULTS_FIXED = 6  # by one fix
 _MOST_MESHES_TRIED = 12  # for one fault
-_MOST_VERDICTS = 250  # for one dump; each takes about a millisecond
 
 
 class Subject:
@@ -32,9 +38,8 @@ class Subject:
         self.must_fit = must_fit
         self._with_room: dict[Hashable, Fix | None] = {}
         self._neighbours: dict[tuple[str, ...], list[Mesh]] = {}
-        self._verdicts: dict[Hashable, list[Fault]] = {}
+        self._search = FixSearch(self._judge, self.moves)
         self._state_bytes: dict[Hashable, int] = {}
-        self._dead_ends: set[Hashable] = set()
 
     @cached_property
     def sample(self) -> Sample:
@@ -46,7 +51,7 @@ class Subject:
         return self.dump.activations or verdict.activations_of(self.dump)
 
     @cached_property
-    def step_faults(self) -> list[Fault]:
+    def step_faults(self) -> list[Diagnostic]:
         return list(verdict.step_faults(self.dump, self.activations))
 
     @cached_property
@@ -60,9 +65,9 @@ class Subject:
             return None
         from shardctl.analysis.search.room import usage_of  # `dump` and `show` do without it
 
-        has_batch = program.has_batch or self.dump.layout.habits.batch_key in (fix.settings or ())
+        has_batch = program.has_batch or self.dump.layout.habits.batch_key in fix.settings
         try:
-            return usage_of(self.dump if fix == Fix() else fix.applied(self.dump), has_batch)
+            return usage_of(self.dump if fix == Fix() else apply_fix(fix, self.dump), has_batch)
         except ShardctlError:
             if not self.faults(fix):
                 raise
@@ -78,7 +83,7 @@ class Subject:
         return self.dump.step.doubts(self.dump) if self.dump.step else set()
 
     @cached_property
-    def waste(self) -> list[Fault]:
+    def waste(self) -> list[Diagnostic]:
         return list(self.dump.step.waste(self.dump)) if self.dump.step else []
 
     def neighbours(self, givers: Sequence[str]) -> list[Mesh]:
@@ -97,7 +102,7 @@ class Subject:
 
     def offer(self, fix: Fix) -> str:
         """The arguments to paste. Only those that launch and fit are offered with "use"."""
-        arguments = fix.arguments(self.dump)
+        arguments = fix_arguments(fix, self.dump)
         if self.dump.step and self.wants_advice:
             if self.faults(fix):
                 return f"{arguments} clears this, but other errors remain"
@@ -106,12 +111,12 @@ class Subject:
                 return f"{arguments} clears this, but then the step does not fit"
             fix = roomy
         if fix.topology:  # a second -t is refused
-            return f"replace the topology with {fix.arguments(self.dump)}"
-        return f"use {fix.arguments(self.dump)}"
+            return f"replace the topology with {fix_arguments(fix, self.dump)}"
+        return f"use {fix_arguments(fix, self.dump)}"
 
     def with_room(self, fix: Fix, may_grow: bool = False) -> Fix | None:
         """A fix that launches, with whatever else it takes to fit."""
-        key = (_identity(fix), may_grow)
+        key = (identity(fix), may_grow)
         if key not in self._with_room:
             usage = self._usage(fix)
             roomy: Fix | None = fix
@@ -130,24 +135,21 @@ class Subject:
         found = launch_that_fits(launch, may_grow)
         if found is None:
             return None
-        fix = fix._replace(settings={**(fix.settings or {}), **found.settings})
+        fix = fix.then(Fix(found.settings))
         if found.topology != launch.topology:
             return fix._replace(topology=found.topology, mesh=found.mesh)
         return fix if found.mesh == launch.mesh else fix._replace(mesh=found.mesh)
 
-    def faults(self, fix: Fix) -> list[Fault]:
+    def faults(self, fix: Fix) -> list[Diagnostic]:
         """All that would stop the launch once it is changed so."""
-        key = _identity(fix)
-        if key not in self._verdicts:
-            self._verdicts[key] = self._judge(fix)
-        return self._verdicts[key]
+        return self._search.faults(fix)
 
-    def _judge(self, fix: Fix) -> list[Fault]:
-        if fix.changes_specs(self.dump):
-            dump = fix.applied(self.dump)
+    def _judge(self, fix: Fix) -> list[Diagnostic]:
+        if fix.changes_specs:
+            dump = apply_fix(fix, self.dump)
             sample = Sample(dump._replace(mesh=self.dump.mesh))
         else:
-            dump = fix.surroundings(self.dump)
+            dump = reconfigure(fix, self.dump)
             sample = self.sample
         faults = verdict.state_faults(dump, sample)
         if dump.step:
@@ -156,21 +158,26 @@ class Subject:
             faults += verdict.repeated_axes(dump, [*sample.arrays, *activations.values()])
             if not faults and fix != Fix():
                 added = dump.step.doubts(dump) - self._doubts
-                faults += [Fault("unverified", cause, "it is unverified") for cause in added]
+                faults += [
+                    Diagnostic("it is unverified", code="unverified", cause=cause)
+                    for cause in added
+                ]
         return faults
 
     def on_mesh(self, mesh: Mesh, fix: Fix | None = None) -> Fix:
         """With physical axes split too, where JAX could not place the mesh otherwise."""
         fix = (fix or Fix())._replace(mesh=mesh)
         topology = fix.topology or self.dump.topology
-        if needs_no_placing(fix.layout or self.dump.layout, mesh) or is_placeable(topology, mesh):
+        if needs_no_placing(layout_after(fix, self.dump.layout), mesh) or is_placeable(
+            topology, mesh
+        ):
             return fix
-        return fix.splitting_physical_axes(self.dump)
+        return fix._replace(splits_physical_axes=True)
 
     def placeable(self, meshes: Iterable[Mesh]) -> list[Fix]:
         """The fixes that move to one of these meshes, and need no physical axis split for it."""
         fixes = [self.on_mesh(mesh) for mesh in meshes]
-        return [fix for fix in fixes if fix.layout is None]
+        return [fix for fix in fixes if not fix.splits_physical_axes]
 
     def best_of(self, fixes: Sequence[Fix]) -> Fix | None:
         """The first that launches, or else the first that more changes can make launch."""
@@ -185,64 +192,37 @@ class Subject:
                 return completed
         return None
 
-    def completed(self, fix: Fix, solved: frozenset[str] = frozenset()) -> Fix | None:
-        """The fix, with whatever else it takes to launch. No `solved` cause may come back."""
-        faults = self.faults(fix)
-        if not faults:
-            return fix
-        if self.dump.step is None or len(solved) >= _MOST_FAULTS_FIXED:
+    def completed(self, fix: Fix) -> Fix | None:
+        """The fix, with whatever else it takes to launch. A bare state has nothing else to try."""
+        if self.dump.step is None and self.faults(fix):
             return None
-        key = _identity(fix)
-        if key in self._dead_ends:  # many orders of the same changes lead here
-            return None
-        solution = next(self._solutions(faults[0], fix, solved), None)
-        if solution is None:
-            self._dead_ends.add(key)
-        return solution
+        return self._search.complete(fix)
 
-    def solutions(self, fault: Fault) -> Iterator[Fix]:
+    def solutions(self, fault: Diagnostic) -> Iterator[Fix]:
         """Changes that clear this fault, each with whatever else it takes to launch."""
-        if self.wants_advice:
-            yield from self._solutions(fault, Fix(), frozenset())
+        if not self.wants_advice:
+            return
+        if self.dump.step:
+            yield from self._search.solutions(fault, Fix())
+        else:
+            yield from (move for move in self.moves(fault, Fix()) if not self.faults(move))
 
-    def _solutions(self, fault: Fault, fix: Fix, solved: frozenset[str]) -> Iterator[Fix]:
-        solved |= {fault.cause}
-        before = {each.cause for each in self.faults(fix)}
-        with_side_effects = []
-        for move in self.moves(fault, fix):
-            if len(self._verdicts) > _MOST_VERDICTS and _identity(move) not in self._verdicts:
-                return
-            after = {each.cause for each in self.faults(move)}
-            if after & solved:
-                continue
-            if after - before:  # it brings other faults about, so it is the last resort
-                with_side_effects.append(move)
-                continue
-            completed = self.completed(move, solved)
-            if completed:
-                yield completed
-        for move in with_side_effects:
-            completed = self.completed(move, solved)
-            if completed:
-                yield completed
-
-    def moves(self, fault: Fault, fix: Fix) -> Iterator[Fix]:
+    def moves(self, fault: Diagnostic, fix: Fix) -> Iterator[Fix]:
         """Each single change that might clear the fault."""
         if fault.cause == verdict.UNPLACEABLE:
-            yield fix.splitting_physical_axes(self.dump)
+            yield fix._replace(splits_physical_axes=True)
             return
-        for remedy in fault.remedies:
-            yield fix.with_remedy(remedy, self.dump)
-        for mesh in self._other_meshes(fault, fix.surroundings(self.dump)):
+        yield from guessed_moves(fault, fix)
+        for mesh in self._other_meshes(fault, reconfigure(fix, self.dump)):
             yield self.on_mesh(mesh, fix)
 
-    def _other_meshes(self, fault: Fault, dump: Dump) -> Iterator[Mesh]:
+    def _other_meshes(self, fault: Diagnostic, dump: Dump) -> Iterator[Mesh]:
         meshes = []
-        wanted = [axis for axis in fault.wanted_axes if axis in dump.mesh.sizes]
+        wanted = [axis for axis in fault.axes_to_grow if axis in dump.mesh.sizes]
         if wanted:
-            givers = fault.axes or dump.mesh.splitting(["fsdp", "data"])
+            givers = fault.axes_to_shrink or dump.mesh.splitting(["fsdp", "data"])
             meshes += list(neighbours(dump, givers, wanted))[:_MOST_MESHES_TRIED]
-        meshes += list(neighbours(dump, fault.axes))[:_MOST_MESHES_TRIED]
+        meshes += list(neighbours(dump, fault.axes_to_shrink))[:_MOST_MESHES_TRIED]
         if not meshes or dump.topology is None:
             return
         memory = dump.topology.chip.memory
@@ -254,13 +234,3 @@ class Subject:
 
 def _is_short_of_room(launch: "Candidate") -> bool:
     return launch.is_over or not (launch.fits or launch.is_settled)
-
-
-def _identity(fix: Fix) -> Hashable:
-    """A fix holds dictionaries, so it cannot be a key itself."""
-    mesh = None
-    if fix.mesh:
-        across = fix.mesh.across_slices or {}
-        mesh = (tuple(fix.mesh.sizes.items()), tuple(across.items()))
-    layout = fix.layout._replace(mesh_plan=None) if fix.layout else None
-    return mesh, fix.topology, layout, repr(fix.arrays), repr(fix.settings)

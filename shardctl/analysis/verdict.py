@@ -7,10 +7,11 @@ from typing import NamedTuple
 from shardctl.analysis.meshes import is_placeable, needs_no_placing
 from shardctl.analysis.sample import Sample
 from shardctl.core.arrays import Array
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
 from shardctl.core.mesh import Mesh
 from shardctl.core.rules import Axes
-from shardctl.core.step import Fault, title_of
+from shardctl.core.step import title_of
 
 UNPLACEABLE = "unplaceable"
 
@@ -25,23 +26,27 @@ class Uneven(NamedTuple):
     paths: list[str]
 
 
-def state_faults(dump: Dump, sample: Sample) -> list[Fault]:
+def state_faults(dump: Dump, sample: Sample) -> list[Diagnostic]:
     """These only steer the search for a fix. Their checks say more of each."""
     faults = []
     mesh = dump.mesh
     refusal = dump.layout.habits.refusal(dump.layout, mesh, sample.dump.mesh)
     if refusal:
-        faults.append(Fault("refused-setting", "refused mesh", refusal.message))
+        faults.append(Diagnostic(refusal.message, code="refused-setting", cause="refused mesh"))
     for size, axes in sample.uneven(mesh):
         faults.append(uneven_state(size, axes, mesh))
     if not needs_no_placing(dump.layout, mesh) and not is_placeable(dump.topology, mesh):
-        faults.append(Fault(UNPLACEABLE, UNPLACEABLE, "", axes=tuple(mesh.active)))
+        faults.append(
+            Diagnostic("", code=UNPLACEABLE, cause=UNPLACEABLE, axes_to_shrink=tuple(mesh.active))
+        )
     return faults
 
 
-def uneven_state(size: int, axes: Axes, mesh: Mesh) -> Fault:
+def uneven_state(size: int, axes: Axes, mesh: Mesh) -> Diagnostic:
     # Fewer ways are another cause, so that the search can shrink two axes one after the other.
-    return Fault("indivisible", f"state of {size} in {mesh.ways(axes)}", "", axes=axes)
+    return Diagnostic(
+        "", code="indivisible", cause=f"state of {size} in {mesh.ways(axes)}", axes_to_shrink=axes
+    )
 
 
 def activations_of(dump: Dump) -> Mapping[str, Array]:
@@ -51,7 +56,7 @@ def activations_of(dump: Dump) -> Mapping[str, Array]:
     return dump.activations or {}
 
 
-def step_faults(dump: Dump, activations: Mapping[str, Array]) -> Iterator[Fault]:
+def step_faults(dump: Dump, activations: Mapping[str, Array]) -> Iterator[Diagnostic]:
     for uneven in uneven_activations(dump, activations, must_divide=True):
         yield _indivisible(dump, uneven)
     if dump.step:
@@ -103,21 +108,26 @@ def describe(dump: Dump, uneven: Uneven) -> str:
     return f"{axes} does not divide the {what} of {title_of(uneven.first.path)}"
 
 
-def _indivisible(dump: Dump, uneven: Uneven) -> Fault:
+def _indivisible(dump: Dump, uneven: Uneven) -> Diagnostic:
     array = uneven.first
-    fault = Fault(
+    fault = Diagnostic(
+        describe(dump, uneven),
         code="indivisible",
         cause=f"uneven {array.name_of(uneven.dimension)}",
-        message=describe(dump, uneven),
-        axes=uneven.axes,
+        axes_to_shrink=uneven.axes,
         paths=tuple(uneven.paths),
     )
+    return explain(dump, uneven, fault, f", and {array.must_divide} needs an even split")
+
+
+def explain(dump: Dump, uneven: Uneven, fault: Diagnostic, effect: str) -> Diagnostic:
+    """Complete the fault of an uneven dimension with what the step knows, and with its effect."""
     if dump.step:
-        fault = dump.step.explained(fault, dump, array, uneven.dimension)
-    return fault._replace(message=f"{fault.message}, and {array.must_divide} needs an even split")
+        return dump.step.explained(fault, dump, uneven.first, uneven.dimension, effect)
+    return fault._replace(message=fault.message + effect)
 
 
-def repeated_axes(dump: Dump, arrays: Iterable[Array]) -> Iterator[Fault]:
+def repeated_axes(dump: Dump, arrays: Iterable[Array]) -> Iterator[Diagnostic]:
     """JAX refuses a spec that names an axis twice."""
     for array in arrays:
         for choice in array.choices:
@@ -127,7 +137,9 @@ def repeated_axes(dump: Dump, arrays: Iterable[Array]) -> Iterator[Fault]:
             once = rule._replace(axes=tuple(dict.fromkeys(rule.axes)))
             remedy = dump.step.with_rules(dump, [once]) if dump.step else None
             remedies = (remedy,) if remedy else ()
-            yield Fault("duplicate-axis", f"repeats in {rule.name}", "", remedies)
+            yield Diagnostic(
+                "", code="duplicate-axis", cause=f"repeats in {rule.name}", fixes=remedies
+            )
 
 
 def has_repeats(axes: Axes, array: Array, dump: Dump) -> bool:

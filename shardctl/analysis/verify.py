@@ -6,8 +6,9 @@ from pathlib import Path
 
 from shardctl.analysis.checks import ignoring, launch_errors
 from shardctl.analysis.outcomes import Outcome, compared
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import COMMAND_LINE, Origin
 from shardctl.core.wording import listed
 from shardctl.files.writing import write_files
@@ -65,14 +66,14 @@ def _delete_snapshot(name: str, file: Path, snapshots: Snapshots) -> Outcome:
     return Outcome(name, "deleted", file=file)
 
 
-def _launch_warnings(case: Case, dump: Dump, project: Project) -> list[Note]:
+def _launch_warnings(case: Case, dump: Dump, project: Project) -> list[Diagnostic]:
     """A snapshot of a launch that cannot start would otherwise match for ever."""
     errors = ignoring(launch_errors(dump), project.ignore, project.origin("ignore"))
     if not errors:
         return []
     codes = listed(dict.fromkeys(error.code for error in errors))
     message = f"{case.name} would not launch: {errors[0].message} [{codes}]"
-    return [Note(message, help="`shardctl check` has the fix")]
+    return [Diagnostic.warning(message, help="`shardctl check` has the fix")]
 
 
 def _against_snapshot(name: str, dump: Dump, snapshots: Snapshots, update: bool) -> Outcome:

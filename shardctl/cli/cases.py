@@ -7,7 +7,7 @@ import typer
 from shardctl.analysis.outcomes import Outcome
 from shardctl.cli import status
 from shardctl.cli.output import DiffThreshold, ReportFormat, print_report
-from shardctl.core.errors import Note
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.render import cases, terminal
 
 
@@ -20,7 +20,7 @@ def finish(
 ) -> typer.Exit:
     """Prints the notes and the report, and gives the exit to raise."""
     failed = any(outcome.fails(fail_on.value) for outcome in outcomes)
-    notes: list[Note] = []
+    notes: list[Diagnostic] = []
     for outcome in outcomes:
         notes += outcome.notes
     terminal.show_notes(notes)

@@ -4,10 +4,10 @@ from typing import Annotated
 import typer
 
 from shardctl.analysis.check import CheckResult, Ignores, check
-from shardctl.analysis.checks import Finding
 from shardctl.cli import status
 from shardctl.cli.options import CaseFilter, Config, Ignore, running, with_request
 from shardctl.cli.output import FailOnFinding, Format, ReportFormat, Severity, print_report
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request
 from shardctl.render import findings as render
@@ -31,7 +31,7 @@ def ignores_of(ignore: Sequence[str] | None, config: str | None) -> Ignores:
     return Ignores(entries, find_project(config))
 
 
-def exit_status(findings: Sequence[Finding], fail_on: Severity) -> typer.Exit:
+def exit_status(findings: Sequence[Diagnostic], fail_on: Severity) -> typer.Exit:
     return status.exit_with(failed=CheckResult("", findings=findings).fails(fail_on))
 
 

@@ -7,7 +7,8 @@ import typer
 from shardctl.analysis.check import CheckResult, Ignores, check_case
 from shardctl.cli import matrix, status
 from shardctl.cli.output import ReportFormat, Severity, print_report
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
 from shardctl.core.request import Request
 from shardctl.render import matrix_findings, terminal
@@ -39,7 +40,7 @@ def run(
         raise matrix.nothing_selected(pattern, cases)
 
     results = _check_with_progress(selected, project, ignores, request.verbose)
-    notes: list[Note] = []
+    notes: list[Diagnostic] = []
     for checked in results:
         notes += checked.notes
     terminal.show_notes(notes)

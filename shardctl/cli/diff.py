@@ -9,8 +9,9 @@ from shardctl.cli import sides, status
 from shardctl.cli.cases import finish
 from shardctl.cli.options import loaded, with_request
 from shardctl.cli.output import DiffThreshold, FailOnDiff, Format, ReportFormat, print_report
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request
 from shardctl.files.documents import Table
 from shardctl.render import diff, terminal
@@ -110,7 +111,7 @@ def _check_sides(before: Request, after: Request, shared: Request) -> None:
         raise ShardctlError("only one side can be standard input", help="put the other in a file")
     has_shared_options = shared != Request(model="")
     if before == after and has_shared_options:
-        note = Note(
+        note = Diagnostic.warning(
             "both sides are the same: options outside quotes apply to both",
             help='to give one side its own, quote it: "MODEL -t v5e-16"',
         )

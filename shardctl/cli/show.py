@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from shardctl.analysis.check import check_dump
-from shardctl.analysis.checks import Finding, launch_warnings, run_checks
+from shardctl.analysis.checks import launch_warnings, run_checks
 from shardctl.analysis.matching import matching_activations, matching_arrays
 from shardctl.cli import invocation
 from shardctl.cli.activations import require_activations
@@ -13,6 +13,7 @@ from shardctl.cli.check import ignores_of
 from shardctl.cli.options import Config, Ignore, Output, loaded, with_request
 from shardctl.cli.pages import as_text, write_page
 from shardctl.core.arrays import Array
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request
@@ -130,7 +131,7 @@ def _chosen_arrays(dump: Dump, pattern: str | None, activations: bool) -> list[A
     return list(dump.arrays.values())
 
 
-def _page(format: ShowFormat, dump: Dump, view: show.View, findings: Sequence[Finding]) -> str:
+def _page(format: ShowFormat, dump: Dump, view: show.View, findings: Sequence[Diagnostic]) -> str:
     if format == "markdown":
         from shardctl.render.show_markdown import document
 

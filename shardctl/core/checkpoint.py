@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from shardctl.core.arrays import Array, Shape
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
 from shardctl.core.rules import Spec
@@ -48,14 +49,7 @@ class Wish(NamedTuple):
     origin: Origin | None
     is_whole_state: bool
     is_its_own: bool = False  # the run saves here, so it is loaded only if there is one
-    refusal: "Problem | None" = None  # the loader's, of the path itself
-
-
-class Problem(NamedTuple):
-    is_fatal: bool
-    message: str
-    help: str
-    paths: tuple[str, ...] = ()
+    refusal: Diagnostic | None = None  # the loader's, of the path itself
 
 
 Stretch = Literal["right", "repeats", "refused"]
@@ -73,7 +67,7 @@ class Pairing(NamedTuple):
     optional: frozenset[str] = frozenset()  # where it is absent, it keeps its initial value
     refuses_others: bool = False  # otherwise what is not asked for is dropped
     stretch: Callable[[Array, Array], Stretch] = _never_stretches  # of another shape
-    problems: Sequence[Problem] = ()  # the loader's own
+    problems: Sequence[Diagnostic] = ()  # the loader's own
     remarks: Sequence[str] = ()
 
 

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from shardctl.core import limits
 from shardctl.core.arrays import Array, Role, Shape, path_order, role_by_path
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.errors import ShardctlError
 from shardctl.core.habits import Habits
 from shardctl.core.mesh import Mesh, MeshPlan
 from shardctl.core.origin import Origin
@@ -48,7 +49,7 @@ class Dump(NamedTuple):
     mesh: Mesh
     layout: Layout
     arrays: Mapping[str, Array]
-    notes: tuple[Note, ...] = ()
+    notes: tuple[Diagnostic, ...] = ()
     inputs: tuple[tuple[str, bool], ...] = ()  # the files that it was read from
     activations: Mapping[str, Array] | None = None  # None where the source says nothing of them
     step: Step | None = None  # only a config has one; a stored dump has just the activations
@@ -108,12 +109,12 @@ class Dump(NamedTuple):
         return self._replace(activations=place(self.activations.values(), layout, self.mesh))
 
     @property
-    def other_notes(self) -> list[Note]:
+    def other_notes(self) -> list[Diagnostic]:
         """Those that are no reason for `unverified`, which says the rest."""
         unverified = self.program.unverified if self.program else ()
         return [note for note in self.notes if note not in unverified]
 
-    def noting(self, *notes: Note) -> "Dump":
+    def noting(self, *notes: Diagnostic) -> "Dump":
         return self._replace(notes=self.notes + notes)
 
     def _repr_html_(self) -> str:

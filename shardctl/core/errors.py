@@ -1,15 +1,12 @@
 """What shardctl says when something is wrong: where, what, and what to try."""
 
-from typing import Literal, NamedTuple
-
+from shardctl.core.diagnostics import Fix
 from shardctl.core.origin import Origin
 from shardctl.core.secrets import redact
 
 
 class ShardctlError(Exception):
     """Input that shardctl cannot answer for. The command line prints it and exits 2."""
-
-    MESH = "--mesh"  # the key of a guess that is a value for that option, and no setting
 
     def __init__(
         self, message: str, *, at: Origin | None = None, help: str = "", detail: str = ""
@@ -21,10 +18,10 @@ class ShardctlError(Exception):
         self.help = redact(help)
         self.detail = redact(detail)
         self.others: tuple[ShardctlError, ...] = ()  # more problems, found in the same run
-        self.guess: dict[str, str] = {}  # settings that may get past it; `check` tries them
+        self.guess: Fix | None = None  # it may get past the error; `check` tries it
 
     def guessing(self, **settings: object) -> "ShardctlError":
-        self.guess = {key: str(value) for key, value in settings.items()}
+        self.guess = Fix({key: str(value) for key, value in settings.items()})
         return self
 
     def __str__(self) -> str:
@@ -44,12 +41,3 @@ class ShardingTypeError(ShardctlError):
     """JAX refuses the user's code. There is no state to show, but `check` has a finding."""
 
     ADVICE = "reshard an operand with jax.sharding.reshard, or give the operation out_sharding"
-
-
-class Note(NamedTuple):
-    """Something the user should know about an answer that still stands."""
-
-    message: str
-    at: Origin | None = None
-    help: str = ""
-    level: Literal["warning", "note"] = "warning"

@@ -2,15 +2,14 @@
 
 from typing import NamedTuple
 
-from shardctl.core.errors import Note
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.origin import Origin
-from shardctl.core.step import Fault
 
 
 class Program(NamedTuple):
     name: str  # the release that the answer is about
-    unverified: tuple[Note, ...]  # each says why there is no vouching for this launch
+    unverified: tuple[Diagnostic, ...]  # each says why there is no vouching for this launch
     how_to_measure: str  # what would tell whether its step fits
     has_batch: bool  # a preset or a Hub config with none is no launch yet
     batch_origin: Origin | None = None  # where the user has set it
-    faults: tuple[Fault, ...] = ()  # of a launch with no train step; a `Step` reports its own
+    faults: tuple[Diagnostic, ...] = ()  # of a launch with no train step; a `Step` reports its own

@@ -1,11 +1,11 @@
 """A training step: the arrays that pass through it, and what would stop it from launching."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from shardctl.core.arrays import Array
-from shardctl.core.origin import Origin
-from shardctl.core.rules import Axes, Rule
+from shardctl.core.diagnostics import Diagnostic, Fix
+from shardctl.core.rules import Rule
 
 if TYPE_CHECKING:
     from shardctl.core.dump import Dump
@@ -48,32 +48,6 @@ def is_per_layer(path: str) -> bool:
     return path.partition("/")[0].endswith("layers")
 
 
-class Remedy(NamedTuple):
-    """Settings to change, each with its value as it is typed."""
-
-    settings: Mapping[str, str]
-    rules: tuple[Rule, ...] | None = None  # all the rules, if those settings change them
-
-
-class Fault(NamedTuple):
-    """What is wrong with a launch. Its remedies are only guesses until they have been tried."""
-
-    code: str  # that of the check which reports it
-    cause: str  # the same for the same fault, whatever its numbers
-    message: str
-    remedies: tuple[Remedy, ...] = ()  # the smallest change first
-    axes: Axes = ()  # mesh axes of which a smaller size may be a remedy
-    wanted_axes: Axes = ()  # and those of which a larger one may be
-    paths: tuple[str, ...] = ()
-    origins: tuple[Origin | None, ...] = ()
-    advice: str = ""  # what to do, in words
-    cost: int = 0  # in bytes per device
-    doubt: str = ""  # why the user's framework may not refuse this
-    outlasts_lowering: bool = (
-        False  # only the trainer meets it, so a lowered step disproves nothing
-    )
-
-
 class Step(Protocol):
     """What a source knows of the step. Each method is given a dump, which may be on any mesh."""
 
@@ -84,25 +58,27 @@ class Step(Protocol):
     def activations(self, dump: "Dump") -> dict[str, Array]:
         """The batch and one layer's activations of each kind, placed on the dump's mesh."""
 
-    def faults(self, dump: "Dump", activations: Mapping[str, Array]) -> Iterable[Fault]:
+    def faults(self, dump: "Dump", activations: Mapping[str, Array]) -> Iterable[Diagnostic]:
         """Why the framework would not launch, beyond "this array must divide"."""
 
-    def waste(self, dump: "Dump") -> Iterable[Fault]:
+    def waste(self, dump: "Dump") -> Iterable[Diagnostic]:
         """What it would launch, although nobody could have meant it."""
 
     def doubts(self, dump: "Dump") -> set[str]:
         """Names for what is unverified in this combination of mesh and settings."""
 
-    def explained(self, fault: Fault, dump: "Dump", array: Array, dimension: int) -> Fault:
-        """Adds, to the fault of an uneven dimension, what decides it and how that could change."""
+    def explained(
+        self, fault: Diagnostic, dump: "Dump", array: Array, dimension: int, effect: str
+    ) -> Diagnostic:
+        """Adds, to the fault of an uneven dimension, what decides it, its effect, and fixes."""
 
-    def with_rules(self, dump: "Dump", rules: Sequence[Rule]) -> Remedy | None:
+    def with_rules(self, dump: "Dump", rules: Sequence[Rule]) -> Fix | None:
         """How to put these rules in place of those of their names, if a setting can."""
 
-    def restoring(self, dump: "Dump", name: str) -> Remedy | None:
+    def restoring(self, dump: "Dump", name: str) -> Fix | None:
         """How to give a logical name the framework's own rules again, if a setting can."""
 
-    def resizing(self, dump: "Dump", name: str, size: int) -> Remedy | None:
+    def resizing(self, dump: "Dump", name: str, size: int) -> Fix | None:
         """How to give the dimensions of a logical name this size, if that is a harmless change."""
 
     def changed(self, settings: Mapping[str, str]) -> "Step":

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardctl.core import secrets
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Command, Job
 from shardctl.maxtext import checkouts
 from shardctl.maxtext.config import keys, presets
@@ -48,7 +49,7 @@ class Parsed(NamedTuple):
     job: Job
     variables: dict[str, str]  # those that stand before it
     runs: Command
-    notes: list[Note]
+    notes: list[Diagnostic]
 
 
 def is_an_interpreter(word: str) -> bool:
@@ -79,7 +80,7 @@ def parse(words: Sequence[str]) -> Parsed:
         if os.path.exists(path):
             return Parsed(path, settings, job, variables, runs, notes=[])
     stock = _stock(config)
-    note = Note(f"there is no {config} here, so MaxText {keys.RELEASE}'s is used", level="note")
+    note = Diagnostic.note(f"there is no {config} here, so MaxText {keys.RELEASE}'s is used")
     return Parsed(stock, settings, job, variables, runs, [note])
 
 

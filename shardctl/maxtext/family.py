@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from shardctl.core.arrays import Arrays
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.blocks.basic import rms_norm
-from shardctl.maxtext.config.report import Problem
+from shardctl.maxtext.config.report import ErrorOrWarning
 from shardctl.maxtext.config.settings import Settings
 from shardctl.maxtext.stacks import Layer, Stack
 
@@ -72,7 +72,7 @@ def _unchanged(arch: Arch, settings: Settings) -> Arch:
     return arch
 
 
-def _no_problems(arch: Arch, settings: Settings) -> Iterator[Problem]:
+def _no_problems(arch: Arch, settings: Settings) -> Iterator[ErrorOrWarning]:
     return iter(())
 
 
@@ -88,7 +88,7 @@ class Family(NamedTuple):
     window: Literal["", "sliding", "chunked"] = ""  # of the layers that do not attend globally
 
     adjust: Callable[[Arch, Settings], Arch] = _unchanged  # where it reads a key in its own way
-    problems: Callable[[Arch, Settings], Iterable[Problem]] = _no_problems
+    problems: Callable[[Arch, Settings], Iterable[ErrorOrWarning]] = _no_problems
     final_norm: Callable[[str, int, str], Arrays] = rms_norm
 
     # What MaxText allows it

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardctl.core.arrays import Array, Arrays
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.errors import ShardctlError
 from shardctl.core.rules import Name
 from shardctl.core.wording import listed
 from shardctl.files.documents import Table
@@ -13,7 +14,7 @@ from shardctl.maxtext import fp8, model
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.config import presets
 from shardctl.maxtext.config.parse import rules_of
-from shardctl.maxtext.config.report import Problem
+from shardctl.maxtext.config.report import ErrorOrWarning
 from shardctl.maxtext.config.settings import LIVE, Settings
 from shardctl.maxtext.family import GROUPED_ATTENTION, Family
 
@@ -164,24 +165,26 @@ def _reorders_axes(settings: Settings) -> bool:
 
 def validate_vintage(
     vintage: Vintage, settings: Settings, version: str | None
-) -> Iterator[Problem]:
+) -> Iterator[ErrorOrWarning]:
     if version is not None:
         if date_of(version) < _PAIRED_BY_NAME and _reorders_axes(settings):
             yield settings.error("mesh_axes", f"MaxText {version} {_BY_POSITION}", LIVE)
         if not vintage.is_current and presets.is_bundled(settings.layers[0]):
             message = f"the logical names are those of MaxText {version}, and the rules are newer"
-            yield Note(message, help="give that MaxText's own base.yml in place of a preset")
+            yield Diagnostic.warning(
+                message, help="give that MaxText's own base.yml in place of a preset"
+            )
         return
     if not vintage.steps and _reorders_axes(settings):
         yield settings.warning("mesh_axes", f"{vintage} {_BY_POSITION}", LIVE)
     if not vintage.is_current:
         message = f"using the logical names of {vintage}; --maxtext says otherwise"
-        yield Note(message, level="note")
+        yield Diagnostic.note(message)
 
 
 def built_otherwise(
     vintage: Vintage, family: Family, arch: Arch, settings: Settings
-) -> Iterator[Problem]:
+) -> Iterator[ErrorOrWarning]:
     """Where that MaxText differs by more than names, it is refused."""
     if vintage.is_current:
         return

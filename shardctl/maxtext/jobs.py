@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from shardctl.core.arrays import PARAMS, Array, Arrays
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Job, Request
 from shardctl.core.topology import Topology, slices_of
 from shardctl.core.wording import plural
@@ -76,7 +77,7 @@ def job_of(request: Request, settings: Settings) -> Job:
     return "train"
 
 
-def problems(job: Job, settings: Settings) -> Iterator[Note | ShardctlError]:
+def problems(job: Job, settings: Settings) -> Iterator[Diagnostic | ShardctlError]:
     if job == "train" and settings.flag("use_dpo"):
         message = "use_dpo brings a reference copy of the model, which only the DPO trainer holds"
         yield settings.error("use_dpo", message, "add --job dpo, or use --live")
@@ -93,7 +94,7 @@ def problems(job: Job, settings: Settings) -> Iterator[Note | ShardctlError]:
         message = (
             "this config is for inference, and is counted as training; --serve counts the cache"
         )
-        yield Note(message, level="note")
+        yield Diagnostic.note(message)
 
 
 def overrides_of(settings: Settings, key: str) -> dict[str, object]:

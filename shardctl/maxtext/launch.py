@@ -10,8 +10,9 @@ import orjson
 
 from shardctl.core import limits
 from shardctl.core.arrays import Array
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump, Layout, build
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import Mesh
 from shardctl.core.request import Job, Request
 from shardctl.files import fields
@@ -81,7 +82,7 @@ def load_launch(
     vintage = report.attempt(partial(history.vintage_of, version=request.maxtext), settings)
     if placement and request.mesh is not None:
         for error in report.errors:
-            error.guess = under_the_mesh_option(error.guess, placement)
+            error.guess = error.guess and under_the_mesh_option(error.guess, placement)
     if placement is None or checked is None or mesh is None or vintage is None:
         raise report.failure()
 
@@ -165,7 +166,7 @@ def _with_gaps(dump: Dump, model: Model, vintage: Vintage, request: Request) -> 
         message = (
             "RL's steps are not modelled: only the state of its trainer and sampler is counted"
         )
-        gaps.append(Note(message, help=advice))
+        gaps.append(Diagnostic.warning(message, help=advice))
     return program.doubting(dump, *gaps)
 
 

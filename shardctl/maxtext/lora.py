@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from shardctl.core.arrays import PARAMS, Array
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Job
 from shardctl.core.units import nbytes, quantity, size
 from shardctl.files import fields
@@ -68,7 +69,9 @@ def adapters(arrays: Iterable[Array], settings: Settings, dtype: str) -> Adapter
     return Adapters(values, copies * nbytes(values, dtype) + accumulator)
 
 
-def notes(arrays: Iterable[Array], settings: Settings, job: Job, dtype: str) -> Iterator[Note]:
+def notes(
+    arrays: Iterable[Array], settings: Settings, job: Job, dtype: str
+) -> Iterator[Diagnostic]:
     if not settings.flag("lora.enable_lora") or job in ("serve", "rl"):  # RL refuses the key
         return
     traits = jobs.TRAITS[job]
@@ -86,7 +89,7 @@ def notes(arrays: Iterable[Array], settings: Settings, job: Job, dtype: str) -> 
             f"with moments and gradients they take {size(found.bytes)}, "
             "which `check` and `plan` count"
         )
-        yield Note(message, level="note")
+        yield Diagnostic.note(message)
 
 
 def _pattern(settings: Settings) -> re.Pattern[str]:

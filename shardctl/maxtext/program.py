@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
-from shardctl.core.errors import Note
 from shardctl.core.origin import Origin
 from shardctl.core.program import Program
 from shardctl.core.request import Job, Request
@@ -39,13 +39,13 @@ def program_of(config: Table | None, request: Request, settings: Settings, job: 
     return Program(NAME, (), how_to_measure, has_batch, origin)
 
 
-def doubting(dump: Dump, *notes: Note) -> Dump:
+def doubting(dump: Dump, *notes: Diagnostic) -> Dump:
     assert dump.program is not None
     program = dump.program._replace(unverified=dump.program.unverified + notes)
     return dump._replace(program=program)
 
 
-def other_source(config: Table | None, request: Request, advice: str) -> Iterator[Note]:
+def other_source(config: Table | None, request: Request, advice: str) -> Iterator[Diagnostic]:
     other = checkouts.other_maxtext(config.file if config else None, request)
     if other is None:
         return
@@ -55,18 +55,22 @@ def other_source(config: Table | None, request: Request, advice: str) -> Iterato
     else:
         files = listed(other.edited, most=2)
         message = f"the MaxText at hand differs from release {keys.RELEASE} in {files}"
-    yield Note(message, at, advice, level="note")
+    yield Diagnostic.note(message, at, advice)
 
 
-def other_config(settings: Settings, vintage: Vintage, job: Job, advice: str) -> Iterator[Note]:
+def other_config(
+    settings: Settings, vintage: Vintage, job: Job, advice: str
+) -> Iterator[Diagnostic]:
     """A config of another date, or with keys that the release would refuse."""
     if not vintage.is_current:
-        yield Note(f"this launch is for {vintage}, and shardctl knows {keys.RELEASE}", help=advice)
+        yield Diagnostic.warning(
+            f"this launch is for {vintage}, and shardctl knows {keys.RELEASE}", help=advice
+        )
         return
     accepted = keys.ACCEPTED | keys.OF_RL if job == "rl" else keys.ACCEPTED
     for layer in settings.layers[: settings.files]:
         unknown = [key for key in layer if key.partition(".")[0] not in accepted]
         if unknown:
             message = f"{NAME} has no {listed(unknown, 'or', 3)}, so this config is for another"
-            yield Note(message, layer.origin(unknown[0]), advice)
+            yield Diagnostic.warning(message, layer.origin(unknown[0]), advice)
             return

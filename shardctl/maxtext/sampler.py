@@ -5,10 +5,9 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from shardctl.core.arrays import Array
+from shardctl.core.diagnostics import Diagnostic, Fix, distinct_origins
 from shardctl.core.dump import Dump
-from shardctl.core.errors import Note
 from shardctl.core.mesh import FILL, divisors
-from shardctl.core.step import Fault, Remedy
 from shardctl.core.topology import Topology
 from shardctl.core.units import nbytes, parse_dtype, size
 from shardctl.core.wording import plural
@@ -44,7 +43,7 @@ class Sampler:
         self._is_maxtexts_model = "MaxTextForCausalLM" in str(overrides)
         self._written = _Mesh(*(settings.integer(key, least=FILL) for key in _KEYS.values()))
 
-    def note(self) -> Note:
+    def note(self) -> Diagnostic:
         share = f"has {self._trainer_devices:,} of the {plural(self._all_devices, 'device')}"
         if self._is_shared:
             share = "shares its devices with the sampler"
@@ -52,9 +51,9 @@ class Sampler:
         if not self._refusal():
             weights = size(self._weight_bytes(self._filled()))
             message += f"; each of the sampler's {self._devices:,} holds {weights} of weights"
-        return Note(message, level="note")
+        return Diagnostic.note(message)
 
-    def faults(self) -> Iterator[Fault]:
+    def faults(self) -> Iterator[Diagnostic]:
         code = "refused-setting"
         message = self._refusal()
         if not message:
@@ -64,8 +63,10 @@ class Sampler:
             return
         remedies = tuple(self._remedies())[:1]
         advice = "" if remedies else "give the sampler more devices, or chips with more memory"
-        origins = tuple(self._settings.origin(key) for key in _KEYS.values())
-        yield Fault(code, "sampler", message, remedies, origins=origins, advice=advice)
+        origins = distinct_origins(*map(self._settings.origin, _KEYS.values()))
+        yield Diagnostic(
+            message, code=code, cause="sampler", fixes=remedies, origins=origins, help=advice
+        )
 
     def _filled(self) -> _Mesh:
         rest = self._devices // math.prod(ways for ways in self._written if ways != FILL)
@@ -109,7 +110,7 @@ class Sampler:
             )
         return ""
 
-    def _remedies(self) -> Iterator[Remedy]:
+    def _remedies(self) -> Iterator[Fix]:
         """The meshes that fit, with as many replicas as possible first."""
         for devices in divisors(self._devices):
             for expert in divisors(math.gcd(devices, self._arch.experts.number)):
@@ -118,7 +119,7 @@ class Sampler:
                     continue
                 wanted = mesh._replace(data=FILL)
                 changes = zip(_KEYS.values(), wanted, self._written, strict=True)
-                yield Remedy({key: str(new) for key, new, old in changes if new != old})
+                yield Fix({key: str(new) for key, new, old in changes if new != old})
 
     def _weight_bytes(self, mesh: _Mesh) -> int:
         dtype = "bfloat16"  # vLLM's own models follow the Hugging Face config

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
-from shardctl.core.errors import Note
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.wording import listed
 from shardctl.maxtext import fp8_weights, jobs, lora
 from shardctl.maxtext.config import keys, schema
@@ -90,7 +90,7 @@ _VALUES: dict[str, tuple[Any, ...]] = {
 _MOST_INT32 = 2**31 - 1
 
 
-def gaps(trial: Trial, how_to_verify: str) -> Iterator[Note]:
+def gaps(trial: Trial, how_to_verify: str) -> Iterator[Diagnostic]:
     settings = trial.settings
     unknown = [key for key in trial.changed if not _is_compared(key, trial)]
     for key in _STATE_ONLY:
@@ -102,7 +102,7 @@ def gaps(trial: Trial, how_to_verify: str) -> Iterator[Note]:
     if subjects:
         what = listed(subject for _, subject in subjects)
         message = f"shardctl has not been held against {what}"
-        yield Note(message, settings.origin(subjects[0][0]), how_to_verify)
+        yield Diagnostic.warning(message, settings.origin(subjects[0][0]), how_to_verify)
 
 
 def doubts(trial: Trial) -> set[str]:

@@ -5,10 +5,9 @@ from typing import Any
 
 from shardctl.analysis import fold
 from shardctl.analysis.check import CheckResult
-from shardctl.analysis.checks import Finding
 from shardctl.analysis.cost.limits import limits_of
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
-from shardctl.core.errors import Note
 from shardctl.core.secrets import redact
 from shardctl.core.units import size
 from shardctl.core.wording import listed, plural
@@ -27,7 +26,7 @@ def path_details(paths: Sequence[str], most: int = 3, label: str = "arrays") -> 
     return under_label(label, rows)
 
 
-def item(finding: Finding, dump: Dump | None) -> Item:
+def item(finding: Diagnostic, dump: Dump | None) -> Item:
     """With no dump, the finding's paths are those of a traced step."""
     are_outputs = dump is None and all(path.startswith("out") for path in finding.paths)
     details = path_details(finding.paths, label="outputs" if are_outputs else "arrays")
@@ -48,7 +47,7 @@ def item(finding: Finding, dump: Dump | None) -> Item:
     )
 
 
-def tally(findings: Sequence[Finding], subject: str, ignored: int = 0) -> Line:
+def tally(findings: Sequence[Diagnostic], subject: str, ignored: int = 0) -> Line:
     counts: list[Line] = []
     for severity in ("error", "warning"):
         count = sum(finding.severity == severity for finding in findings)
@@ -119,13 +118,15 @@ def report(result: CheckResult) -> Report:
     return Report("check", items, closing(result), note_items(result.notes))
 
 
-def note_items(notes: Iterable[Note]) -> list[Item]:
+def note_items(notes: Iterable[Diagnostic]) -> list[Item]:
     items = []
     for note in dict.fromkeys(notes):
         details = [("at", line(str(note.at)))] if note.at else []
         if note.help:
             details.append(("help", line(redact(note.help))))
-        items.append(Item(note.level, note.level, line(redact(note.message)), details, note.at))
+        items.append(
+            Item(note.severity, note.severity, line(redact(note.message)), details, note.at)
+        )
     return items
 
 
@@ -158,12 +159,12 @@ def checked_as_json(result: CheckResult) -> dict[str, Any]:
     }
 
 
-def notes_as_json(notes: Iterable[Note]) -> list[dict[str, Any]]:
+def notes_as_json(notes: Iterable[Diagnostic]) -> list[dict[str, Any]]:
     described = []
     for note in dict.fromkeys(notes):
         described.append(
             {
-                "level": note.level,
+                "level": note.severity,
                 "message": redact(note.message),
                 "help": redact(note.help),
                 "at": [note.at._asdict()] if note.at else [],
@@ -172,11 +173,11 @@ def notes_as_json(notes: Iterable[Note]) -> list[dict[str, Any]]:
     return described
 
 
-def as_json(findings: Sequence[Finding]) -> list[dict[str, Any]]:
+def as_json(findings: Sequence[Diagnostic]) -> list[dict[str, Any]]:
     return [_finding_as_json(finding) for finding in findings]
 
 
-def _finding_as_json(finding: Finding) -> dict[str, Any]:
+def _finding_as_json(finding: Diagnostic) -> dict[str, Any]:
     return {
         "code": finding.code,
         "severity": finding.severity,

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from shardctl.analysis.check import CheckResult
-from shardctl.analysis.checks import Finding
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.wording import listed, plural
 from shardctl.render import findings
 from shardctl.render.case_items import case_details, error_items
@@ -19,7 +19,7 @@ _MOST_CASES_OF_A_FIX = 2
 class _Sighting(NamedTuple):
     """A finding in one case."""
 
-    finding: Finding
+    finding: Diagnostic
     checked: CheckResult
 
 
@@ -67,7 +67,7 @@ def _help_by_case(cases_by_help: dict[str, list[str]]) -> list[Detail]:
     return under_label("help", rows)
 
 
-def _closing(cases: Sequence[CheckResult], distinct: Sequence[Finding]) -> Line:
+def _closing(cases: Sequence[CheckResult], distinct: Sequence[Diagnostic]) -> Line:
     broken = sum(checked.error is not None for checked in cases)
     could_not_run = (f"{plural(broken, 'case')} could not be checked", "error")
     if broken == len(cases):

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from shardctl.analysis import fold
-from shardctl.analysis.checks import Finding
 from shardctl.core.arrays import PARAMS, Array
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
 from shardctl.core.units import size
 from shardctl.core.wording import plural
@@ -53,7 +53,7 @@ class Entry(NamedTuple):
     marks: list[Span]  # the code of each finding, with its severity for a style
 
 
-def text(dump: Dump, view: View, findings: Sequence[Finding], columns: int) -> Iterator[Line]:
+def text(dump: Dump, view: View, findings: Sequence[Diagnostic], columns: int) -> Iterator[Line]:
     yield from notation.header(dump, columns, view.size_one)
     label, fact = summary(dump, view)
     yield from notation.labelled(label, fact, columns)
@@ -158,14 +158,14 @@ def _arrangement(view: View) -> Arrangement:
     return tree
 
 
-def _findings_line(findings: Sequence[Finding]) -> Line:
+def _findings_line(findings: Sequence[Diagnostic]) -> Line:
     marks = dict.fromkeys(_mark(finding) for finding in findings)
     codes = joined(", ", map(line, marks))
     return line(plural(len(findings), "finding"), ": ", codes, ". `shardctl check` has the fixes.")
 
 
 def entries(
-    dump: Dump, view: View, findings: Sequence[Finding], tags: Mapping[str, Span] | None = None
+    dump: Dump, view: View, findings: Sequence[Diagnostic], tags: Mapping[str, Span] | None = None
 ) -> list[Entry]:
     """`tags` has a remark for some paths, as `trace` gives. With it, paths are shown in full."""
     marks_by_path = _marks_by_path(findings)
@@ -236,11 +236,11 @@ def _tags(array: Array, usual_dtype: str | None) -> list[Span]:
     return tags
 
 
-def _mark(finding: Finding) -> Span:
+def _mark(finding: Diagnostic) -> Span:
     return finding.code, finding.severity
 
 
-def _marks_by_path(findings: Sequence[Finding]) -> Mapping[str, list[Span]]:
+def _marks_by_path(findings: Sequence[Diagnostic]) -> Mapping[str, list[Span]]:
     marks: dict[str, list[Span]] = defaultdict(list)
     for finding in findings:
         mark = _mark(finding)

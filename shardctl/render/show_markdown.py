@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from shardctl.analysis.checks import Finding
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
 from shardctl.core.units import size
 from shardctl.render import by_axis, memory, notation, show
@@ -12,7 +12,7 @@ from shardctl.render.spans import joined, plain
 from shardctl.render.table import DIMENSIONS_HEADING, FIGURE_HEADINGS, Figures
 
 
-def document(dump: Dump, view: show.View, findings: Sequence[Finding]) -> str:
+def document(dump: Dump, view: show.View, findings: Sequence[Diagnostic]) -> str:
     lines = [f"### {escaped(plain(notation.title(dump)))}", ""]
     for label, fact in show.facts(dump, view).items():
         lines.append(f"- **{label}**: {escaped(plain(fact))}")

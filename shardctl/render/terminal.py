@@ -10,7 +10,8 @@ from functools import cache
 from itertools import islice
 from typing import TextIO
 
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
 from shardctl.core.secrets import redact
 from shardctl.render.errors import each_problem
@@ -29,7 +30,7 @@ _LINES_PER_WRITE = 2000  # each write is flushed
 _INDENT = "  "
 _LABEL_WIDTH = 6
 
-_notes_of_the_run: list[set[Note]] = []
+_notes_of_the_run: list[set[Diagnostic]] = []
 
 
 def columns() -> int:
@@ -129,12 +130,12 @@ def each_note_once() -> Iterator[None]:
         _notes_of_the_run.pop()
 
 
-def show_notes(notes: Iterable[Note]) -> None:
+def show_notes(notes: Iterable[Diagnostic]) -> None:
     shown = _notes_of_the_run[-1] if _notes_of_the_run else set()
     for note in notes:
         if note not in shown:
             shown.add(note)
-            show(_message(note.level, note.message, at=note.at, help=note.help), sys.stderr)
+            show(_message(note.severity, note.message, at=note.at, help=note.help), sys.stderr)
 
 
 def show_error(error: ShardctlError) -> None:

@@ -4,8 +4,8 @@ from functools import partial
 from typing import Any
 
 from shardctl.core.arrays import OPT_STATE, PARAMS, Array
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump, build
-from shardctl.core.errors import Note
 from shardctl.core.mesh import Mesh
 from shardctl.core.origin import Origin
 from shardctl.core.request import Request
@@ -73,7 +73,7 @@ def _array(path: Any, entry: Any, at: Origin) -> Array:
     )
 
 
-def _listed_slices(document: Table, request: Request) -> tuple[int | None, list[Note]]:
+def _listed_slices(document: Table, request: Request) -> tuple[int | None, list[Diagnostic]]:
     """In a list with no topology, `slices` counts those of `-t`. Otherwise a note may be due."""
     slices = sections.slices(document)
     if slices == 1 or request.slices is not None:
@@ -83,19 +83,21 @@ def _listed_slices(document: Table, request: Request) -> tuple[int | None, list[
     if request.topology is None:
         if has_topology:
             return None, []
-        return None, [Note(f"slices: {slices} has no effect without a topology", at, "add -t")]
+        return None, [
+            Diagnostic.warning(f"slices: {slices} has no effect without a topology", at, "add -t")
+        ]
     if has_topology:
         message = f"-t takes the place of the list's topology and of its {slices} slices"
-        return None, [Note(message, at, f"add --slices {slices} to keep them", "note")]
+        return None, [Diagnostic.note(message, at, f"add --slices {slices} to keep them")]
     return slices, []
 
 
-def _unused_keys(document: Table, placed: Dump) -> list[Note]:
+def _unused_keys(document: Table, placed: Dump) -> list[Diagnostic]:
     """A dump's `across_slices` and `activations` are results, and not settings."""
     notes = []
     if document.get("activations") is not None:
         at = document.origin("activations")
-        notes.append(Note("activations has no effect in an array list", at, level="note"))
+        notes.append(Diagnostic.note("activations has no effect in an array list", at))
     written = document.get("across_slices")
     if not written or written == placed.mesh.across_slices:
         return notes
@@ -103,4 +105,4 @@ def _unused_keys(document: Table, placed: Dump) -> list[Note]:
         "the outermost axes cross slices; to choose others, write layout: {ici: {...}, dcn: {...}}"
     )
     at = document.origin("across_slices")
-    return [*notes, Note("across_slices has no effect in an array list", at, advice)]
+    return [*notes, Diagnostic.warning("across_slices has no effect in an array list", at, advice)]

@@ -1,7 +1,7 @@
 """A MaxText config, built by the built-in families or by the installed MaxText."""
 
 from shardctl.core import optimizers
-from shardctl.core.errors import Note
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.request import Request
 from shardctl.files.documents import Table
 from shardctl.maxtext.config import presets
@@ -23,7 +23,7 @@ def read(given: Given) -> Found:
     is_sized = any(launch.settings.is_overridden(key) for key in _SIZING_KEYS)
     if config is not None and launch.dump.model == presets.DEFAULT and not is_sized:
         message = "no model is named, so this is MaxText's default"
-        note = Note(message, help="add model_name=NAME", level="note")
+        note = Diagnostic.note(message, help="add model_name=NAME")
         launch = launch._replace(dump=launch.dump.noting(note))
     return built_in(launch, config, given.request)
 

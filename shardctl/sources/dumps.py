@@ -3,9 +3,10 @@
 from typing import Any
 
 from shardctl.core.arrays import Array, Role
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump, build, place
 from shardctl.core.dumpfile import FORMAT
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import Mesh, MeshPlan
 from shardctl.core.origin import Origin
 from shardctl.core.step import BATCH
@@ -45,7 +46,7 @@ def read_stored(document: Table) -> Dump:
     if len(mesh.sizes) > 1 and "mesh_axes" not in document and list(document) == sorted(document):
         message = "something has sorted this dump's keys, so the order of its mesh axes may be lost"
         advice = "write the dump again, and keep JSON formatters off it"
-        dump = dump.noting(Note(message, document.origin("mesh"), advice))
+        dump = dump.noting(Diagnostic.warning(message, document.origin("mesh"), advice))
     dump = _with_stored_specs(dump, stored)
     if document.get("activations") is None:
         return dump
@@ -134,4 +135,4 @@ def _with_stored_specs(dump: Dump, stored: list[Array]) -> Dump:
         "is not what the dump's rules give, and is kept"
     )
     advice = "to apply other rules, use --rules"
-    return dump.noting(Note(message, overruled[0].origin, advice, "note"))
+    return dump.noting(Diagnostic.note(message, overruled[0].origin, advice))

@@ -2,7 +2,8 @@
 
 import os
 
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request
 from shardctl.maxtext.config import presets
 from shardctl.sources import config
@@ -30,5 +31,5 @@ def read(given: Given) -> Found:
     if not os.path.exists(request.model):
         return found
     advice = f"for the file or folder, write ./{request.model}"
-    note = Note(f"{name} is taken to be the preset", help=advice, level="note")
+    note = Diagnostic.note(f"{name} is taken to be the preset", help=advice)
     return found._replace(dump=found.dump.noting(note))

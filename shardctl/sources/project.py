@@ -6,7 +6,8 @@ import tomllib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
 from shardctl.files import fields
 from shardctl.files.paths import expanded, working_folder
@@ -52,12 +53,12 @@ class Project(NamedTuple):
         return self.file.parent / os.path.expanduser(written)
 
     @property
-    def notes(self) -> list[Note]:
+    def notes(self) -> list[Diagnostic]:
         if not self._has_folder_called_tilde:
             return []
         written = self._snapshots_as_written
         folder = Path(written).parts[0]
-        note = Note(
+        note = Diagnostic.warning(
             f"the snapshots are in a folder called {folder}, not in your home",
             at=self.origin("snapshots"),
             help=f"move them, or write ./{written}",

@@ -5,8 +5,8 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from shardctl.core.arrays import Array
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump, Layout
-from shardctl.core.errors import Note
 from shardctl.core.request import Request
 from shardctl.files.documents import Table
 
@@ -25,7 +25,7 @@ class Placing(Enum):
     DONE = auto()  # the source has followed -t and --mesh itself
 
 
-def _no_notes(dump: Dump) -> list[Note]:
+def _no_notes(dump: Dump) -> list[Diagnostic]:
     return []
 
 
@@ -39,4 +39,4 @@ class Found(NamedTuple):
     took_optimizer: bool = False
     optimizer_state: TracedState | None = None  # of `--optimizer`, if the source traced it too
     slices: int | None = None  # in place of `--slices`
-    notes_once_placed: Callable[[Dump], list[Note]] = _no_notes
+    notes_once_placed: Callable[[Dump], list[Diagnostic]] = _no_notes

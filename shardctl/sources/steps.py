@@ -1,7 +1,8 @@
 """Works out whose train step a MODEL stands for, and has it lowered and compiled."""
 
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import MeshPlan, parse_sizes
 from shardctl.core.request import Request
 from shardctl.files.documents import Table
@@ -85,7 +86,7 @@ def _built_in(request: Request) -> Dump | None:
         return None
 
 
-def note_on_fallback(step: RealStep, request: Request) -> Note:
+def note_on_fallback(step: RealStep, request: Request) -> Diagnostic:
     answer = step.answer
     if answer["backend"] is None:
         outcome = "nothing was compiled"
@@ -105,4 +106,4 @@ def note_on_fallback(step: RealStep, request: Request) -> Note:
         platform = step.topology.chip.platform
         command = installing.compiler_command(python, platform, answer["jax"]["version"])
         advice = f"for the real compiler, run: {command}"
-    return Note(message, help=advice, level="note")
+    return Diagnostic.note(message, help=advice)

@@ -17,15 +17,14 @@ from shardctl.analysis.checks import (
     unverified,
 )  # isort: skip
 from shardctl.analysis.checks.causes import traced_to_causes
-from shardctl.analysis.checks.finding import CHECKS, Finding
+from shardctl.analysis.checks.finding import CHECKS
 from shardctl.analysis.checks.ignoring import ignoring
 from shardctl.analysis.subject import Subject
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
-from shardctl.core.errors import Note
 
 __all__ = [
     "CHECKS",
-    "Finding",
     "compiled",
     "copies",
     "devices",
@@ -45,7 +44,7 @@ __all__ = [
 ]
 
 
-def findings_of(subject: Subject, codes: Collection[str] | None = None) -> list[Finding]:
+def findings_of(subject: Subject, codes: Collection[str] | None = None) -> list[Diagnostic]:
     """Errors first, causes before their effects, then by cost."""
     findings = []
     for code, check in CHECKS.items():
@@ -54,16 +53,16 @@ def findings_of(subject: Subject, codes: Collection[str] | None = None) -> list[
     return sorted(traced_to_causes(subject, findings), key=_importance)
 
 
-def run_checks(dump: Dump, codes: Collection[str] | None = None) -> list[Finding]:
+def run_checks(dump: Dump, codes: Collection[str] | None = None) -> list[Diagnostic]:
     """What is wrong with the sharding. The verdict on a launch is that of `analysis.check`."""
     return findings_of(Subject(dump), CHECKS.keys() - {"unverified"} if codes is None else codes)
 
 
-def _importance(finding: Finding) -> tuple[bool, bool, int]:
-    return finding.severity != "error", bool(finding.cause), -finding.bytes_per_device
+def _importance(finding: Diagnostic) -> tuple[bool, bool, int]:
+    return finding.severity != "error", bool(finding.follows_from), -finding.bytes_per_device
 
 
-def launch_errors(dump: Dump) -> list[Finding]:
+def launch_errors(dump: Dump) -> list[Diagnostic]:
     """The errors alone, with no search for their fixes."""
     subject = Subject(dump, wants_advice=False)
     findings = []
@@ -73,15 +72,14 @@ def launch_errors(dump: Dump) -> list[Finding]:
     return [finding for finding in findings if finding.severity == "error"]
 
 
-def launch_warnings(dump: Dump, findings: Iterable[Finding] | None = None) -> list[Note]:
+def launch_warnings(dump: Dump, findings: Iterable[Diagnostic] | None = None) -> list[Diagnostic]:
     """What `dump` and `show` warn of: the errors, and an axis that is dropped in silence."""
     if findings is None:
         codes = [code for code, check in CHECKS.items() if check.can_fail_a_launch]
         findings = run_checks(dump, codes)
-    notes: dict[str, Note] = {}  # many rules may name one unknown axis
+    notes: dict[str, Diagnostic] = {}  # many rules may name one unknown axis
     for finding in findings:
         if finding.severity == "error" or finding.code == "unknown-axis":
-            at = finding.origins[0] if finding.origins else None
             message = f"{finding.message} [{finding.code}]"
-            notes.setdefault(message, Note(message, at, finding.help))
+            notes.setdefault(message, Diagnostic.warning(message, finding.at, finding.help))
     return list(notes.values())

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
-from shardctl.analysis.checks.finding import CHECKS, Finding
+from shardctl.analysis.checks.finding import CHECKS
+from shardctl.analysis.fix import apply_fix
 from shardctl.analysis.subject import Subject
+from shardctl.core.diagnostics import Diagnostic
 
 # Each can bring about those after it.
 WASTEFUL = ["shifted-names", "unknown-axis", "unused-rule", "blocked-rule", "no-rule", "replicated"]
@@ -11,7 +13,7 @@ _CHAIN = [*WASTEFUL, "sharding-tolerance", "exceeds-memory", "tight-memory"]
 _MOST_TRIED = 4  # each try places every array again
 
 
-def traced_to_causes(subject: Subject, findings: Sequence[Finding]) -> list[Finding]:
+def traced_to_causes(subject: Subject, findings: Sequence[Diagnostic]) -> list[Diagnostic]:
     """A finding that another's fix clears takes that fix for its own."""
     traced = list(findings)
     causes = []
@@ -21,28 +23,30 @@ def traced_to_causes(subject: Subject, findings: Sequence[Finding]) -> list[Find
                 causes.append(position)
     for position in causes[:_MOST_TRIED]:
         cause = traced[position]
-        if cause.cause:
+        if cause.follows_from:
             continue
         for effect in _cleared_by(cause, subject, traced):
             traced[effect] = traced[effect]._replace(
                 help=f"this follows from {cause.code}; {cause.help}",
                 origins=cause.origins,
-                fix=cause.fix,
-                cause=cause.code,
+                fixes=cause.fixes,
+                follows_from=cause.code,
             )
     return traced
 
 
-def _cleared_by(cause: Finding, subject: Subject, findings: Sequence[Finding]) -> list[int]:
+def _cleared_by(cause: Diagnostic, subject: Subject, findings: Sequence[Diagnostic]) -> list[int]:
     """The positions of the findings that are gone once this one is fixed."""
     later_codes = _CHAIN[_CHAIN.index(cause.code) + 1 :]
     later = {}
     for position, finding in enumerate(findings):
-        if finding.code in later_codes and not finding.cause:
+        if finding.code in later_codes and not finding.follows_from:
             later[position] = finding
     if not later or cause.fix is None:
         return []
-    fixed = Subject(cause.fix.applied(subject.dump), wants_advice=False, must_fit=subject.must_fit)
+    fixed = Subject(
+        apply_fix(cause.fix, subject.dump), wants_advice=False, must_fit=subject.must_fit
+    )
     still_found: dict[str, set[str]] = {finding.code: set() for finding in later.values()}
     for code, paths in still_found.items():
         for finding in CHECKS[code].findings(fixed):
@@ -54,6 +58,6 @@ def _cleared_by(cause: Finding, subject: Subject, findings: Sequence[Finding]) -
     return cleared
 
 
-def _subjects(finding: Finding) -> tuple[str, ...]:
+def _subjects(finding: Diagnostic) -> tuple[str, ...]:
     """A finding without paths is about the whole dump."""
     return finding.paths or ("",)

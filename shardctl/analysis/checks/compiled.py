@@ -4,10 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from shardctl.analysis.checks.finding import Finding, described
+from shardctl.analysis.checks.finding import described
 from shardctl.analysis.checks.steps import origins_of
 from shardctl.core import secrets
 from shardctl.core.arrays import Array, Shape
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardingTypeError
 from shardctl.core.origin import Origin
@@ -27,13 +28,13 @@ def _quoted(message: str) -> str:
 
 
 @described("refused", "error")
-def refused(refusal: Crash, framework: str) -> Finding:
+def refused(refusal: Crash, framework: str) -> Diagnostic:
     """The framework raises before its first step, or JAX does on the framework's step.
 
     The message and the line are its own. Where shardctl models the launch, the findings of `check`
     follow with their fixes.
     """
-    return Finding(
+    return Diagnostic(
         f"{framework} refuses the launch: {_quoted(refusal['message'])}",
         "--verbose shows all that it printed",
         origins=origins_of(refusal["at"]),
@@ -41,18 +42,18 @@ def refused(refusal: Crash, framework: str) -> Finding:
 
 
 @described("sharding-type", "error")
-def sharding_type(error: str, at: Origin | None) -> Finding:
+def sharding_type(error: str, at: Origin | None) -> Diagnostic:
     """On Explicit axes, JAX refuses an operation whose operands are split in ways that clash.
 
     It is also raised where they leave the result's sharding open, as in a product over a dimension
     that both have split.
     """
     message = _quoted(error.partition(": ")[2])
-    return Finding(message, ShardingTypeError.ADVICE, origins=(at,) if at else ())
+    return Diagnostic(message, ShardingTypeError.ADVICE, origins=(at,) if at else ())
 
 
 @described("resharded-state", "warning")
-def resharded_state(dump: Dump, resharded: Mapping[str, str]) -> Finding:
+def resharded_state(dump: Dump, resharded: Mapping[str, str]) -> Diagnostic:
     """State comes out of the step with another sharding than it went in with.
 
     The next call then compiles again or reshards it, and its buffer cannot be donated.
@@ -60,7 +61,7 @@ def resharded_state(dump: Dump, resharded: Mapping[str, str]) -> Finding:
     pairs = [(dump.arrays[old], dump.arrays[new]) for new, old in resharded.items()]
     growth = sum(new.device_bytes - old.device_bytes for old, new in pairs)
     old, new = pairs[0]
-    return Finding(
+    return Diagnostic(
         f"{old.path} goes in as {_spelled(old, dump)} and comes out as {_spelled(new, dump)}",
         "give jax.jit the state's shardings as out_shardings",
         paths=tuple(resharded),
@@ -86,7 +87,7 @@ class Gathering(NamedTuple):
 
 
 @described("rematerialization", "warning")
-def rematerialization(gathering: Gathering) -> Finding:
+def rematerialization(gathering: Gathering) -> Diagnostic:
     """XLA cannot go from one sharding to the next without copying the array to every device.
 
     This is its "involuntary full rematerialization" warning, which is easily lost in a job's log.
@@ -105,7 +106,7 @@ def rematerialization(gathering: Gathering) -> Finding:
             "a callback such as jax.debug.print takes its arguments whole:"
             " pass it a sum or a slice, or call it within a shard_map"
         )
-    return Finding(
+    return Diagnostic(
         f"{message}, to go from {before} to {after}",
         advice,
         origins=gathering.origins,
@@ -126,7 +127,7 @@ def _split(shape: Shape | None, spec: Spec | None) -> str:
 
 
 @described("does-not-compile", "error or warning")
-def does_not_compile(error: str, backend: Backend) -> Finding:
+def does_not_compile(error: str, backend: Backend) -> Diagnostic:
     """The compiler fails on the step.
 
     Where the CPU's compiler stands in for the real one, this is a warning.
@@ -137,15 +138,15 @@ def does_not_compile(error: str, backend: Backend) -> Finding:
         advice = "this compiler does not take that flag; leave it out, or install one that does"
     elif "vmem" in complaint.lower():
         advice = "use smaller kernel blocks, or raise --xla_tpu_scoped_vmem_limit_kib"
-    return Finding(
+    return Diagnostic(
         f"the {backend.upper()} compiler fails: {complaint}",
         advice,
         severity="warning" if backend == "cpu" else "error",
     )
 
 
-def exceeds_memory(what: str, needed: int, limit: int, advice: str) -> Finding:
+def exceeds_memory(what: str, needed: int, limit: int, advice: str) -> Diagnostic:
     """Its code is that of the check of a dump's state, which also documents it."""
     excess = needed - limit
     message = f"{what} {size(needed)} per device, {size(excess)} more than the {size(limit)} usable"
-    return Finding(message, advice, bytes_per_device=excess, code="exceeds-memory")
+    return Diagnostic(message, advice, bytes_per_device=excess, code="exceeds-memory")

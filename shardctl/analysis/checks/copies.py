@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-from shardctl.analysis.checks.finding import Finding, check, finding, saving, source_of
+from shardctl.analysis.checks.finding import check, finding, saving, source_of
 from shardctl.analysis.checks.waste import Dimension, dividing_axes, idle_axes, large_arrays
-from shardctl.analysis.fix import Fix
 from shardctl.analysis.subject import Subject
 from shardctl.core.arrays import Array, Role, owners
+from shardctl.core.diagnostics import Diagnostic, Fix
 from shardctl.core.dump import Dump
 from shardctl.core.rules import Axes, PathRule, Rule, Spec, spell_spec
 from shardctl.core.units import MIB, size
@@ -27,7 +27,7 @@ class _Split(NamedTuple):
 
 
 @check("replicated", "warning")
-def replicated(subject: Subject) -> Iterator[Finding]:
+def replicated(subject: Subject) -> Iterator[Diagnostic]:
     """A large array is copied over an axis that is not for data, and that could split it.
 
     More devices along that axis will not shrink it. An array that is whole on every device is large
@@ -88,16 +88,15 @@ def _where_it_lies(dump: Dump, array: Array, total: int) -> str:
     return f"{size(total)} a device is split {ways} ways and copied {dump.copies(array):,} times"
 
 
-def _left_by_an_edit(subject: Subject, arrays: list[Array]) -> Finding | None:
+def _left_by_an_edit(subject: Subject, arrays: list[Array]) -> Diagnostic | None:
     """Where the user's own rule has taken away a split, that rule is to blame."""
     dump = subject.dump
     if dump.step is None:
         return None
     for rule in arrays[0].edited_rules:
-        remedy = dump.step.restoring(dump, rule.name)
-        if remedy is None:
+        fix = dump.step.restoring(dump, rule.name)
+        if fix is None:
             continue
-        fix = Fix().with_remedy(remedy, dump)
         cost = saving(dump, arrays, fix)
         if not cost:
             continue
@@ -146,7 +145,7 @@ def _best_split(dump: Dump, array: Array) -> _Split | None:
     return _Split("", best, axes[best], array.path_rule)
 
 
-def _replicated(dump: Dump, split: _Split, arrays: list[Array]) -> Finding:
+def _replicated(dump: Dump, split: _Split, arrays: list[Array]) -> Diagnostic:
     first = arrays[0]
     dimension = split.position
     if split.name:
@@ -155,7 +154,7 @@ def _replicated(dump: Dump, split: _Split, arrays: list[Array]) -> Finding:
         rule = Rule(split.name, _spec_with(dump, first, split.axes, dimension)[dimension])
         others = [other for other in dump.layout.rules or () if other.name != split.name]
         advice = f"make {rule} the first rule"
-        fix = Fix(layout=dump.layout._replace(rules=(rule, *others)))
+        fix = Fix(rules=(rule, *others))
     else:
         specs = {array.path: _spec_with(dump, array, split.axes, dimension) for array in arrays}
         advice = f"give it the spec {spell_spec(specs[first.path])}"
@@ -181,7 +180,7 @@ def _spec_with(dump: Dump, array: Array, axes: Axes, position: int) -> Spec:
 
 
 @check("optimizer-less-sharded", "warning")
-def optimizer_less_sharded(subject: Subject) -> Iterator[Finding]:
+def optimizer_less_sharded(subject: Subject) -> Iterator[Diagnostic]:
     """An optimizer slot is split fewer ways than its parameter.
 
     The usual cause is an optimizer state that was created without the parameters' shardings. Slots

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from shardctl.analysis.axes import is_tensor_axis
-from shardctl.analysis.checks.finding import Finding, check, finding
-from shardctl.analysis.fix import Fix
+from shardctl.analysis.checks.finding import check, finding
 from shardctl.analysis.meshes import (
     as_given,
     needs_no_placing,
 )
 from shardctl.analysis.subject import Subject
+from shardctl.core.diagnostics import Diagnostic, Fix
 from shardctl.core.mesh import Mesh
 from shardctl.core.placement import physical_axes, unplaceable_axis
 from shardctl.core.topology import Topology
@@ -17,7 +17,7 @@ from shardctl.core.wording import listed, plural
 
 
 @check("unplaceable", "error")
-def unplaceable(subject: Subject) -> Iterator[Finding]:
+def unplaceable(subject: Subject) -> Iterator[Diagnostic]:
     """JAX cannot lay this mesh on the slice.
 
     `create_device_mesh` gives each mesh axis, last to first, whole sides of the grid of chips. So
@@ -35,7 +35,7 @@ def unplaceable(subject: Subject) -> Iterator[Finding]:
     axis = list(mesh.sizes)[index]
     message = _why_unplaceable(axis, mesh.ici(axis), dump.topology)
     advice = "set allow_split_physical_axes=true"
-    fix = Fix().splitting_physical_axes(dump)
+    fix = Fix(splits_physical_axes=True)
     completed = subject.completed(fix) if subject.wants_advice and dump.step else None
     if completed:
         advice = subject.offer(completed)
@@ -64,7 +64,7 @@ def _why_unplaceable(axis: str, wanted: int, topology: Topology) -> str:
 
 
 @check("slow-axis", "warning")
-def slow_axis(subject: Subject) -> Iterator[Finding]:
+def slow_axis(subject: Subject) -> Iterator[Diagnostic]:
     """A tensor axis crosses slices or nodes.
 
     Tensor parallelism exchanges activations in every layer, and the network between slices is some

@@ -1,37 +1,16 @@
-"""Findings, their fixes, and the register of checks."""
+"""The register of checks, and how they make a finding."""
 
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Literal, NamedTuple, ParamSpec, TypeVar
 
-from shardctl.analysis.fix import Fix
+from shardctl.analysis.fix import apply_fix
 from shardctl.analysis.subject import Subject
-from shardctl.core.arrays import Array, owners
+from shardctl.core.arrays import Array
+from shardctl.core.diagnostics import Diagnostic, Fix, distinct_origins
 from shardctl.core.dump import Dump
 from shardctl.core.origin import Origin
-
-Severity = Literal["error", "warning"]
-
-
-class Finding(NamedTuple):
-    message: str
-    help: str
-    paths: tuple[str, ...] = ()
-    origins: tuple[Origin, ...] = ()
-    bytes_per_device: int = 0  # what the fault costs each device
-    fix: Fix | None = None
-    code: str = ""
-    severity: Severity = "error"
-    cause: str = ""  # the code of the finding that this one follows from
-    outlasts_lowering: bool = False  # as for a fault
-
-    @property
-    def owners(self) -> dict[str, str]:
-        return owners(self.paths)
-
-    def __repr__(self) -> str:
-        return f"<{self.severity} {self.code}: {self.message}>"
 
 
 def finding(
@@ -41,18 +20,18 @@ def finding(
     *origins: Origin | None,
     cost: int = 0,
     fix: Fix | None = None,
-) -> Finding:
-    return Finding(
+) -> Diagnostic:
+    return Diagnostic(
         message=message,
         help=help,
         paths=tuple(dict.fromkeys(array.path for array in arrays)),
-        origins=tuple(dict.fromkeys(origin for origin in origins if origin)),
+        origins=distinct_origins(*origins),
         bytes_per_device=cost,
-        fix=fix,
+        fixes=(fix,) if fix else (),
     )
 
 
-Run = Callable[[Subject], Iterator[Finding]]
+Run = Callable[[Subject], Iterator[Diagnostic]]
 
 
 class Check(NamedTuple):
@@ -66,12 +45,12 @@ class Check(NamedTuple):
     def can_fail_a_launch(self) -> bool:
         return self.stops_a_launch and "error" in self.severity
 
-    def labelled(self, found: Finding) -> Finding:
+    def labelled(self, found: Diagnostic) -> Diagnostic:
         if self.severity == "warning":
             found = found._replace(severity="warning")
         return found._replace(code=self.code)
 
-    def findings(self, subject: Subject) -> list[Finding]:
+    def findings(self, subject: Subject) -> list[Diagnostic]:
         if self.run is None:
             return []
         return [self.labelled(found) for found in self.run(subject)]
@@ -99,13 +78,13 @@ Arguments = ParamSpec("Arguments")
 
 def described(
     code: str, severity: str
-) -> Callable[[Callable[Arguments, Finding]], Callable[Arguments, Finding]]:
+) -> Callable[[Callable[Arguments, Diagnostic]], Callable[Arguments, Diagnostic]]:
     """Registers a finding that is made from a traced step, not from a dump."""
 
-    def register(make: Callable[Arguments, Finding]) -> Callable[Arguments, Finding]:
+    def register(make: Callable[Arguments, Diagnostic]) -> Callable[Arguments, Diagnostic]:
         CHECKS[code] = Check(code, severity, inspect.cleandoc(make.__doc__ or ""), None)
 
-        def labelled(*arguments: Arguments.args, **options: Arguments.kwargs) -> Finding:
+        def labelled(*arguments: Arguments.args, **options: Arguments.kwargs) -> Diagnostic:
             return CHECKS[code].labelled(make(*arguments, **options))
 
         return labelled
@@ -138,5 +117,5 @@ def saving(dump: Dump, arrays: Iterable[Array], fix: Fix) -> int:
     """The bytes per device that a fix frees in these arrays."""
     few = dump._replace(arrays={array.path: array for array in arrays}, activations=None, step=None)
     before = sum(array.device_bytes for array in few.arrays.values())
-    after = sum(array.device_bytes for array in fix.applied(few).arrays.values())
+    after = sum(array.device_bytes for array in apply_fix(fix, few).arrays.values())
     return max(before - after, 0)

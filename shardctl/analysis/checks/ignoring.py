@@ -2,16 +2,17 @@
 
 from collections.abc import Iterable
 
-from shardctl.analysis.checks.finding import CHECKS, Finding
-from shardctl.core.arrays import path_matcher
+from shardctl.analysis.checks.finding import CHECKS
+from shardctl.core.arrays import owners, path_matcher
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
 from shardctl.core.wording import did_you_mean
 
 
 def ignoring(
-    findings: Iterable[Finding], ignores: Iterable[str], at: Origin | None = None
-) -> list[Finding]:
+    findings: Iterable[Diagnostic], ignores: Iterable[str], at: Origin | None = None
+) -> list[Diagnostic]:
     """Drop what `CODE`, `CODE:PATTERN` or `*:PATTERN` covers. A finding keeps its other paths."""
     kept = list(findings)
     for ignore in ignores:
@@ -24,7 +25,7 @@ def ignoring(
     return kept
 
 
-def _without(findings: list[Finding], code: str, pattern: str) -> list[Finding]:
+def _without(findings: list[Diagnostic], code: str, pattern: str) -> list[Diagnostic]:
     kept = []
     for finding in findings:
         if code not in (finding.code, "*"):
@@ -36,10 +37,10 @@ def _without(findings: list[Finding], code: str, pattern: str) -> list[Finding]:
     return kept
 
 
-def _unmatched_paths(finding: Finding, pattern: str) -> tuple[str, ...]:
+def _unmatched_paths(finding: Diagnostic, pattern: str) -> tuple[str, ...]:
     """A pattern that covers a parameter covers its optimizer slots."""
     matches = path_matcher(pattern)
-    owner = finding.owners
+    owner = owners(finding.paths)
     paths = []
     for path in finding.paths:
         if not matches(path) and not matches(owner.get(path, "")):

@@ -4,20 +4,21 @@ from collections.abc import Iterator
 
 from shardctl.analysis import verdict
 from shardctl.analysis.checks.advice import from_fault, wasteful
-from shardctl.analysis.checks.finding import Finding, check
+from shardctl.analysis.checks.finding import check
 from shardctl.analysis.subject import Subject
-from shardctl.core.step import Fault, is_per_layer
+from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.step import is_per_layer
 from shardctl.core.units import size
 
 
-def _reported(subject: Subject, code: str) -> Iterator[Finding]:
+def _reported(subject: Subject, code: str) -> Iterator[Diagnostic]:
     for fault in subject.step_faults:
         if fault.code == code:
             yield from_fault(subject, fault)
 
 
 @check("batch-size", "error")
-def batch_size(subject: Subject) -> Iterator[Finding]:
+def batch_size(subject: Subject) -> Iterator[Diagnostic]:
     """The batch size does not suit the attention kernel, the vocabulary tiles or the ramp-up.
 
     A batch that its own mesh axes do not divide is `indivisible`.
@@ -26,7 +27,7 @@ def batch_size(subject: Subject) -> Iterator[Finding]:
 
 
 @check("attention-kernel", "error or warning")
-def attention_kernel(subject: Subject) -> Iterator[Finding]:
+def attention_kernel(subject: Subject) -> Iterator[Diagnostic]:
     """The TPU's flash attention cannot take this length, these block sizes or these rules.
 
     Its blocks, 512 tokens by default, must divide the part of the sequence that a device has, and
@@ -40,7 +41,7 @@ def attention_kernel(subject: Subject) -> Iterator[Finding]:
 
 
 @check("context-parallelism", "error")
-def context_parallelism(subject: Subject) -> Iterator[Finding]:
+def context_parallelism(subject: Subject) -> Iterator[Diagnostic]:
     """The strategy or the load balancing of context parallelism refuses this launch.
 
     Load balancing needs an even context size, and two chunks of the sequence for each device. The
@@ -50,19 +51,19 @@ def context_parallelism(subject: Subject) -> Iterator[Finding]:
 
 
 @check("pipeline", "error")
-def pipeline(subject: Subject) -> Iterator[Finding]:
+def pipeline(subject: Subject) -> Iterator[Diagnostic]:
     """The microbatches do not suit the stages or the batch, or a setting cannot be pipelined."""
     return _reported(subject, "pipeline")
 
 
 @check("experts", "error")
-def experts(subject: Subject) -> Iterator[Finding]:
+def experts(subject: Subject) -> Iterator[Diagnostic]:
     """The way through the experts needs an expert axis, another length or another model."""
     return _reported(subject, "experts")
 
 
 @check("explicit-mode", "error")
-def explicit_mode(subject: Subject) -> Iterator[Finding]:
+def explicit_mode(subject: Subject) -> Iterator[Diagnostic]:
     """In explicit mode two shardings meet that do not agree, or the model has no such mode.
 
     An uneven split, which auto mode pads, is `indivisible` there.
@@ -71,7 +72,7 @@ def explicit_mode(subject: Subject) -> Iterator[Finding]:
 
 
 @check("sharding-tolerance", "error")
-def sharding_tolerance(subject: Subject) -> Iterator[Finding]:
+def sharding_tolerance(subject: Subject) -> Iterator[Diagnostic]:
     """Too many weights are left whole by some axis, and the trainer stops on that.
 
     An ahead-of-time compile skips this test, so it is usually met on the chips.
@@ -80,13 +81,13 @@ def sharding_tolerance(subject: Subject) -> Iterator[Finding]:
 
 
 @check("refused-setting", "error")
-def refused_setting(subject: Subject) -> Iterator[Finding]:
+def refused_setting(subject: Subject) -> Iterator[Diagnostic]:
     """The framework refuses a value, or two settings together, on any mesh."""
     return _reported(subject, "refused-setting")
 
 
 @check("copied-activation", "warning")
-def copied_activation(subject: Subject) -> Iterator[Finding]:
+def copied_activation(subject: Subject) -> Iterator[Diagnostic]:
     """An activation is copied over a mesh axis that could split it.
 
     The launch works, with more memory and with devices that repeat each other's work. The usual
@@ -96,7 +97,7 @@ def copied_activation(subject: Subject) -> Iterator[Finding]:
 
 
 @check("padded-activation", "warning")
-def padded_activation(subject: Subject) -> Iterator[Finding]:
+def padded_activation(subject: Subject) -> Iterator[Diagnostic]:
     """An activation does not divide by its mesh axes, so the compiler pads it.
 
     That is legal outside `shard_map` and explicit mode. The padding takes memory and time.
@@ -112,22 +113,20 @@ def padded_activation(subject: Subject) -> Iterator[Finding]:
         padded = (array.shard_shape or ())[uneven.dimension] * ways
         cost = array.device_bytes * (padded - uneven.size) // padded
         per_layer = " a layer" if is_per_layer(array.path) else ""
-        fault = Fault(
+        fault = Diagnostic(
+            verdict.describe(dump, uneven),
             code="padded-activation",
             cause=f"padded {array.name_of(uneven.dimension)}",
-            message=verdict.describe(dump, uneven),
-            axes=uneven.axes,
+            axes_to_shrink=uneven.axes,
             paths=tuple(uneven.paths),
-            cost=cost,
+            bytes_per_device=cost,
         )
-        if dump.step:
-            fault = dump.step.explained(fault, dump, array, uneven.dimension)
         padding = f"; padding to {padded} wastes {size(cost)}{per_layer} on each device"
-        fault = fault._replace(message=fault.message + padding)
+        fault = verdict.explain(dump, uneven, fault, padding)
         yield from_fault(subject, fault, stops_the_launch=False)
 
 
 @check("empty-batch", "warning")
-def empty_batch(subject: Subject) -> Iterator[Finding]:
+def empty_batch(subject: Subject) -> Iterator[Diagnostic]:
     """The batch per device times the devices is under one, so a step has no rows to train on."""
     return wasteful(subject, "empty-batch")

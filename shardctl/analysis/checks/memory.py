@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 from shardctl.analysis.axes import holds_copies
 from shardctl.analysis.checks.advice import from_fault
-from shardctl.analysis.checks.finding import Finding, check, finding
+from shardctl.analysis.checks.finding import check, finding
 from shardctl.analysis.cost.limits import Limits, limits_of
-from shardctl.analysis.fix import Fix
 from shardctl.analysis.meshes import as_given, larger_topologies, with_sizes
 from shardctl.analysis.subject import Subject
+from shardctl.core.diagnostics import Diagnostic, Fix
 from shardctl.core.dump import Dump
 from shardctl.core.mesh import Mesh
 from shardctl.core.origin import Origin
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @check("exceeds-memory", "error")
-def exceeds_memory(subject: Subject) -> Iterator[Finding]:
+def exceeds_memory(subject: Subject) -> Iterator[Diagnostic]:
     """The launch needs more memory than a device has, or than its share of the host's.
 
     For a config this is the estimate of `plan` for the whole step, and the fix fits. A preset or a
@@ -51,7 +51,7 @@ def exceeds_memory(subject: Subject) -> Iterator[Finding]:
 
 
 @check("tight-memory", "warning")
-def tight_memory(subject: Subject) -> Iterator[Finding]:
+def tight_memory(subject: Subject) -> Iterator[Diagnostic]:
     """The step's estimate is within its own error of the limit, on either side of it.
 
     Over the limit the launch is `unverified` too. The host is tight above 85% of its memory.
@@ -111,7 +111,7 @@ def _step(subject: Subject, launch: "Candidate") -> str:
     return f"even the smallest step, of {tokens},"
 
 
-def _step_is_over(subject: Subject, launch: "Candidate", limits: Limits) -> Finding:
+def _step_is_over(subject: Subject, launch: "Candidate", limits: Limits) -> Diagnostic:
     excess = launch.needed - limits.device
     if excess > 0:
         message = f"{_step(subject, launch)} needs {_past_the_device(launch.needed, limits)}"
@@ -146,7 +146,7 @@ def _offered(subject: Subject, fix: Fix) -> str:
     return f"{subject.offer(fix)}: it then needs {size(then.needed)}"
 
 
-def _state_is_over(subject: Subject, topology: Topology, held: int, limits: Limits) -> Finding:
+def _state_is_over(subject: Subject, topology: Topology, held: int, limits: Limits) -> Diagnostic:
     message = f"the state takes {_past_the_device(held, limits)}"
     advice = "shard the largest arrays (`shardctl show --sort bytes`)"
     fix = None

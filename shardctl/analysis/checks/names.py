@@ -4,11 +4,11 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from shardctl.analysis.checks.finding import Finding, by_cause, check, finding, saving, source_of
+from shardctl.analysis.checks.finding import by_cause, check, finding, saving, source_of
 from shardctl.analysis.checks.waste import Dimension, idle_axes
-from shardctl.analysis.fix import Fix
 from shardctl.analysis.subject import Subject
 from shardctl.core.arrays import Array, owners
+from shardctl.core.diagnostics import Diagnostic, Fix
 from shardctl.core.dump import Dump
 from shardctl.core.rules import Axes, Spec, spell_spec
 
@@ -19,7 +19,7 @@ _LAYER = re.compile(r".*\d+(?=/)|.*(?=/[^/]+/[^/]+$)")
 
 
 @check("shifted-names", "warning")
-def shifted_names(subject: Subject) -> Iterator[Finding]:
+def shifted_names(subject: Subject) -> Iterator[Diagnostic]:
     """Two dimensions are both named as layers, and one is far too long for that.
 
     That happens where a scan adds its name twice, or writes it over another.
@@ -74,7 +74,7 @@ def _lost_name(dump: Dump, dimension: Dimension) -> str | None:
 
 
 @check("swapped-axes", "warning")
-def swapped_axes(subject: Subject) -> Iterator[Finding]:
+def swapped_axes(subject: Subject) -> Iterator[Diagnostic]:
     """Within one layer, the heads or the MLP's width are split over two different mesh axes.
 
     The activations between the two products must then be resharded in every step. The usual cause
@@ -108,7 +108,7 @@ def _layer_of(array: Array) -> str:
     return match[0] if match else ""
 
 
-def _swapped(dump: Dump, name: str, by_axes: dict[Axes, list[Dimension]]) -> Finding:
+def _swapped(dump: Dump, name: str, by_axes: dict[Axes, list[Dimension]]) -> Diagnostic:
     one, other = by_axes
     moved = {dimension.array.path for dimension in by_axes[other]}
     moved.update(slot for slot, owner in owners(dump.arrays).items() if owner in moved)

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from shardctl.analysis.checks.advice import wasteful, with_rules_pasted
-from shardctl.analysis.checks.finding import Finding, check, finding, saving
+from shardctl.analysis.checks.finding import check, finding, saving
 from shardctl.analysis.checks.waste import Dimension, dividing_axes, idle_axes, large_arrays
-from shardctl.analysis.fix import Fix
 from shardctl.analysis.subject import Subject
 from shardctl.core import patterns
 from shardctl.core.arrays import Array
+from shardctl.core.diagnostics import Diagnostic, Fix
 from shardctl.core.dump import Dump
 from shardctl.core.rules import Axes, Choice, PathRule, Rule, each_name
 from shardctl.core.units import size
@@ -40,7 +40,7 @@ def _unsettled(dump: Dump, blocked: bool) -> Iterator[tuple[Array, Choice]]:
 
 def _adding(dump: Dump, rule: Rule) -> Fix:
     rules = dump.layout.rules or ()
-    return Fix(layout=dump.layout._replace(rules=(*rules, rule)))
+    return Fix(rules=(*rules, rule))
 
 
 def _is_stack(name: str) -> bool:
@@ -49,7 +49,7 @@ def _is_stack(name: str) -> bool:
 
 
 @check("no-rule", "warning")
-def no_rule(subject: Subject) -> Iterator[Finding]:
+def no_rule(subject: Subject) -> Iterator[Diagnostic]:
     """A large array has a logical name that no rule mentions, and an axis could split it.
 
     The usual cause is a model that renamed an axis while the rules stayed as they were. To leave a
@@ -99,7 +99,7 @@ def _similar_rule(name: str, rules: Sequence[Rule]) -> Rule | None:
 
 
 @check("blocked-rule", "warning")
-def blocked_rule(subject: Subject) -> Iterator[Finding]:
+def blocked_rule(subject: Subject) -> Iterator[Diagnostic]:
     """A large array loses a split, because every rule for one of its names is blocked.
 
     A rule is taken whole or not at all. If another dimension already has one of its axes, even an
@@ -142,7 +142,7 @@ def blocked_rule(subject: Subject) -> Iterator[Finding]:
 
 
 @check("unused-rule", "warning")
-def unused_rule(subject: Subject) -> Iterator[Finding]:
+def unused_rule(subject: Subject) -> Iterator[Diagnostic]:
     """A path rule decides nothing, or a rule's name is a near miss of one that arrays have.
 
     Other unused logical rules are not reported, since they may be for another model.
@@ -152,7 +152,7 @@ def unused_rule(subject: Subject) -> Iterator[Finding]:
     yield from wasteful(subject, "unused-rule")
 
 
-def _unused_path_rules(dump: Dump) -> Iterator[Finding]:
+def _unused_path_rules(dump: Dump) -> Iterator[Diagnostic]:
     layout = dump.layout
     used = {array.path_rule for array in dump.arrays.values()}
     for rule in layout.path_rules:
@@ -169,7 +169,7 @@ def _unused_path_rules(dump: Dump) -> Iterator[Finding]:
         else:
             continue  # those arrays have specs of their own
         others = tuple(other for other in layout.path_rules if other is not rule)
-        fix = Fix(layout=layout._replace(path_rules=others))
+        fix = Fix(path_rules=others)
         yield finding(f"the pattern {rule.pattern!r} {problem}", advice, (), rule.origin, fix=fix)
 
 
@@ -190,7 +190,7 @@ def _nearest_path(dump: Dump, rule: PathRule) -> str:
     return nearest(rule.pattern, paths[:_MOST_PATHS_COMPARED], count=1, cutoff=0)[0]
 
 
-def _misspelt_names(dump: Dump) -> Iterator[Finding]:
+def _misspelt_names(dump: Dump) -> Iterator[Diagnostic]:
     rules = dump.layout.rules or ()
     names = _logical_names(dump)
     unused: dict[str, Rule] = {}
@@ -202,7 +202,7 @@ def _misspelt_names(dump: Dump) -> Iterator[Finding]:
         if typo is None:
             continue
         renamed = [rule._replace(name=name) if rule.name == typo else rule for rule in rules]
-        fix = Fix(layout=dump.layout._replace(rules=tuple(renamed)))
+        fix = Fix(rules=tuple(renamed))
         cost = saving(dump, dump.arrays.values(), fix)
         message = f"no array has a dimension {typo}, and {name} has no rule"
         if cost:

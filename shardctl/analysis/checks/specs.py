@@ -8,28 +8,23 @@ from itertools import islice
 from typing import NamedTuple
 
 from shardctl.analysis.checks.advice import from_fault, with_rules_pasted
-from shardctl.analysis.checks.finding import Finding, check, finding, saving, source_of
+from shardctl.analysis.checks.finding import check, finding, saving, source_of
 from shardctl.analysis.checks.waste import Dimension
-from shardctl.analysis.fix import Fix
 from shardctl.analysis.meshes import neighbours
 from shardctl.analysis.subject import Subject
 from shardctl.analysis.verdict import has_repeats, uneven_state
 from shardctl.core.arrays import Array
+from shardctl.core.diagnostics import Diagnostic, Fix
 from shardctl.core.dump import Dump
 from shardctl.core.mesh import Mesh, divisors
 from shardctl.core.origin import Origin
 from shardctl.core.rules import Axes, Names, PathRule, Spec, spell_spec
-from shardctl.core.step import Fault, is_per_layer
+from shardctl.core.step import is_per_layer
 from shardctl.core.units import size
 from shardctl.core.wording import listed, nearest, plural
 
 _LIKE_A_VOCABULARY = 20_000  # an unnamed dimension this long is taken for one
 _MOST_PADDING = 1.1  # beyond this, padding is advised only where no mesh would do
-
-
-class _Remedy(NamedTuple):
-    advice: str
-    fix: Fix
 
 
 def _written(array: Array) -> Spec:
@@ -66,13 +61,13 @@ def _rewriting(dump: Dump, arrays: Sequence[Array], change: Callable[[Spec], Spe
         if path_rule in matched:
             path_rule = path_rule._replace(spec=change(path_rule.spec))
         path_rules.append(path_rule)
-    return Fix(layout=layout._replace(path_rules=tuple(path_rules)), arrays=edits)
+    return Fix(rules=layout.rules, path_rules=tuple(path_rules), arrays=edits)
 
 
 def _pasteable(subject: Subject, advice: str, fix: Fix) -> tuple[str, Fix]:
     """With the arguments for a fix that rewrites rules."""
     before = subject.dump.layout.rules or ()
-    after = (fix.layout.rules if fix.layout else None) or ()
+    after = fix.rules or ()
     names = {rule.name for rule in after if rule not in before}
     if not names:
         return advice, fix
@@ -86,7 +81,7 @@ class _Uneven(NamedTuple):
 
 
 @check("indivisible", "error")
-def indivisible(subject: Subject) -> Iterator[Finding]:
+def indivisible(subject: Subject) -> Iterator[Diagnostic]:
     """A dimension does not divide by the mesh axes that split it.
 
     Building the state goes well, and the first `jax.jit` then raises. So does an activation that
@@ -111,14 +106,16 @@ def indivisible(subject: Subject) -> Iterator[Finding]:
             yield from_fault(subject, fault)
 
 
-def _follows_from(subject: Subject, fault: Fault, of_the_state: set[tuple[int, Axes]]) -> bool:
+def _follows_from(subject: Subject, fault: Diagnostic, of_the_state: set[tuple[int, Axes]]) -> bool:
     """Whether this is a dimension of the weights over again, as the KV heads are."""
     shape = subject.activations[fault.paths[0]].shape or ()
     is_by_settings = "batch" in fault.cause or "length" in fault.cause
-    return not is_by_settings and any((length, fault.axes) in of_the_state for length in shape)
+    return not is_by_settings and any(
+        (length, fault.axes_to_shrink) in of_the_state for length in shape
+    )
 
 
-def _indivisible(subject: Subject, uneven: _Uneven, members: list[Dimension]) -> Finding:
+def _indivisible(subject: Subject, uneven: _Uneven, members: list[Dimension]) -> Diagnostic:
     dump = subject.dump
     length, axes, name = uneven
     ways = dump.mesh.ways(axes)
@@ -131,12 +128,13 @@ def _indivisible(subject: Subject, uneven: _Uneven, members: list[Dimension]) ->
         shape[index] = padded
         edits[array.path] = {"shape": tuple(shape)}
     advice = f"pad {name or 'it'} to {padded}, which adds {size(cost)} per device"
-    padding = _Remedy(advice, Fix(arrays=edits))
+    fix = Fix(arrays=edits)
     resizing = dump.step.resizing(dump, name, padded) if dump.step else None
     if resizing and subject.wants_advice:
-        fix = padding.fix.with_remedy(resizing, dump)
+        fix = fix.then(resizing)
         fix = subject.completed(fix) or fix
-        padding = _Remedy(f"{advice}: {subject.offer(fix)}", fix)
+        advice += f": {subject.offer(fix)}"
+    padding = (advice, fix)
 
     other_mesh = _mesh_that_divides(subject, uneven, members)
     is_vocabulary = name.split("_")[0] == "vocab" or (not name and length > _LIKE_A_VOCABULARY)
@@ -154,11 +152,11 @@ def _indivisible(subject: Subject, uneven: _Uneven, members: list[Dimension]) ->
     sizes = " × ".join(f"{axis}={dump.mesh.sizes[axis]}" for axis in axes)
     return finding(
         f"{what} ({length}) cannot be split {ways} ways over {sizes}",
-        "; or ".join(remedy.advice for remedy in remedies),
+        "; or ".join(advice for advice, _ in remedies),
         [member.array for member in members],
         *_blamed(dump, first),
         cost=cost,
-        fix=remedies[0].fix,
+        fix=remedies[0][1],
     )
 
 
@@ -172,7 +170,7 @@ def _blamed(dump: Dump, dimension: Dimension) -> list[Origin | None]:
 
 def _mesh_that_divides(
     subject: Subject, uneven: _Uneven, members: list[Dimension]
-) -> _Remedy | None:
+) -> tuple[str, Fix] | None:
     dump = subject.dump
     length, axes, _ = uneven
     # An axis of size 1 in the same entry of a spec would inherit the fault.
@@ -190,16 +188,16 @@ def _mesh_that_divides(
     if not fixes:
         return None
     if not dump.layout.habits.split_axes_setting:  # then it takes a change to the user's code
-        fixes.sort(key=lambda fix: fix.layout is not None)
+        fixes.sort(key=lambda fix: fix.splits_physical_axes)
     fix = subject.best_of(fixes) or subject.completed(fixes[0]) or fixes[0]
     sizes = sorted(divisors(math.gcd(length, dump.mesh.devices)), reverse=True)
     verb = "can" if len(sizes) > 1 else "must"
     advice = f"{' × '.join(axes)} {verb} be {listed(sizes, 'or')}: {subject.offer(fix)}"
-    return _Remedy(advice, fix)
+    return advice, fix
 
 
 @check("duplicate-axis", "error")
-def duplicate_axis(subject: Subject) -> Iterator[Finding]:
+def duplicate_axis(subject: Subject) -> Iterator[Diagnostic]:
     """A spec names one mesh axis twice.
 
     An axis can split one dimension only, and JAX refuses the spec even where the axis has size 1.
@@ -238,7 +236,7 @@ def _each_axis_once(spec: Spec) -> Spec:
 
 
 @check("unknown-axis", "error or warning")
-def unknown_axis(subject: Subject) -> Iterator[Finding]:
+def unknown_axis(subject: Subject) -> Iterator[Diagnostic]:
     """A spec or a winning rule names an axis that the mesh does not have.
 
     JAX refuses it. Where the framework drops the axis without a word and leaves the dimension
@@ -279,7 +277,9 @@ def _unknown_axes(dump: Dump, array: Array) -> Iterator[tuple[str, Origin | None
                 yield axis, None
 
 
-def _unknown_axis(subject: Subject, axis: str, at: Origin | None, arrays: list[Array]) -> Finding:
+def _unknown_axis(
+    subject: Subject, axis: str, at: Origin | None, arrays: list[Array]
+) -> Diagnostic:
     dump = subject.dump
     habits = dump.layout.habits
     free = set(dump.mesh.sizes)
@@ -326,7 +326,7 @@ class _Mismatch(NamedTuple):
 
 
 @check("rank-mismatch", "error or warning")
-def rank_mismatch(subject: Subject) -> Iterator[Finding]:
+def rank_mismatch(subject: Subject) -> Iterator[Diagnostic]:
     """An array has more names or spec entries than dimensions, or is split by too few names.
 
     Too many is an error in JAX. Too few is a warning: names count from the front, so after layers
@@ -358,7 +358,7 @@ def _dimensions_of(array: Array) -> str:
     return f"the {plural(len(shape), 'dimension')} of {shape}"
 
 
-def _wrong_number_of_names(names: Names, rank: int, arrays: list[Array]) -> Finding:
+def _wrong_number_of_names(names: Names, rank: int, arrays: list[Array]) -> Diagnostic:
     message = f"{plural(len(names), 'logical name')} for {_dimensions_of(arrays[0])}"
     has_too_few = len(names) < rank
     if has_too_few:
@@ -375,7 +375,7 @@ def _wrong_number_of_names(names: Names, rank: int, arrays: list[Array]) -> Find
     return found
 
 
-def _spec_too_long(mismatch: _Mismatch, arrays: list[Array]) -> Finding:
+def _spec_too_long(mismatch: _Mismatch, arrays: list[Array]) -> Diagnostic:
     first = arrays[0]
     entries = plural(mismatch.entries, "spec entry", "spec entries")
     corrected = (first.spec or ())[mismatch.entries - mismatch.rank :]

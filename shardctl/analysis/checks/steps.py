@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from shardctl.analysis.checks.finding import Finding, Severity, described
+from shardctl.analysis.checks.finding import described
+from shardctl.core.diagnostics import Diagnostic, Severity
 from shardctl.core.mesh import Mesh
 from shardctl.core.origin import Origin
 from shardctl.probe.protocol import (
@@ -32,9 +33,9 @@ def _output_paths(answer: StepAnswer, indexes: Iterable[int]) -> tuple[str, ...]
 
 def _finding(
     answer: StepAnswer, fault: FaultEntry, message: str, help: str, severity: Severity = "error"
-) -> Finding:
+) -> Diagnostic:
     """At the fault's line, and about the outputs that it reaches."""
-    return Finding(
+    return Diagnostic(
         message,
         help,
         paths=_output_paths(answer, fault["outputs"]),
@@ -54,7 +55,7 @@ def _turn_the_check_off(answer: StepAnswer) -> str:
 
 
 @described("not-replicated", "error")
-def not_replicated(answer: StepAnswer, fault: FaultEntry, mesh: Mesh) -> Finding:
+def not_replicated(answer: StepAnswer, fault: FaultEntry, mesh: Mesh) -> Diagnostic:
     """A shard_map output is declared replicated over an axis, but can differ along it.
 
     JAX keeps each device's own value, so the replicas silently drift apart. With its check off it
@@ -109,7 +110,7 @@ def _how_to_replicate(answer: StepAnswer, fault: FaultEntry) -> str:
 
 
 @described("double-sum", "error or warning")
-def double_sum(answer: StepAnswer, fault: FaultEntry, mesh: Mesh) -> Finding:
+def double_sum(answer: StepAnswer, fault: FaultEntry, mesh: Mesh) -> Diagnostic:
     """A gradient is summed twice over an axis, so it is too large by that axis's size.
 
     From JAX 0.6.1, with `check_vma` on, autodiff itself sums the gradient of a replicated
@@ -165,7 +166,7 @@ def _how_to_sum_once(answer: StepAnswer, fault: FaultEntry, count: int) -> str:
     )
 
 
-def _inflated(answer: StepAnswer, fault: FaultEntry, count: int) -> Finding:
+def _inflated(answer: StepAnswer, fault: FaultEntry, count: int) -> Diagnostic:
     message = (
         f"the gradient is {count} times too large, unless the loss was divided by {count} for it: "
         f"autodiff turns this sum over {fault['axis']} into another, of equal values"
@@ -178,7 +179,7 @@ def _inflated(answer: StepAnswer, fault: FaultEntry, count: int) -> Finding:
 
 
 @described("mixed-examples", "error")
-def mixed_examples(answer: StepAnswer, fault: FaultEntry, mesh: Mesh) -> Finding:
+def mixed_examples(answer: StepAnswer, fault: FaultEntry, mesh: Mesh) -> Diagnostic:
     """Gradients of single examples are summed over the devices before they are used.
 
     With `check_vma` on, autodiff sums the gradient of a replicated parameter, under `vmap` too. So
@@ -197,7 +198,7 @@ def mixed_examples(answer: StepAnswer, fault: FaultEntry, mesh: Mesh) -> Finding
 
 
 @described("jax-limitation", "error")
-def jax_limitation(answer: StepAnswer, rejection: Rejection, mesh: Mesh) -> Finding:
+def jax_limitation(answer: StepAnswer, rejection: Rejection, mesh: Mesh) -> Diagnostic:
     """This JAX's replication check refuses a step whose outputs are in fact replicated.
 
     Before 0.6.1 that happens to any `cond` inside shard_map, and so to `optax.MultiSteps`.
@@ -227,11 +228,11 @@ def jax_limitation(answer: StepAnswer, rejection: Rejection, mesh: Mesh) -> Find
         if fault["kind"] in _CONTROL_FLOW and re.search(rf"\b{fault['kind']}", complaint.lower()):
             return _finding(answer, fault, message, advice)
     every_output = tuple(entry["path"] for entry in answer["outputs"])
-    return Finding(message, advice, paths=every_output, origins=origins_of(rejection["at"]))
+    return Diagnostic(message, advice, paths=every_output, origins=origins_of(rejection["at"]))
 
 
 @described("not-analysed", "warning")
-def not_analysed(answer: StepAnswer, fault: FaultEntry, mesh: Mesh) -> Finding:
+def not_analysed(answer: StepAnswer, fault: FaultEntry, mesh: Mesh) -> Diagnostic:
     """An output depends on an operation with no rule, such as a callback or a Pallas kernel.
 
     The analysis goes on as if equal inputs gave equal results, which may not be so.
@@ -244,7 +245,7 @@ def not_analysed(answer: StepAnswer, fault: FaultEntry, mesh: Mesh) -> Finding:
     return _finding(answer, fault, message, advice)
 
 
-_REPORTERS: dict[FaultKind, Callable[[StepAnswer, FaultEntry, Mesh], Finding]] = {
+_REPORTERS: dict[FaultKind, Callable[[StepAnswer, FaultEntry, Mesh], Diagnostic]] = {
     "differs": not_replicated,
     "summed twice": double_sum,
     "inflated": double_sum,
@@ -253,7 +254,7 @@ _REPORTERS: dict[FaultKind, Callable[[StepAnswer, FaultEntry, Mesh], Finding]] =
 }
 
 
-def of_replication(answer: StepAnswer, mesh: Mesh) -> Iterator[Finding]:
+def of_replication(answer: StepAnswer, mesh: Mesh) -> Iterator[Diagnostic]:
     rejection = answer["rejection"]
     faults = [fault for fault in answer["replication"]["faults"] if fault["kind"] in _REPORTERS]
     if rejection is not None and answer["jax"]["sums_gradients"]:
@@ -286,9 +287,9 @@ def _only_with_the_check_off(fault: FaultEntry) -> bool:
     return fault["kind"] == "inflated"
 
 
-def _merged(findings: Iterable[Finding]) -> Iterator[Finding]:
+def _merged(findings: Iterable[Diagnostic]) -> Iterator[Diagnostic]:
     """Those that say the same of the same line become one, about all their outputs."""
-    groups: dict[object, list[Finding]] = {}
+    groups: dict[object, list[Diagnostic]] = {}
     for finding in findings:
         groups.setdefault((finding.code, finding.message, finding.origins), []).append(finding)
 

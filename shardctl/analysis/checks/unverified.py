@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
-from shardctl.analysis.checks.finding import Finding, check, finding
-from shardctl.analysis.fix import Fix
+from shardctl.analysis.checks.finding import check, finding
 from shardctl.analysis.subject import Subject
+from shardctl.core.diagnostics import Diagnostic, Fix
 
 _WITHOUT = "--ignore unverified goes on without"
 
 
 @check("unverified", "error", stops_a_launch=False)
-def unverified(subject: Subject) -> Iterator[Finding]:
+def unverified(subject: Subject) -> Iterator[Diagnostic]:
     """shardctl cannot vouch for this launch, which may well be sound.
 
     The framework at hand is not the built-in release, the config is for another, a setting or a

@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardctl.analysis.check import Ignores
-from shardctl.analysis.checks import CHECKS, Finding, findings_of, run_checks
+from shardctl.analysis.checks import CHECKS, findings_of, run_checks
 from shardctl.analysis.checks.advice import from_fault
 from shardctl.analysis.checks.causes import WASTEFUL
 from shardctl.analysis.cost.limits import Limits, limits_of
 from shardctl.analysis.search import launches as search
 from shardctl.analysis.search.candidates import Candidate, Model
 from shardctl.analysis.subject import Subject
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.errors import ShardctlError
 from shardctl.core.limits import require_within
 from shardctl.core.topology import Topology
 from shardctl.core.workload import Workload
@@ -28,11 +29,11 @@ class Plan(NamedTuple):
     limits: Limits
     workload: Workload | None  # without one, a peak is the state alone
     current: Candidate
-    errors: list[Finding]  # why the configured mesh would not launch, memory aside
+    errors: list[Diagnostic]  # why the configured mesh would not launch, memory aside
     ranked: list[Candidate]  # every mesh with the configured options, whether it launches or not
     launches: list[Candidate]  # the best that fit, each mesh with its own options
-    unverified: Sequence[Note] = ()  # why the built-in model may not be what runs
-    waste: Finding | None = None  # a fault of the rules that costs the configured mesh memory
+    unverified: Sequence[Diagnostic] = ()  # why the built-in model may not be what runs
+    waste: Diagnostic | None = None  # a fault of the rules that costs the configured mesh memory
     rejected: Sequence[Candidate] = ()  # by the compiler, although they came first
 
     # These are sought only if nothing fits.
@@ -145,7 +146,7 @@ def _current(
     return model.candidate(topology, mesh, chosen), search.around(chosen, choices)
 
 
-def _launch_errors(current: Candidate) -> list[Finding]:
+def _launch_errors(current: Candidate) -> list[Diagnostic]:
     """Those of `check`, less the one on memory, of which a plan knows more."""
     dump = current.model.dump
     if dump.step and current.settings:
@@ -160,8 +161,8 @@ def _launch_errors(current: Candidate) -> list[Finding]:
     return sorted(errors, key=lambda error: error.code in _FOR_ANOTHER_MESH)
 
 
-def _largest_waste(dump: Dump) -> Finding | None:
+def _largest_waste(dump: Dump) -> Diagnostic | None:
     for finding in run_checks(dump, WASTEFUL):
-        if finding.bytes_per_device and not finding.cause:
+        if finding.bytes_per_device and not finding.follows_from:
             return finding
     return None

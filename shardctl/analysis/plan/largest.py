@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from shardctl.analysis.cost import memory
 from shardctl.analysis.search.candidates import Candidate
+from shardctl.core.diagnostics import Diagnostic, Fix
+from shardctl.core.units import size
 from shardctl.core.workload import Options, Workload
 
 _LEAST_GAIN = 0.98
@@ -18,34 +20,30 @@ class Item(NamedTuple):
     grows_with_the_batch: bool
 
 
-class Lever(NamedTuple):
-    item: Item
-    settings: Mapping[str, str]
-    needed: int  # in all, with those
-
-
 def items(candidate: Candidate) -> tuple[str, list[Item]]:
     """When the peak comes, and all but the state that is held then, the largest first."""
     moment, held = candidate.model.estimator.at_the_peak(candidate.estimate)
     found: dict[tuple[str, str], Item] = {}
-    for each, size in held:
+    for each, nbytes in held:
         key = (each.title, each.part)
         before = found[key].size if key in found else 0
         grows = any(split.rows is not None for split in each.size.terms)
-        found[key] = Item(each.title, each.part, before + size, each.names, grows)
+        found[key] = Item(each.title, each.part, before + nbytes, each.names, grows)
     largest_first = sorted(found.values(), key=lambda item: item.size, reverse=True)
     return moment, [item for item in largest_first if item.size > 0]
 
 
-def lever(candidate: Candidate) -> Lever | None:
-    """For the largest item that a setting has a say in."""
+def suggestion(candidate: Candidate) -> Diagnostic | None:
+    """How to shrink the largest item that a setting has a say in. Its title is the `cause`."""
     host = candidate.model.estimator.limits.host_to_spare
     for item in items(candidate)[1]:
         for settings, result in _tried(item, candidate):
             is_smaller = result.estimate.needed < _LEAST_GAIN * candidate.estimate.needed
             has_room = not host or result.estimate.host_bytes <= host
             if is_smaller and has_room and result.launches():
-                return Lever(item, settings, result.estimate.needed)
+                needed = size(result.estimate.needed)
+                message = f"To shrink the {item.title}, so that the step needs {needed}:"
+                return Diagnostic.note(message)._replace(cause=item.title, fixes=(Fix(settings),))
     return None
 
 

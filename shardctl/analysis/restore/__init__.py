@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from shardctl.analysis.checks import Finding
 from shardctl.analysis.checks.restoring import restore_fails, restore_partial
 from shardctl.analysis.restore import problems
 from shardctl.analysis.restore.plain import PlainLoader
 from shardctl.analysis.restore.summary import Summary, summary_of
-from shardctl.core.checkpoint import Checkpoint, Loader, NoCheckpoint, Problem, Wish
+from shardctl.core.checkpoint import Checkpoint, Loader, NoCheckpoint, Wish
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request
 from shardctl.files.paths import expanded
 from shardctl.sources.checkpoints.finding import Nothing, find
@@ -20,8 +20,8 @@ from shardctl.sources.checkpoints.stores import is_remote
 
 
 class Restore(NamedTuple):
-    findings: list[Finding]
-    notes: list[Note]
+    findings: list[Diagnostic]
+    notes: list[Diagnostic]
     summary: Summary | None = None  # where it would go through
     is_resumed: bool = False  # from the run's own folder, so that no other path is read
 
@@ -38,7 +38,7 @@ def check_restore(dump: Dump, request: Request) -> Restore:
 
 def _first_read(wishes: list[Wish], dump: Dump, loader: Loader, request: Request) -> Restore:
     is_named = any(not wish.is_its_own for wish in wishes)
-    notes: list[Note] = []
+    notes: list[Diagnostic] = []
     for position, wish in enumerate(wishes):
         problem = _absent_step(wish, request)
         if problem:
@@ -54,7 +54,7 @@ def _first_read(wishes: list[Wish], dump: Dump, loader: Loader, request: Request
             if wish.is_its_own and isinstance(error, Nothing):
                 continue
             message = f"{error.at or wish.path}: {error.message}"
-            return Restore([_finding(Problem(True, message, error.help), wish)], notes)
+            return Restore([_finding(Diagnostic(message, error.help), wish)], notes)
         restore = _with(checkpoint, wish, dump, loader)
         ignored = list(_passed_over(wishes[position + 1 :], checkpoint))
         findings = restore.findings + ignored
@@ -62,7 +62,7 @@ def _first_read(wishes: list[Wish], dump: Dump, loader: Loader, request: Request
     return Restore([], notes[-1:])
 
 
-def _absent_step(wish: Wish, request: Request) -> Problem | None:
+def _absent_step(wish: Wish, request: Request) -> Diagnostic | None:
     """A path that is not here may be on the launch's machine, but not if its run is here."""
     path = Path(expanded(wish.path))
     if wish.is_its_own or is_remote(wish.path) or os.path.exists(path):
@@ -77,12 +77,10 @@ def _absent_step(wish: Wish, request: Request) -> Problem | None:
     if newest.format != "Orbax":
         return None
     found = os.path.join(newest.location, *newest.items[:1])
-    return Problem(
-        True, f"{above} is here, and has no {path.relative_to(above)}", f"it has {found}"
-    )
+    return Diagnostic(f"{above} is here, and has no {path.relative_to(above)}", f"it has {found}")
 
 
-def _why_unread(wish: Wish, request: Request) -> Note | None:
+def _why_unread(wish: Wish, request: Request) -> Diagnostic | None:
     if wish.path == request.restore:
         return None
     what = wish.path
@@ -90,10 +88,10 @@ def _why_unread(wish: Wish, request: Request) -> Note | None:
         what = f"{wish.path}, where a checkpoint of this run would win,"
     if is_remote(wish.path) and not request.remote:
         message = f"{what} is remote, so the restore was not checked"
-        return Note(message, wish.origin, "--remote reads its metadata", "note")
+        return Diagnostic.note(message, wish.origin, "--remote reads its metadata")
     if not is_remote(wish.path) and not os.path.exists(expanded(wish.path)):
         message = f"{what} is not on this machine, so the restore was not checked"
-        return Note(message, wish.origin, "--restore names a copy of it", "note")
+        return Diagnostic.note(message, wish.origin, "--restore names a copy of it")
     return None
 
 
@@ -104,18 +102,18 @@ def _with(checkpoint: Checkpoint, wish: Wish, dump: Dump, loader: Loader) -> Res
         lead = f"the run resumes from {checkpoint.location}, and "
         found = [problem._replace(message=lead + problem.message) for problem in found]
     findings = [_finding(problem, wish) for problem in found]
-    if any(problem.is_fatal for problem in found):
+    if any(problem.severity == "error" for problem in found):
         return Restore(findings, [])
     return Restore(findings, [], summary_of(pairing, checkpoint, dump))
 
 
-def _finding(problem: Problem, wish: Wish) -> Finding:
-    make = restore_fails if problem.is_fatal else restore_partial
+def _finding(problem: Diagnostic, wish: Wish) -> Diagnostic:
+    make = restore_fails if problem.severity == "error" else restore_partial
     return make(problem, wish.origin)
 
 
-def _passed_over(wishes: list[Wish], checkpoint: Checkpoint) -> Iterator[Finding]:
+def _passed_over(wishes: list[Wish], checkpoint: Checkpoint) -> Iterator[Diagnostic]:
     for wish in wishes:
         message = f"the run resumes from its own {checkpoint.location}, so {wish.path} is not read"
         advice = "to start from it, give the run another name; to resume, leave the path out"
-        yield _finding(Problem(False, message, advice), wish)
+        yield _finding(Diagnostic(message, advice, severity="warning"), wish)

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from shardctl.core.checkpoint import Cause, Checkpoint, Pairing, Problem, Wish
+from shardctl.core.checkpoint import Cause, Checkpoint, Pairing, Wish
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
 from shardctl.core.origin import COMMAND_LINE
 from shardctl.core.stored_paths import state_of
@@ -42,7 +43,7 @@ class PlainLoader:
             return pairing
         message = f"the dtypes of {plural(len(cast), 'array')} differ, and AXLearn does not cast"
         advice = f"use {offered[cast[0]].dtype}, or a state builder that converts it"
-        return pairing._replace(problems=[Problem(True, message, advice, tuple(cast))])
+        return pairing._replace(problems=[Diagnostic(message, advice, tuple(cast))])
 
     def guess(self, cause: Cause) -> Mapping[str, str]:
         return {}

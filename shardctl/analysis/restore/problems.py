@@ -1,14 +1,15 @@
 """What goes wrong where arrays do not pair up, and the settings that put it right."""
 
-import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from functools import reduce
 from typing import NamedTuple
 
+from shardctl.analysis.fix import FixSearch, setting_arguments
 from shardctl.analysis.restore import causes
 from shardctl.analysis.restore.causes import Mismatch
-from shardctl.core.checkpoint import Cause, Checkpoint, Loader, Pairing, Problem, Wish
+from shardctl.core.checkpoint import Cause, Checkpoint, Loader, Pairing, Wish
+from shardctl.core.diagnostics import Diagnostic, Fix, Severity
 
-_MOST_ROUNDS = 4  # one difference can hide another
 _WITHOUT_A_SETTING = {
     "stacked": "stack the layers in the model too, or convert the checkpoint",
     "unstacked": "keep the layers apart in the model too, or convert the checkpoint",
@@ -22,17 +23,17 @@ class Attempt(NamedTuple):
     checkpoint: Checkpoint
 
 
-def of(pairing: Pairing, attempt: Attempt) -> list[Problem]:
+def of(pairing: Pairing, attempt: Attempt) -> list[Diagnostic]:
     """What would stop the restore, or else what it would get wrong in silence."""
-    fatal = [problem for problem in pairing.problems if problem.is_fatal]
+    fatal = [problem for problem in pairing.problems if problem.severity == "error"]
     fatal_causes = list(_fatal_causes(pairing))
     if fatal or fatal_causes:
-        settings = _settings_that_agree(pairing, attempt) if fatal_causes else {}
-        return [*_as_problems(fatal_causes, True, settings), *fatal]
+        fix = _fix_that_pairs_up(pairing, attempt) if fatal_causes else None
+        return [*(_diagnostic(cause, "error", fix) for cause in fatal_causes), *fatal]
 
     silent = list(_silent_causes(pairing))
-    settings = _settings_that_agree(pairing, attempt) if silent else {}
-    return [*_as_problems(silent, False, settings), *pairing.problems]
+    fix = _fix_that_pairs_up(pairing, attempt) if silent else None
+    return [*(_diagnostic(cause, "warning", fix) for cause in silent), *pairing.problems]
 
 
 def _fatal_causes(pairing: Pairing) -> Iterator[Cause]:
@@ -65,38 +66,40 @@ def _with_effect(cause: Cause, effect: str) -> Cause:
     return cause._replace(message=f"{cause.message}, {effect}")
 
 
-def _as_problems(
-    found: list[Cause], is_fatal: bool, settings: Mapping[str, str]
-) -> Iterator[Problem]:
-    for cause in found:
-        advice = _WITHOUT_A_SETTING.get(cause.kind, _OTHERWISE)
-        if settings:
-            words = " ".join(f"{key}={shlex.quote(value)}" for key, value in settings.items())
-            advice = f"set {words}"
-        elif not is_fatal:
-            advice = "if that is meant, ignore restore-partial"
-        yield Problem(is_fatal, cause.message, advice, cause.paths)
+def _diagnostic(cause: Cause, severity: Severity, fix: Fix | None) -> Diagnostic:
+    advice = _WITHOUT_A_SETTING.get(cause.kind, _OTHERWISE)
+    if fix:
+        advice = f"set {setting_arguments(fix)}"
+    elif severity == "warning":
+        advice = "if that is meant, ignore restore-partial"
+    fixes = (fix,) if fix else ()
+    return Diagnostic(cause.message, advice, cause.paths, severity=severity, fixes=fixes)
 
 
-def _settings_that_agree(pairing: Pairing, attempt: Attempt) -> Mapping[str, str]:
-    """Guesses are tried, and given only if every array then pairs up."""
-    for model in attempt.loader.models_like(pairing):
-        dump = attempt.loader.changed(model)
-        if dump and dump.loader:
-            paired = dump.loader.pair(dump, attempt.wish, attempt.checkpoint)
-            if not any(causes.mismatch_of(paired)) and not paired.problems:
-                return model
+def _fix_that_pairs_up(pairing: Pairing, attempt: Attempt) -> Fix | None:
+    """Another model whose checkpoint this is, or else the settings that differ."""
 
-    settings: dict[str, str] = {}
-    for _ in range(_MOST_ROUNDS):
-        guessed = dict(settings)
-        for cause in causes.of(causes.mismatch_of(pairing), pairing):
-            guessed |= attempt.loader.guess(cause)
-        dump = attempt.loader.changed(guessed) if guessed != settings else None
+    def diagnose(fix: Fix) -> list[Diagnostic]:
+        if not fix.settings:
+            return _mismatches(pairing, attempt.loader)
+        dump = attempt.loader.changed(fix.settings)
         if dump is None or dump.loader is None:
-            return {}
-        settings = guessed
-        pairing = dump.loader.pair(dump, attempt.wish, attempt.checkpoint)
-        if not any(causes.mismatch_of(pairing)) and not pairing.problems:
-            return settings
-    return {}
+            return [Diagnostic("the launch cannot be built so")]
+        return _mismatches(dump.loader.pair(dump, attempt.wish, attempt.checkpoint), attempt.loader)
+
+    search = FixSearch(diagnose)
+    for model in attempt.loader.models_like(pairing):
+        if not search.faults(Fix(model)):
+            return Fix(model)
+    return search.complete(Fix())
+
+
+def _mismatches(pairing: Pairing, loader: Loader) -> list[Diagnostic]:
+    """One diagnostic for all, since the guess for one cause often clears the others."""
+    mismatch = causes.mismatch_of(pairing)
+    if not any(mismatch):
+        return list(pairing.problems)
+    found = list(causes.of(mismatch, pairing))
+    guess = reduce(Fix.then, (Fix(loader.guess(cause)) for cause in found), Fix())
+    message = "; ".join(cause.message for cause in found)
+    return [Diagnostic(message, cause=message, fixes=(guess,) if guess.settings else ())]

@@ -3,20 +3,18 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from shardctl.analysis.cost.estimate import Estimate, Estimator
 from shardctl.analysis.cost.limits import Limits
 from shardctl.analysis.cost.timing import Timing
 from shardctl.analysis.search.space import Space
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
 from shardctl.core.mesh import Mesh
 from shardctl.core.topology import Topology
 from shardctl.core.wording import listed
 from shardctl.core.workload import Options
-
-if TYPE_CHECKING:
-    from shardctl.analysis.checks import Finding
 
 TIE = 0.03  # step times that differ by less say nothing about which launch is faster
 _MOST_BATCHES_TRIED = 64
@@ -31,7 +29,7 @@ class Compiled(NamedTuple):
     peak: int | None
     host: int | None
     traffic_seconds: float
-    errors: "list[Finding]"  # memory aside
+    errors: "list[Diagnostic]"  # memory aside
 
 
 class Candidate(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from shardctl.analysis.checks import Finding, compiled, run_checks
+from shardctl.analysis.checks import compiled, run_checks
 from shardctl.analysis.checks import steps as step_checks
 from shardctl.analysis.cost import efficiencies
 from shardctl.analysis.cost.limits import Limits, limits_of
@@ -14,8 +14,8 @@ from shardctl.analysis.trace.arguments import Arguments
 from shardctl.analysis.trace.collectives import Collective
 from shardctl.analysis.trace.flow import Flow
 from shardctl.analysis.trace.memory import Memory
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump, Layout, build
-from shardctl.core.errors import Note
 from shardctl.core.request import Request
 from shardctl.core.topology import Topology
 from shardctl.probe.protocol import Backend, Depth, JaxRelease
@@ -42,7 +42,7 @@ class Trace(NamedTuple):
     limits: Limits
     dump: Dump  # the inputs, and the outputs under out/ once their shardings are known
     arguments: Arguments
-    findings: list[Finding]
+    findings: list[Diagnostic]
     collectives: list[Collective] | None
     memory: Memory | None
     estimate: Candidate | None  # what `plan` makes of the same launch
@@ -134,14 +134,14 @@ def _clock(topology: Topology) -> Clock:
     return Clock(topology, efficiencies.MEASURED[efficiencies.measured_relative(topology.chip)])
 
 
-def _notes(step: RealStep) -> Iterator[Note]:
+def _notes(step: RealStep) -> Iterator[Diagnostic]:
     jax = step.answer["jax"]
     if jax["misplaces_lines"] and step.reports.program is not None:
         message = f"the compiler of JAX {jax['version']} loses source lines, so none is shown"
-        yield Note(message, help="JAX 0.9 keeps them", level="note")
+        yield Diagnostic.note(message, help="JAX 0.9 keeps them")
     for part in step.answer["stand_ins"]:
         message = f"{part} needs a device, so a call with the same buffers stands in for it"
-        yield Note(message, level="note")
+        yield Diagnostic.note(message)
 
 
 def _is_as_built_in(step: RealStep) -> bool:
@@ -173,7 +173,7 @@ def _resharded_state(
     return found
 
 
-def _findings(step: RealStep, result: Trace) -> Iterator[Finding]:
+def _findings(step: RealStep, result: Trace) -> Iterator[Diagnostic]:
     answer = step.answer
     for refusal in answer["refusals"]:
         if step.framework:
@@ -189,7 +189,7 @@ def _findings(step: RealStep, result: Trace) -> Iterator[Finding]:
             yield finding
 
 
-def _of_the_compiler(step: RealStep, result: Trace) -> Iterator[Finding]:
+def _of_the_compiler(step: RealStep, result: Trace) -> Iterator[Diagnostic]:
     compilation = step.answer["compilation"]
     backend = step.answer["backend"]
     if compilation is None or backend is None:
@@ -208,7 +208,7 @@ def _of_the_compiler(step: RealStep, result: Trace) -> Iterator[Finding]:
         yield compiled.rematerialization(gathering)
 
 
-def _of_check(step: RealStep, given: Arguments) -> list[Finding]:
+def _of_check(step: RealStep, given: Arguments) -> list[Diagnostic]:
     """Whether a launch is refused is the framework's to say. The built-in checks add the fixes."""
     if step.built_in is None:
         return arguments.findings(given)
@@ -220,12 +220,12 @@ def _of_check(step: RealStep, given: Arguments) -> list[Finding]:
     return [each for each in run_checks(step.built_in) if _holds_for_a_lowered_step(each)]
 
 
-def _holds_for_a_lowered_step(finding: Finding) -> bool:
+def _holds_for_a_lowered_step(finding: Diagnostic) -> bool:
     if finding.severity == "warning" or finding.outlasts_lowering:
         return True
     return finding.code == "exceeds-memory"
 
 
-def _distinct(findings: Iterator[Finding]) -> list[Finding]:
+def _distinct(findings: Iterator[Diagnostic]) -> list[Diagnostic]:
     """XLA repeats itself."""
     return list({(each.code, each.message, each.origins): each for each in findings}.values())

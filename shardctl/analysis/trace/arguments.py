@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from shardctl.analysis.checks import Finding, run_checks
+from shardctl.analysis.checks import run_checks
 from shardctl.core.arrays import OPT_STATE, PARAMS, Array
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump, Layout, build, place
 from shardctl.core.mesh import MeshPlan
 from shardctl.sources.live import answers
@@ -55,7 +56,7 @@ def of(step: RealStep, name: str) -> Arguments:
     return Arguments(state, state._replace(arrays=placed), own_paths)
 
 
-def findings(arguments: Arguments) -> list[Finding]:
+def findings(arguments: Arguments) -> list[Diagnostic]:
     """Those of `check` on the state, and of the other inputs whether they divide."""
     if not arguments.state.mesh.sizes:
         return []
@@ -70,7 +71,7 @@ def findings(arguments: Arguments) -> list[Finding]:
     return renamed
 
 
-def _of_a_batch(finding: Finding, inputs: Dump) -> Finding:
+def _of_a_batch(finding: Diagnostic, inputs: Dump) -> Diagnostic:
     """Another mesh would only move the fault to another batch."""
     array = inputs.arrays[finding.paths[0]]
     if not array.shape or not array.spec:
@@ -79,4 +80,4 @@ def _of_a_batch(finding: Finding, inputs: Dump) -> Finding:
     if array.shape[0] % ways == 0:
         return finding
     advice = f"pad the batch to a multiple of {ways}, or drop the last batch if it is a short one"
-    return finding._replace(help=advice, fix=None)
+    return finding._replace(help=advice, fixes=())

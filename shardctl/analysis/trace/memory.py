@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from shardctl.analysis.checks import Finding, compiled
+from shardctl.analysis.checks import compiled
 from shardctl.analysis.cost.limits import LARGEST_SHARE, SHARE_VARIABLE, Limits
 from shardctl.analysis.trace import assignment, buffers
 from shardctl.analysis.trace.buffers import Buffer
 from shardctl.analysis.trace.flow import Flow
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
 from shardctl.core.units import MIB, size
 from shardctl.sources.live.real_step import RealStep
@@ -43,7 +44,7 @@ def of(step: RealStep, flow: Flow | None, arguments: Dump) -> Memory | None:
     return Memory(totals.device, host, peak.arguments, found)
 
 
-def findings(memory: Memory, step: RealStep, limits: Limits) -> Iterator[Finding]:
+def findings(memory: Memory, step: RealStep, limits: Limits) -> Iterator[Diagnostic]:
     if memory.peak > limits.device:
         advice = _how_to_fit(memory, step, limits)
         yield compiled.exceeds_memory("the step peaks at", memory.peak, limits.device, advice)

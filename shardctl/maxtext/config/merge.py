@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
 from shardctl.core.rules import Rule
 from shardctl.core.wording import did_you_mean, listed
@@ -14,7 +15,7 @@ from shardctl.maxtext.config import keys, presets
 from shardctl.maxtext.config.keys import RELEASE, RULES
 from shardctl.maxtext.config.parse import find_beside, read_chain, rules_of
 from shardctl.maxtext.config.renamed import FORMER_KEYS
-from shardctl.maxtext.config.report import Problem, Report
+from shardctl.maxtext.config.report import ErrorOrWarning, Report
 from shardctl.maxtext.config.settings import BOOLEANS, LIVE, Settings
 
 _REPLACE_RULES = "override_logical_axis_rules"
@@ -71,7 +72,7 @@ def _merged(written: Settings, model: Table | None, date: str | None, report: Re
     parts = _Parts(chain, model, typed, may_override_model)
     report.gather(_unknown_keys([*chain, model], typed, date))
     report.gather(_conflicts_with_model(written, parts))
-    report.notes.sort(key=lambda note: (note.level, str(note.at)))
+    report.notes.sort(key=lambda note: (note.severity, str(note.at)))
 
     inherited = _inherited_rules(_marking_edits(written.rules, chain[0]), parts, report)
     typed_rules = tuple(rule._replace(is_edited=True) for rule in rules_of(typed))
@@ -97,7 +98,11 @@ def _model_file(settings: Settings, chain: Sequence[Table], report: Report) -> T
         model = read_table(path, "a MaxText model file")
         if model.get("base_config", "base.yml") != "base.yml":
             message = "MaxText does not follow the base_config of a model file"
-            report.add(Note(message, model.origin("base_config"), "copy the keys into this file"))
+            report.add(
+                Diagnostic.warning(
+                    message, model.origin("base_config"), "copy the keys into this file"
+                )
+            )
         if not presets.is_model_name(name):
             message = f"{name} is not a model of MaxText {RELEASE}; a fork must list it in types.py"
             report.add(settings.warning(key, message))
@@ -116,7 +121,7 @@ def _model_file(settings: Settings, chain: Sequence[Table], report: Report) -> T
     raise settings.error(key, f"unknown model {name!r}", advice)
 
 
-def _unknown_keys(files: list[Table], typed: Table, date: str | None) -> Iterator[Problem]:
+def _unknown_keys(files: list[Table], typed: Table, date: str | None) -> Iterator[ErrorOrWarning]:
     of_rl = keys.OF_RL if any(not keys.OF_RL.isdisjoint(file) for file in files) else frozenset()
     for key in typed:
         if not (_is_known(key, files) or _had(key, date) or key.partition(".")[0] in of_rl):
@@ -130,7 +135,9 @@ def _unknown_keys(files: list[Table], typed: Table, date: str | None) -> Iterato
         advice = "--live runs your fork's own code"
         if len(unknown) == 1:
             advice = did_you_mean(unknown[0], keys.ACCEPTED, advice)
-        yield Note(f"{message}; taken to leave the state alone", file.origin(unknown[0]), advice)
+        yield Diagnostic.warning(
+            f"{message}; taken to leave the state alone", file.origin(unknown[0]), advice
+        )
 
 
 def _is_known(key: str, files: list[Table]) -> bool:
@@ -171,7 +178,7 @@ def _comparable(key: str, table: Table) -> object:
     return table[key]
 
 
-def _conflicts_with_model(written: Settings, parts: _Parts) -> Iterator[Problem]:
+def _conflicts_with_model(written: Settings, parts: _Parts) -> Iterator[ErrorOrWarning]:
     model = parts.model
     changed = []
     for key in parts.typed:
@@ -223,14 +230,20 @@ def _inherited_rules(base: tuple[Rule, ...], parts: _Parts, report: Report) -> t
     if parts.may_override_model and RULES in typed and model_rules:
         at = model_rules[0].origin
         message = f"MaxText drops the model's rules ({at}) for those on the command line"
-        report.add(Note(message, typed.origin(RULES), "repeat the model's rules in your list"))
+        report.add(
+            Diagnostic.warning(
+                message, typed.origin(RULES), "repeat the model's rules in your list"
+            )
+        )
         model_rules = ()
     if parts.may_override_model and _REPLACE_RULES in typed:
         model_replaces = False
     if typed.get(_REPLACE_RULES):
         if not typed.get(RULES):
             message = f"{_REPLACE_RULES} with no list leaves no rules, so everything is replicated"
-            report.add(Note(message, typed.origin(_REPLACE_RULES), f"give {RULES} too"))
+            report.add(
+                Diagnostic.warning(message, typed.origin(_REPLACE_RULES), f"give {RULES} too")
+            )
         return ()
     if model_replaces:
         return model_rules
@@ -253,7 +266,11 @@ def _environment(settings: Settings, parts: _Parts, report: Report) -> Table:
         is_in_stock_base = presets.is_stock_base(parts.chain[0]) and key in keys.IN_BASE_CONFIG
         if not settings.is_set(key) and not is_in_stock_base:
             if key in families.every_key_read():
-                report.add(Note(f"MaxText ignores {variable}, since no config file has {key}", at))
+                report.add(
+                    Diagnostic.warning(
+                        f"MaxText ignores {variable}, since no config file has {key}", at
+                    )
+                )
             continue
         try:
             table[key] = _variable(variable, key, settings, parts)
@@ -261,7 +278,7 @@ def _environment(settings: Settings, parts: _Parts, report: Report) -> Table:
             report.add(error)
         if key == "model_name":
             message = f"{variable} renames the model, but MaxText loads none of its sizes"
-            report.add(Note(message, at))
+            report.add(Diagnostic.warning(message, at))
     if table:
         report.add(_taken_from_environment(table))
     return table
@@ -296,14 +313,14 @@ def _variable(variable: str, key: str, settings: Settings, parts: _Parts) -> Any
         raise ShardctlError(message, help="correct or unset it") from None
 
 
-def _taken_from_environment(table: Table) -> Note:
+def _taken_from_environment(table: Table) -> Diagnostic:
     said = []
     for key, value in table.items():
         if key in families.every_key_read():
             said.append(f"M_{key.upper()}={value}")
         else:  # its value may be a credential
             said.append(f"M_{key.upper()}")
-    return Note(f"taken from the environment: {listed(said, most=20)}", level="note")
+    return Diagnostic.note(f"taken from the environment: {listed(said, most=20)}")
 
 
 def _with_rule_set(settings: Settings, chain: Sequence[Table], report: Report) -> Settings:

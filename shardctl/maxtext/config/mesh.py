@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from shardctl.core import limits
 from shardctl.core.arguments import plan_with
+from shardctl.core.diagnostics import Diagnostic, Fix
 from shardctl.core.dump import Layout
-from shardctl.core.errors import Note, ShardctlError
-from shardctl.core.mesh import FILL, Mesh, MeshPlan, axis_size, parse_sizes, spell_sizes
+from shardctl.core.errors import ShardctlError
+from shardctl.core.mesh import FILL, Mesh, MeshPlan, axis_size, parse_sizes
 from shardctl.core.origin import COMMAND_LINE, Origin
 from shardctl.core.request import Request
 from shardctl.core.rules import Rule
@@ -35,7 +36,7 @@ class Placement(NamedTuple):
     plan: MeshPlan
     # What `--mesh` comes to in MaxText's keys, since some sizes change what it builds.
     sizes_as_keys: Table
-    notes: list[Note]
+    notes: list[Diagnostic]
 
 
 def derive_placement(
@@ -59,7 +60,7 @@ def derive_placement(
         sizes_as_keys = as_keys(plan, topology)
         typed = [word for word in request.overrides if re.match(r"(ici|dcn)_\w*parallelism=", word)]
         if typed:
-            notes.append(Note(f"--mesh takes the place of {listed(typed)}"))
+            notes.append(Diagnostic.warning(f"--mesh takes the place of {listed(typed)}"))
     if given.rules is None:
         rules = as_maxtext_edits(settings.rules, settings.with_layer(sizes_as_keys))
         layout = layout._replace(rules=rules)
@@ -83,7 +84,7 @@ def derive_topology(settings: Settings, request: Request) -> Topology:
     return topology.times(slices)
 
 
-def check_num_slices(settings: Settings, request: Request, topology: Topology) -> list[Note]:
+def check_num_slices(settings: Settings, request: Request, topology: Topology) -> list[Diagnostic]:
     stated = settings.integer("num_slices", least=-1)
     if stated < 1 or stated == topology.slices or ignores_slices(settings, topology):
         return []
@@ -134,7 +135,7 @@ def _axes(settings: Settings) -> list[str]:
     return axes
 
 
-def _configured_plan(settings: Settings, topology: Topology, notes: list[Note]) -> MeshPlan:
+def _configured_plan(settings: Settings, topology: Topology, notes: list[Diagnostic]) -> MeshPlan:
     axes = _axes(settings)
     notes.extend(_ignored_sizes(settings, axes))
     if is_pipelined(settings):
@@ -212,7 +213,9 @@ def _has_size_key(settings: Settings, network: str, axis: str) -> bool:
     return settings.is_set(key) or key in keys.ACCEPTED
 
 
-def _sizes(settings: Settings, network: str, axes: list[str], notes: list[Note]) -> dict[str, int]:
+def _sizes(
+    settings: Settings, network: str, axes: list[str], notes: list[Diagnostic]
+) -> dict[str, int]:
     list_key = f"{network}_parallelism"
     as_a_list = settings.items(list_key)
     if as_a_list:
@@ -244,7 +247,7 @@ def size_keys_of(axes: list[str]) -> list[str]:
     return found
 
 
-def _ignored_sizes(settings: Settings, axes: list[str]) -> Iterator[Note]:
+def _ignored_sizes(settings: Settings, axes: list[str]) -> Iterator[Diagnostic]:
     used = size_keys_of(axes)
     for key in keys.size_keys():
         if key in used or keys.default(key) != 1:
@@ -303,13 +306,13 @@ def _sizes_that_fit(plan: MeshPlan, topology: Topology) -> dict[str, int]:
     return changes
 
 
-def under_the_mesh_option(guess: dict[str, str], placement: Placement) -> dict[str, str]:
+def under_the_mesh_option(guess: Fix, placement: Placement) -> Fix:
     """`--mesh` takes the place of the size keys, so a guess at them has to be spelt with it."""
-    sizes = dict(placement.plan.sizes)
-    others = {key: value for key, value in guess.items() if key not in keys.size_keys()}
-    if others == guess:
+    settings = guess.settings
+    others = {key: value for key, value in settings.items() if key not in keys.size_keys()}
+    if others == settings:
         return guess
-    for axis in sizes:
-        sizes[axis] = int(guess.get(parallelism_key("ici", axis), sizes[axis]))
-    written = spell_sizes({axis: size for axis, size in sizes.items() if size != 1})
-    return others | {ShardctlError.MESH: written}
+    sizes = {}
+    for axis, size in placement.plan.sizes.items():
+        sizes[axis] = int(settings.get(parallelism_key("ici", axis), size))
+    return Fix(others, Mesh({axis: size for axis, size in sizes.items() if size != 1}))

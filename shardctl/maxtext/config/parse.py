@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from shardctl.core import limits, secrets
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import COMMAND_LINE, Origin
 from shardctl.core.request import Argument
 from shardctl.core.rules import Rule
@@ -91,7 +92,7 @@ def _not_a_setting(overrides: Sequence[str], index: int) -> ShardctlError:
     return ShardctlError(f"{secrets.redact(word)[:60]!r} is not KEY=VALUE", help=advice)
 
 
-def swallowed_settings(layers: Iterable[Table]) -> Iterator[Note]:
+def swallowed_settings(layers: Iterable[Table]) -> Iterator[Diagnostic]:
     """Quotes around two settings make the second a part of the first one's value."""
     for layer in layers:
         for key, value in layer.items():
@@ -103,7 +104,7 @@ def swallowed_settings(layers: Iterable[Table]) -> Iterator[Note]:
             if swallowed:
                 message = f"{listed(swallowed)} has no effect: it is inside the value of {key}"
                 advice = "give each setting as an argument of its own"
-                yield Note(message, layer.origin(key), advice)
+                yield Diagnostic.warning(message, layer.origin(key), advice)
 
 
 def _with_parents(config: Table, report: Report) -> list[Table]:
@@ -131,7 +132,7 @@ def _parent(chain: list[Table], report: Report) -> Table:
     stock = presets.stock_config_name(name, by_whole_path=True)
     if path is None and stock:
         message = f"no {name} is beside {child.file}, so MaxText {keys.RELEASE}'s is used"
-        report.add(Note(message, level="note"))
+        report.add(Diagnostic.note(message))
         return presets.stock_config(stock)
     if path is None:
         advice = "shardctl looks beside this file, then in the configs folder above it"

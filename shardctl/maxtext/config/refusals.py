@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterable, Iterator
 
+from shardctl.core.diagnostics import Diagnostic, Fix, distinct_origins
 from shardctl.core.mesh import Mesh
 from shardctl.core.request import Job
-from shardctl.core.step import Fault, Remedy
 from shardctl.maxtext import jobs
 from shardctl.maxtext.config import keys, schema
 from shardctl.maxtext.config.settings import Settings
@@ -15,7 +15,7 @@ CODE = "refused-setting"
 _UNSET_VARIABLE = "give it a value, or leave it out; is a shell variable unset?"
 
 
-def faults(settings: Settings, changed: Iterable[str], job: Job) -> list[Fault]:
+def faults(settings: Settings, changed: Iterable[str], job: Job) -> list[Diagnostic]:
     """Pairs of settings are judged only once each value is sound."""
     changed = list(changed)
     found = list(_values(settings, changed))
@@ -30,14 +30,23 @@ def faults(settings: Settings, changed: Iterable[str], job: Job) -> list[Fault]:
     return found
 
 
-def _refusal(settings: Settings, key: str, message: str, advice: str = "", **remedy: str) -> Fault:
+def _refusal(
+    settings: Settings, key: str, message: str, advice: str = "", **remedy: str
+) -> Diagnostic:
     if settings.model_sets_any(remedy):
         remedy["override_model_config"] = "true"
-    remedies = (Remedy(remedy),) if remedy else ()
-    return Fault(CODE, key, message, remedies, origins=(settings.origin(key),), advice=advice)
+    remedies = (Fix(remedy),) if remedy else ()
+    return Diagnostic(
+        message,
+        code=CODE,
+        cause=key,
+        fixes=remedies,
+        origins=distinct_origins(settings.origin(key)),
+        help=advice,
+    )
 
 
-def _values(settings: Settings, changed: Iterable[str]) -> Iterator[Fault]:
+def _values(settings: Settings, changed: Iterable[str]) -> Iterator[Diagnostic]:
     for key in changed:
         holder = settings.holder(key)
         if holder is None:
@@ -59,7 +68,7 @@ def _real(settings: Settings, key: str) -> float:
     return float(settings.value(key))
 
 
-def _schedule(settings: Settings, job: Job) -> Iterator[Fault]:
+def _schedule(settings: Settings, job: Job) -> Iterator[Diagnostic]:
     steps = _real(settings, "steps")
     if steps == -1:
         steps = _real(settings, "learning_rate_schedule_steps")
@@ -80,7 +89,7 @@ def needs_to_be_absolute(path: str) -> bool:
     return bool(path) and not (os.path.isabs(path) or "://" in path or path.startswith("$"))
 
 
-def _output_folder(settings: Settings) -> Iterator[Fault]:
+def _output_folder(settings: Settings) -> Iterator[Diagnostic]:
     has_its_own = settings.is_set("checkpoint_dir") and settings.path("checkpoint_dir")
     key = "checkpoint_dir" if has_its_own else "base_output_directory"
     path = settings.path(key)
@@ -90,7 +99,7 @@ def _output_folder(settings: Settings) -> Iterator[Fault]:
         yield _refusal(settings, key, message, **{key: whole})
 
 
-def _data(settings: Settings) -> Iterator[Fault]:
+def _data(settings: Settings) -> Iterator[Diagnostic]:
     kind = settings.text("dataset_type")
     evaluates = _real(settings, "eval_interval") > 0
     for needed in _data_keys(settings, kind, evaluates):
@@ -133,7 +142,7 @@ def _data_keys(settings: Settings, kind: str, evaluates: bool) -> list[tuple[str
     return training + evaluation if evaluates else training
 
 
-def _by_trainer(settings: Settings, changed: Iterable[str], job: Job) -> Iterator[Fault]:
+def _by_trainer(settings: Settings, changed: Iterable[str], job: Job) -> Iterator[Diagnostic]:
     traits = jobs.TRAITS[job]
     if job == "rl":
         for key in changed:
@@ -156,7 +165,7 @@ def _by_trainer(settings: Settings, changed: Iterable[str], job: Job) -> Iterato
         yield from _objective(settings)
 
 
-def _objective(settings: Settings) -> Iterator[Fault]:
+def _objective(settings: Settings) -> Iterator[Diagnostic]:
     uses_sft = settings.flag("use_sft")
     if uses_sft and settings.flag("use_multimodal"):
         if settings.flag("packing"):
@@ -183,7 +192,7 @@ def _objective(settings: Settings) -> Iterator[Fault]:
         yield _refusal(settings, key, f"{key} leaves no room in max_target_length", "lower it")
 
 
-def load_balance(settings: Settings, mesh: Mesh, job: Job) -> Iterator[Fault]:
+def load_balance(settings: Settings, mesh: Mesh, job: Job) -> Iterator[Diagnostic]:
     key = "context_parallel_load_balance"
     traits = jobs.TRAITS[job]
     if traits.balances_context or not settings.flag(key):
@@ -192,4 +201,4 @@ def load_balance(settings: Settings, mesh: Mesh, job: Job) -> Iterator[Fault]:
     if axes:
         message = f"{traits.title} does not reorder the tokens, so it cannot balance a context axis"
         fault = _refusal(settings, key, message, **{key: "false"})
-        yield fault._replace(code="context-parallelism", axes=axes)
+        yield fault._replace(code="context-parallelism", axes_to_shrink=axes)

@@ -3,28 +3,29 @@
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.errors import ShardctlError
 from shardctl.files.documents import Table
 from shardctl.maxtext.config import keys
 from shardctl.maxtext.config.settings import BadValue, Settings
 
-Problem = ShardctlError | Note
+ErrorOrWarning = ShardctlError | Diagnostic
 Result = TypeVar("Result")
 
 
 class Report:
     def __init__(self) -> None:
-        self.notes: list[Note] = []
+        self.notes: list[Diagnostic] = []
         self.errors: list[ShardctlError] = []
 
-    def add(self, problem: Problem) -> None:
-        if isinstance(problem, Note):
+    def add(self, problem: ErrorOrWarning) -> None:
+        if isinstance(problem, Diagnostic):
             if problem not in self.notes:
                 self.notes.append(problem)
         elif all(problem.message != earlier.message for earlier in self.errors):
             self.errors.append(problem)
 
-    def gather(self, problems: Iterable[Problem]) -> None:
+    def gather(self, problems: Iterable[ErrorOrWarning]) -> None:
         """A generator that meets a bad value ends there, with that as its last problem."""
         try:
             for problem in problems:

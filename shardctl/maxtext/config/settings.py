@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
 from shardctl.core.rules import Rule
 from shardctl.core.wording import did_you_mean, listed
@@ -88,8 +89,8 @@ class Settings(NamedTuple):
     def bad_value(self, key: str, message: str, help: str = "") -> BadValue:
         return BadValue(key, message, self.origin(key), help)
 
-    def warning(self, key: str, message: str, help: str = "") -> Note:
-        return Note(message, self.origin(key), help)
+    def warning(self, key: str, message: str, help: str = "") -> Diagnostic:
+        return Diagnostic.warning(message, self.origin(key), help)
 
     def value(self, key: str) -> Any:
         holder = self.holder(key)

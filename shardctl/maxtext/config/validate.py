@@ -10,13 +10,11 @@ from shardctl.core.topology import Topology
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.config import keys
 from shardctl.maxtext.config.mesh import written_size
-from shardctl.maxtext.config.report import Problem, Report
+from shardctl.maxtext.config.report import ErrorOrWarning, Report
 from shardctl.maxtext.config.settings import Settings
 from shardctl.maxtext.family import EXPERTS, GROUPED_ATTENTION, SWITCHES, Family
 from shardctl.maxtext.habits import uses_custom_mesh
 from shardctl.maxtext.stacks import Uniform, WholeCycles
-
-Problems = Iterator[Problem]
 
 _MOST_MLP_BRANCHES = 9
 _EXCLUSIVE = [
@@ -45,7 +43,9 @@ def validate_model(settings: Settings, family: Family, arch: Arch | None, report
     report.gather(_pipeline(settings, family, arch))
 
 
-def validate_mesh(settings: Settings, layout: Layout, topology: Topology, mesh: Mesh) -> Problems:
+def validate_mesh(
+    settings: Settings, layout: Layout, topology: Topology, mesh: Mesh
+) -> Iterator[ErrorOrWarning]:
     refusal = layout.habits.refusal(layout, mesh, None)
     if refusal:
         yield refusal
@@ -62,13 +62,13 @@ def validate_mesh(settings: Settings, layout: Layout, topology: Topology, mesh: 
         yield settings.error("custom_mesh", message, "leave custom_mesh out")
 
 
-def _ignored_switches(settings: Settings, family: Family) -> Problems:
+def _ignored_switches(settings: Settings, family: Family) -> Iterator[ErrorOrWarning]:
     for key in SWITCHES:
         if settings.flag(key) and key not in family.reads:
             yield settings.warning(key, f"MaxText's {family.name} block ignores {key}")
 
 
-def _clashing_switches(settings: Settings) -> Problems:
+def _clashing_switches(settings: Settings) -> Iterator[ErrorOrWarning]:
     for first, second in _EXCLUSIVE:
         if settings.flag(first) and settings.flag(second):
             message = f"MaxText refuses {first} together with {second}"
@@ -91,7 +91,7 @@ def _clashing_switches(settings: Settings) -> Problems:
         yield settings.error("parameter_memory_host_offload", message, "add param_scan_axis=0")
 
 
-def _attention(settings: Settings, family: Family, arch: Arch) -> Problems:
+def _attention(settings: Settings, family: Family, arch: Arch) -> Iterator[ErrorOrWarning]:
     sizes = arch.attention
     if family.reads_all(GROUPED_ATTENTION) and sizes.heads % sizes.kv_heads:
         message = f"{sizes.heads} query heads cannot be grouped over {sizes.kv_heads} KV heads"
@@ -108,7 +108,7 @@ def _attention(settings: Settings, family: Family, arch: Arch) -> Problems:
         yield error.guessing(context_parallel_load_balance="false")
 
 
-def _latent_attention(settings: Settings, family: Family, arch: Arch) -> Problems:
+def _latent_attention(settings: Settings, family: Family, arch: Arch) -> Iterator[ErrorOrWarning]:
     kind = settings.text("attention_type")
     if kind != "mla":
         message = f"MaxText's {family.name} block cannot have attention_type={kind}"
@@ -121,7 +121,7 @@ def _latent_attention(settings: Settings, family: Family, arch: Arch) -> Problem
         yield settings.error("base_num_kv_heads", message)
 
 
-def _mlp_and_experts(settings: Settings, family: Family, arch: Arch) -> Problems:
+def _mlp_and_experts(settings: Settings, family: Family, arch: Arch) -> Iterator[ErrorOrWarning]:
     if not 0 < arch.mlp_branches <= _MOST_MLP_BRANCHES:
         message = "mlp_activations must name one or a few activations"
         yield settings.error("mlp_activations", message)
@@ -147,7 +147,7 @@ def _mlp_and_experts(settings: Settings, family: Family, arch: Arch) -> Problems
         yield settings.error("base_mlp_dim", message, "set both")
 
 
-def _rule_set(settings: Settings, arch: Arch) -> Problems:
+def _rule_set(settings: Settings, arch: Arch) -> Iterator[ErrorOrWarning]:
     key = "custom_mesh_and_rule"
     name = settings.text(key)
     experts = arch.experts
@@ -177,7 +177,7 @@ def _tp_as_ep(settings: Settings, experts: int) -> dict[str, object]:
     return {"ici_tensor_parallelism": tensor, "ici_expert_parallelism": expert}
 
 
-def _ignored_keys(settings: Settings) -> Problems:
+def _ignored_keys(settings: Settings) -> Iterator[ErrorOrWarning]:
     for key in keys.OVERWRITTEN:
         if settings.is_set(key):
             yield settings.warning(key, f"MaxText overwrites {key}", f"set base_{key}")
@@ -186,7 +186,7 @@ def _ignored_keys(settings: Settings) -> Problems:
         yield settings.warning("enable_diloco", message)
 
 
-def _cycles(settings: Settings, family: Family, arch: Arch) -> Problems:
+def _cycles(settings: Settings, family: Family, arch: Arch) -> Iterator[ErrorOrWarning]:
     if not arch.scan or arch.pipeline or not isinstance(family.stack, WholeCycles):
         return
     key = "inhomogeneous_layer_cycle_interval"
@@ -203,7 +203,7 @@ def _cycles(settings: Settings, family: Family, arch: Arch) -> Problems:
         yield settings.warning(key, message, f"set {key}=1")
 
 
-def _pipeline(settings: Settings, family: Family, arch: Arch) -> Problems:
+def _pipeline(settings: Settings, family: Family, arch: Arch) -> Iterator[ErrorOrWarning]:
     if arch.pipeline is None:
         return
     if settings.flag("use_index_share"):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from shardctl.core.arrays import Arrays, under
-from shardctl.core.errors import Note
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.blocks.activations import residual_if_explicit
 from shardctl.maxtext.blocks.basic import mlp
@@ -23,7 +23,7 @@ def layer(arch: Arch, index: int) -> Arrays:
         yield from under("mlp", mlp(arch))
 
 
-def _problems(arch: Arch, settings: Settings) -> Iterator[Note]:
+def _problems(arch: Arch, settings: Settings) -> Iterator[Diagnostic]:
     is_set_apart = settings.holder("base_mlp_dim") is not settings.holder("base_moe_mlp_dim")
     if is_set_apart and arch.mlp != arch.experts.width:
         message = "MaxText ignores base_mlp_dim in a qwen3_moe model"

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import COMMAND_LINE, Origin
@@ -12,7 +13,7 @@ from shardctl.maxtext.config.refusals import needs_to_be_absolute
 from shardctl.maxtext.config.settings import BOOLEANS, Settings
 
 if TYPE_CHECKING:
-    from shardctl.core.checkpoint import Cause, Checkpoint, Pairing, Problem, Wish
+    from shardctl.core.checkpoint import Cause, Checkpoint, Pairing, Wish
 
 PARAMETERS = "load_parameters_path"
 FULL_STATE = "load_full_state_path"
@@ -56,9 +57,7 @@ class MaxTextLoader:
             return [wish._replace(refusal=self._relative(key))]
         return []
 
-    def _relative(self, key: str) -> "Problem | None":
-        from shardctl.core.checkpoint import Problem
-
+    def _relative(self, key: str) -> Diagnostic | None:
         path = self._settings.path(key)
         if not needs_to_be_absolute(path):
             return None
@@ -66,7 +65,7 @@ class MaxTextLoader:
             return None
         whole = shlex.quote(os.path.abspath(os.path.expanduser(path)))
         message = f"Orbax needs an absolute path, and {path} is relative"
-        return Problem(True, message, f"set {key}={whole}")
+        return Diagnostic(message, f"set {key}={whole}")
 
     def _its_own(self) -> "list[Wish]":
         settings = self._settings

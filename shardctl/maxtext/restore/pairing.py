@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 
 from shardctl.core.arrays import OPT_STATE, PARAMS, Array
-from shardctl.core.checkpoint import Checkpoint, Keys, Pairing, Problem, Stretch, Wish
+from shardctl.core.checkpoint import Checkpoint, Keys, Pairing, Stretch, Wish
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
 from shardctl.core.stored_paths import as_array, state_of
 from shardctl.core.wording import plural
@@ -53,7 +54,7 @@ def by_from_pretrained(dump: Dump, checkpoint: Checkpoint, settings: Settings) -
 
 
 def _failing(message: str, advice: str) -> Pairing:
-    return Pairing(problems=[Problem(True, message, advice)])
+    return Pairing(problems=[Diagnostic(message, advice)])
 
 
 def _of_another_format(checkpoint: Checkpoint, settings: Settings) -> Pairing | None:
@@ -137,7 +138,7 @@ def _whole_state(
             "it only in nnx_aux, so it goes back to zero"
         )
         advice = "load_parameters_path finds it in both, but starts the optimizer afresh"
-        problems.append(Problem(False, message, advice, tuple(misplaced)))
+        problems.append(Diagnostic(message, advice, tuple(misplaced), severity="warning"))
         wanted = {path: array for path, array in wanted.items() if path not in misplaced}
 
     rest = {
@@ -153,29 +154,31 @@ def _whole_state(
     return Pairing(wanted, offered, frozenset(optional), problems=problems)
 
 
-def _of_the_steps(checkpoint: Checkpoint, settings: Settings) -> Iterator[Problem]:
+def _of_the_steps(checkpoint: Checkpoint, settings: Settings) -> Iterator[Diagnostic]:
     steps = settings.integer("steps", least=-1)
     if steps == -1:
         steps = settings.integer("learning_rate_schedule_steps", least=-1)
     done = checkpoint.read_step()
     if done is not None and 0 <= steps <= done:
         message = f"the checkpoint has done {plural(done, 'step')}, and steps is {steps:,}"
-        yield Problem(True, message, f"set steps above {done}, since it counts from the start")
+        yield Diagnostic(message, f"set steps above {done}, since it counts from the start")
 
 
 def _of_the_optimizer(
     wanted: dict[str, Array], stored: dict[str, Array], checkpoint: Checkpoint
-) -> Problem | None:
+) -> Diagnostic | None:
     """Orbax raises where two containers clash, and passes over keys that only one side has."""
     slots = [path for path in wanted if path.startswith(OPT_STATE)]
     stored_slots = [path for path in stored if path.startswith(OPT_STATE)]
     only_the_weights = "load_parameters_path takes the weights alone"
     if ("opt_state",) in checkpoint.empty:
         message = "the checkpoint has only weights, and an empty opt_state, as the converters write"
-        return Problem(True, message, "name it in load_parameters_path")
+        return Diagnostic(message, "name it in load_parameters_path")
     if not stored_slots:
         message = "the checkpoint has no optimizer state, so the optimizer starts afresh"
-        return Problem(False, message, "name it in load_parameters_path, if that is meant")
+        return Diagnostic(
+            message, "name it in load_parameters_path, if that is meant", severity="warning"
+        )
 
     theirs = _optimizer_of(stored_slots)
     ours = _optimizer_of(slots)
@@ -183,8 +186,8 @@ def _of_the_optimizer(
     if _SKIPS_SPIKES in ours and _SKIPS_SPIKES not in theirs:
         advice = f"set {theirs} skip_step_on_spikes=false; or {only_the_weights}"
     if _containers_clash(slots, stored_slots, checkpoint):
-        return Problem(
-            True, f"the checkpoint was trained with {theirs}, and this run has {ours}", advice
+        return Diagnostic(
+            f"the checkpoint was trained with {theirs}, and this run has {ours}", advice
         )
     if theirs != ours and set(slots).isdisjoint(
         path for path in stored_slots if stored[path].shape
@@ -193,7 +196,7 @@ def _of_the_optimizer(
             f"the checkpoint was trained with {theirs}, and this run has {ours}, "
             "so the step is restored and the optimizer starts afresh"
         )
-        return Problem(False, message, advice)
+        return Diagnostic(message, advice, severity="warning")
     return None
 
 

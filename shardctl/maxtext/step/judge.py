@@ -5,12 +5,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from shardctl.core.arrays import Array
+from shardctl.core.diagnostics import Diagnostic, Fix, distinct_origins
 from shardctl.core.dump import Dump, place
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import Mesh
 from shardctl.core.origin import COMMAND_LINE
 from shardctl.core.rules import Rule
-from shardctl.core.step import BATCH, Fault, Remedy
+from shardctl.core.step import BATCH
 from shardctl.files.documents import Table, parse_yaml
 from shardctl.maxtext import verified
 from shardctl.maxtext.arch import Tokens
@@ -72,7 +73,7 @@ class MaxTextStep:
         return self._vintage.is_current
 
     @cached_property
-    def _refusals(self) -> list[Fault]:
+    def _refusals(self) -> list[Diagnostic]:
         return refusals.faults(self._model.settings, self._model.changed, self._model.job)
 
     def _trial(self, dump: Dump, activations: Mapping[str, Array] | None = None) -> Trial:
@@ -102,9 +103,11 @@ class MaxTextStep:
         arrays = step_arrays(model.settings, model.family, model.arch, trial.batch, trial.tokens)
         return list(arrays)
 
-    def faults(self, dump: Dump, activations: Mapping[str, Array]) -> Iterator[Fault]:
+    def faults(self, dump: Dump, activations: Mapping[str, Array]) -> Iterator[Diagnostic]:
         if self._is_reshaped and self._built.restores:
-            yield Fault("restore-fails", "reshaped", "the checkpoint has other arrays")
+            yield Diagnostic(
+                "the checkpoint has other arrays", code="restore-fails", cause="reshaped"
+            )
         refused_keys = []
         try:
             yield from map(self._with_doubt, self._refusals)
@@ -118,46 +121,51 @@ class MaxTextStep:
         except ShardctlError as error:
             if isinstance(error, BadValue) and error.key in refused_keys:
                 return
-            fault = Fault("refused-setting", "value", error.message, advice=error.help)
-            yield self._with_doubt(fault._replace(origins=(error.at,)))
+            fault = Diagnostic(
+                error.message, code="refused-setting", cause="value", help=error.help
+            )
+            yield self._with_doubt(fault._replace(origins=distinct_origins(error.at)))
 
     def _weights_of(self, dump: Dump) -> list[tolerance.Weights]:
         if self._weights is None or self._weights[0] is not dump.arrays:
             self._weights = (dump.arrays, tolerance.by_axes(dump.arrays.values()))
         return self._weights[1]
 
-    def _with_doubt(self, fault: Fault) -> Fault:
+    def _with_doubt(self, fault: Diagnostic) -> Diagnostic:
         if self._vintage.is_current or fault.cause in _LONG_STANDING:
             return fault
         doubt = f"MaxText {keys.RELEASE} refuses this, and {self._vintage} may not"
-        return fault._replace(doubt=doubt)
+        return fault._replace(message=f"{fault.message} ({doubt})", severity="warning")
 
-    def waste(self, dump: Dump) -> Iterator[Fault]:
+    def waste(self, dump: Dump) -> Iterator[Diagnostic]:
         if dump.activations:
             yield from waste.faults(self._trial(dump, dump.activations))
 
-    def explained(self, fault: Fault, dump: Dump, array: Array, dimension: int) -> Fault:
+    def explained(
+        self, fault: Diagnostic, dump: Dump, array: Array, dimension: int, effect: str
+    ) -> Diagnostic:
         fault = uneven.explained(fault, self._trial(dump), array, dimension)
+        fault = fault._replace(message=fault.message + effect)
         splits_splash_batch = "/splash/" in array.path and dimension == 0
         if array.path == BATCH or splits_splash_batch:
             return fault  # as with the long-standing faults
         return self._with_doubt(fault)
 
-    def with_rules(self, dump: Dump, rules: Sequence[Rule]) -> Remedy | None:
+    def with_rules(self, dump: Dump, rules: Sequence[Rule]) -> Fix | None:
         return self._editor.replacing(dump.layout.rules or (), rules)
 
-    def restoring(self, dump: Dump, name: str) -> Remedy | None:
+    def restoring(self, dump: Dump, name: str) -> Fix | None:
         if not self._vintage.is_current:
             return None
         return self._editor.restoring(dump.layout.rules or (), name)
 
-    def resizing(self, dump: Dump, name: str, size: int) -> Remedy | None:
+    def resizing(self, dump: Dump, name: str, size: int) -> Fix | None:
         if not name.startswith("vocab"):
             return None
         settings = {"vocab_size": str(size)}
         if self._model.settings.model_sets_any(settings):
             settings["override_model_config"] = "true"
-        return Remedy(settings)
+        return Fix(settings)
 
     def changed(self, settings: Mapping[str, str]) -> "MaxTextStep":
         layer = Table(COMMAND_LINE.file)
@@ -195,7 +203,7 @@ class MaxTextStep:
         except ShardctlError:  # `faults` says which value is at fault
             return set()
 
-    def gaps(self, dump: Dump, how_to_verify: str) -> list[Note]:
+    def gaps(self, dump: Dump, how_to_verify: str) -> list[Diagnostic]:
         try:
             return list(verified.gaps(self._trial(dump), how_to_verify))
         except ShardctlError:  # `faults` says which value is at fault

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from functools import cached_property
 
+from shardctl.core.diagnostics import Fix
 from shardctl.core.rules import Axes, Rule
-from shardctl.core.step import Remedy
 from shardctl.maxtext.config import presets
 from shardctl.maxtext.config.keys import RULES
 from shardctl.maxtext.config.merge import with_rules
@@ -44,15 +44,15 @@ class RuleEditor:
             return ()
         return rules_of(self._settings.model)
 
-    def replacing(self, rules: Sequence[Rule], new: Sequence[Rule]) -> Remedy | None:
+    def replacing(self, rules: Sequence[Rule], new: Sequence[Rule]) -> Fix | None:
         return self._typing(with_rules(self._typed(rules), new))
 
-    def renaming(self, rules: Sequence[Rule], old: str, new: str) -> Remedy | None:
+    def renaming(self, rules: Sequence[Rule], old: str, new: str) -> Fix | None:
         renamed = [rule._replace(name=new) for rule in rules if rule.name == old]
         others = [rule for rule in self._typed(rules) if rule.name != old]
         return self._typing(with_rules(others, renamed))
 
-    def restoring(self, rules: Sequence[Rule], name: str) -> Remedy | None:
+    def restoring(self, rules: Sequence[Rule], name: str) -> Fix | None:
         stock = alternatives(self.stock, name)
         if not stock or alternatives(rules, name) == stock:
             return None
@@ -70,7 +70,7 @@ class RuleEditor:
         # MaxText drops a model's rules as soon as the command line has any.
         return list(with_rules(self._model_rules, typed))
 
-    def _typing(self, typed: Sequence[Rule]) -> Remedy | None:
+    def _typing(self, typed: Sequence[Rule]) -> Fix | None:
         if not self._can_edit:
             return None
         written = ",".join(str(rule).replace(", ", ",") for rule in typed)
@@ -78,4 +78,4 @@ class RuleEditor:
         if self._settings.model_sets_any([RULES]):
             settings["override_model_config"] = "true"
         rules = with_rules(self._settings.inherited_rules, typed)
-        return Remedy(settings, as_maxtext_edits(rules, self._settings))
+        return Fix(settings, rules=as_maxtext_edits(rules, self._settings))

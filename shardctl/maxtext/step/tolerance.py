@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from shardctl.core.arrays import Array
-from shardctl.core.step import Fault
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.wording import listed
 from shardctl.maxtext import jobs
 from shardctl.maxtext.step.trial import Trial
@@ -39,7 +39,7 @@ def by_axes(arrays: Iterable[Array]) -> list[Weights]:
     return found
 
 
-def faults(trial: Trial, weights: list[Weights]) -> Iterator[Fault]:
+def faults(trial: Trial, weights: list[Weights]) -> Iterator[Diagnostic]:
     if not jobs.TRAITS[trial.job].is_pre_training:
         return
     if trial.arch.pipeline or trial.settings.flag("use_multimodal"):

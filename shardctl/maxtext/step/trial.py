@@ -6,12 +6,12 @@ from itertools import takewhile
 from typing import Literal, NamedTuple
 
 from shardctl.core.arrays import Array
+from shardctl.core.diagnostics import Diagnostic, Fix, distinct_origins
 from shardctl.core.dump import Dump
 from shardctl.core.mesh import Mesh
 from shardctl.core.origin import Origin
 from shardctl.core.request import Job
 from shardctl.core.rules import Axes, Name, Spec, resolve
-from shardctl.core.step import Fault, Remedy
 from shardctl.core.units import parse_dtype
 from shardctl.maxtext.arch import Arch, Tokens
 from shardctl.maxtext.config.keys import NETWORKS, parallelism_key
@@ -226,11 +226,11 @@ class Trial:
             keys += [parallelism_key(network, axis) for network in NETWORKS]
         return tuple(self.settings.origin(key) for key in keys if self.settings.is_changed(key))
 
-    def remedy(self, changes: Changes) -> Remedy:
+    def remedy(self, changes: Changes) -> Fix:
         typed = {key: _typed(value) for key, value in changes.items()}
         if self.settings.model_sets_any(changes):
             typed["override_model_config"] = "true"
-        return Remedy(typed)
+        return Fix(typed)
 
     def fault(
         self,
@@ -244,7 +244,7 @@ class Trial:
         paths: tuple[str, ...] = (),
         names: Iterable[str] = (),
         advice: str = "",
-    ) -> Fault:
+    ) -> Diagnostic:
         """`changes` are the remedies. `keys` are to blame too, besides those that they change.
 
         `names` are the logical names whose rules have a part in the fault.
@@ -259,16 +259,16 @@ class Trial:
         blamed = list(keys)
         for change in changes:
             blamed += change
-        return Fault(
+        return Diagnostic(
+            message,
             code=code,
             cause=cause,
-            message=message,
-            remedies=tuple(remedies),
-            axes=self.mesh.splitting(axes),
-            wanted_axes=wanted_axes,
+            fixes=tuple(remedies),
+            axes_to_shrink=self.mesh.splitting(axes),
+            axes_to_grow=wanted_axes,
             paths=paths,
-            origins=(*origins, *self.origins(blamed, axes)),
-            advice=advice,
+            origins=distinct_origins(*origins, *self.origins(blamed, axes)),
+            help=advice,
         )
 
 

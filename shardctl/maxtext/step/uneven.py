@@ -1,14 +1,15 @@
 """Which settings decide a dimension of an activation, and how they could make it divide."""
 
 from shardctl.core.arrays import Array
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.rules import Axes
-from shardctl.core.step import BATCH, Fault
+from shardctl.core.step import BATCH
 from shardctl.maxtext.blocks.activations import EXPLICIT_MODE
 from shardctl.maxtext.step import sizes
 from shardctl.maxtext.step.trial import Changes, Trial
 
 
-def explained(fault: Fault, trial: Trial, array: Array, dimension: int) -> Fault:
+def explained(fault: Diagnostic, trial: Trial, array: Array, dimension: int) -> Diagnostic:
     name = array.name_of(dimension)
     ways = trial.mesh.ways((array.spec or ())[dimension])
     message = fault.message
@@ -33,11 +34,11 @@ def explained(fault: Fault, trial: Trial, array: Array, dimension: int) -> Fault
         message,
         *changes,
         keys=keys,
-        axes=fault.axes,
+        axes=fault.axes_to_shrink,
         wanted_axes=wanted_axes,
         paths=fault.paths,
         names=trial.names(array),
-    )._replace(cost=fault.cost)
+    )._replace(bytes_per_device=fault.bytes_per_device)
 
 
 def _is_in_a_microbatch(trial: Trial, array: Array, dimension: int) -> bool:

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping
 
 from shardctl.core.arrays import Array
+from shardctl.core.diagnostics import Diagnostic, distinct_origins
 from shardctl.core.dump import place
 from shardctl.core.rules import Rule
-from shardctl.core.step import BATCH, Fault, is_per_layer, title_of
+from shardctl.core.step import BATCH, is_per_layer, title_of
 from shardctl.core.units import MIB, size
 from shardctl.core.wording import nearest, plural
 from shardctl.maxtext.config import presets
@@ -20,7 +21,7 @@ _LEAST_COST = MIB
 _MEANT_TO_COPY = ("stage", "diloco")  # each has other layers, or another model
 
 
-def faults(trial: Trial) -> Iterator[Fault]:
+def faults(trial: Trial) -> Iterator[Diagnostic]:
     yield from _misspelt_names(trial)
     if trial.batch.micro == 0:
         yield _empty_batch(trial)
@@ -33,7 +34,7 @@ def faults(trial: Trial) -> Iterator[Fault]:
     yield from _idle_axes(trial)
 
 
-def _empty_batch(trial: Trial) -> Fault:
+def _empty_batch(trial: Trial) -> Diagnostic:
     batch = trial.batch
     message = (
         f"per_device_batch_size={batch.per_device:g} on {plural(trial.mesh.devices, 'device')} "
@@ -43,7 +44,7 @@ def _empty_batch(trial: Trial) -> Fault:
     return trial.fault("empty-batch", "empty", message, *changes, paths=(BATCH,))
 
 
-def _misspelt_names(trial: Trial) -> Iterator[Fault]:
+def _misspelt_names(trial: Trial) -> Iterator[Diagnostic]:
     """The name that was meant keeps its stock rule, so nothing else shows the slip."""
     edited = {rule.name: rule for rule in trial.rules if rule.is_edited}
     if not edited:
@@ -58,17 +59,17 @@ def _misspelt_names(trial: Trial) -> Iterator[Fault]:
         if not meant:
             continue  # it may be a fork's own
         renaming = trial.editor.renaming(trial.rules, name, meant[0])
-        yield Fault(
+        yield Diagnostic(
+            f"no array has a dimension {name}, so the rule {rule} has no effect",
             code="unused-rule",
             cause=f"misspelt {name}",
-            message=f"no array has a dimension {name}, so the rule {rule} has no effect",
-            remedies=(renaming,) if renaming else (),
-            origins=(rule.origin,),
-            advice=f"rename the rule to {meant[0]}",
+            fixes=(renaming,) if renaming else (),
+            origins=distinct_origins(rule.origin),
+            help=f"rename the rule to {meant[0]}",
         )
 
 
-def _copied_by_rules(trial: Trial) -> Iterator[Fault]:
+def _copied_by_rules(trial: Trial) -> Iterator[Diagnostic]:
     """MaxText's own rules show what could be split, and what a kernel needs whole."""
     names: dict[str, None] = {}
     for array in trial.activations.values():
@@ -86,7 +87,9 @@ def _copied_by_rules(trial: Trial) -> Iterator[Fault]:
             yield fault
 
 
-def _copied_by_rule(trial: Trial, name: str, own: list[Rule], stock: list[Rule]) -> Fault | None:
+def _copied_by_rule(
+    trial: Trial, name: str, own: list[Rule], stock: list[Rule]
+) -> Diagnostic | None:
     restoring = trial.editor.restoring(trial.rules, name)
     rules = restoring.rules if restoring else with_rules(trial.rules, stock)
     layout = trial.dump.layout._replace(rules=rules, path_rules=())
@@ -103,15 +106,16 @@ def _copied_by_rule(trial: Trial, name: str, own: list[Rule], stock: list[Rule])
         f"with {cause}, {title_of(path)} is copied {trial.dump.copies(array)} times, "
         f"although {trial.spell(lost)} could split it; {_cost(path, costs[path])}"
     )
-    return Fault(
+    origins = [rule.origin for rule in own] or trial.origins(["logical_axis_rules"])
+    return Diagnostic(
+        message,
         code=_COPIED,
         cause=f"copied by {name}",
-        message=message,
-        remedies=(restoring,) if restoring else (),
+        fixes=(restoring,) if restoring else (),
         paths=(path, *(other for other in costs if other != path)),
-        origins=tuple(rule.origin for rule in own) or trial.origins(["logical_axis_rules"]),
-        advice=f"go back to MaxText's own rule, {stock[0]}",
-        cost=costs[path],
+        origins=distinct_origins(*origins),
+        help=f"go back to MaxText's own rule, {stock[0]}",
+        bytes_per_device=costs[path],
     )
 
 
@@ -130,7 +134,7 @@ def _cost(path: str, count: int) -> str:
     return f"that costs each device {size(count)}"
 
 
-def _copied_for_experts(trial: Trial) -> Iterator[Fault]:
+def _copied_for_experts(trial: Trial) -> Iterator[Diagnostic]:
     """With no expert axis, MaxText takes every axis off a batch that does not divide."""
     paths = trial.paths("/tokens")
     tokens = trial.tokens
@@ -148,10 +152,10 @@ def _copied_for_experts(trial: Trial) -> Iterator[Fault]:
     )
     changes = sizes.layer_batches(trial, ways)
     fault = trial.fault(_COPIED, "copied for experts", message, *changes, axes=axes, paths=paths)
-    yield fault._replace(cost=cost)
+    yield fault._replace(bytes_per_device=cost)
 
 
-def _copied_for_attention(trial: Trial) -> Iterator[Fault]:
+def _copied_for_attention(trial: Trial) -> Iterator[Diagnostic]:
     """The compiler cannot split a GPU's flash kernel, and MaxText does not."""
     better = gpu_kernels.better_kernel(trial)
     paths = trial.paths("/query")
@@ -169,10 +173,10 @@ def _copied_for_attention(trial: Trial) -> Iterator[Fault]:
         f"the whole batch and repeats the others' work; for its inputs {_cost(paths[0], cost)}"
     )
     fault = trial.fault(_COPIED, "copied for attention", message, better, paths=paths)
-    yield fault._replace(cost=cost)
+    yield fault._replace(bytes_per_device=cost)
 
 
-def _idle_axes(trial: Trial) -> Iterator[Fault]:
+def _idle_axes(trial: Trial) -> Iterator[Diagnostic]:
     """An axis that MaxText's own rules give no activation, such as one that is for decoding."""
     used = set(_MEANT_TO_COPY)
     for rule in (*trial.rules, *trial.editor.stock):
@@ -189,4 +193,4 @@ def _idle_axes(trial: Trial) -> Iterator[Fault]:
             f"other's work; for {title_of(array.path)} alone {_cost(array.path, cost)}"
         )
         fault = trial.fault(_COPIED, f"idle {axis}", message, axes=(axis,), paths=(array.path,))
-        yield fault._replace(cost=cost)
+        yield fault._replace(bytes_per_device=cost)

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from shardctl.analysis import fold
 from shardctl.analysis.check import CheckResult
-from shardctl.analysis.checks import Finding
 from shardctl.analysis.cost.memory import STATE
 from shardctl.analysis.search.candidates import Candidate
 from shardctl.analysis.search.room import configured
 from shardctl.core.arrays import PARAMS
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
 from shardctl.core.units import size
 from shardctl.core.wording import listed
@@ -78,7 +78,7 @@ def page(
 
 
 def _linked(
-    finding: Finding, dump: Dump, entries: Sequence[show.Entry], position_of: dict[str, int]
+    finding: Diagnostic, dump: Dump, entries: Sequence[show.Entry], position_of: dict[str, int]
 ) -> _Linked:
     positions = sorted({position_of[path] for path in finding.paths if path in position_of})
     item = finding_items.item(finding, dump)
@@ -88,7 +88,7 @@ def _linked(
     return _Linked(item, [entries[each].name for each in positions[:_MOST_LINKS]], positions)
 
 
-def _verdict(launch: Candidate | None, findings: Sequence[Finding]) -> Line:
+def _verdict(launch: Candidate | None, findings: Sequence[Diagnostic]) -> Line:
     errors = [finding for finding in findings if finding.severity == "error"]
     if errors:
         lead = _OF_AN_ERROR.get(errors[0].code, "It would not launch")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from shardctl.analysis.cost import efficiencies, memory
 from shardctl.analysis.cost.limits import LARGEST_SHARE, SHARE_VARIABLE, Limits
+from shardctl.analysis.fix import fix_arguments
 from shardctl.analysis.plan import Plan, largest, serving
 from shardctl.analysis.search.candidates import Candidate
 from shardctl.core.arguments import (
@@ -86,14 +87,14 @@ def on_the_share(limits: Limits) -> Iterator[str]:
 
 def on_shrinking(plan: Plan) -> Iterator[Advice]:
     _, items = largest.items(plan.current)
-    lever = largest.lever(plan.current)
-    if items and not items[0].grows_with_the_batch and (not lever or lever.item != items[0]):
+    suggestion = largest.suggestion(plan.current)
+    shrunk = suggestion.cause if suggestion else None
+    if items and not items[0].grows_with_the_batch and shrunk != items[0].title:
         yield Advice(
             line(f"Only a mesh that splits the weights more shrinks the {items[0].title}.")
         )
-    if lever:
-        sentence = f"To shrink the {lever.item.title}, so that the step needs {size(lever.needed)}:"
-        yield Advice(line(sentence), _spelt(lever.settings))
+    if suggestion and suggestion.fix:
+        yield Advice(line(suggestion.message), _spelt(suggestion.fix.settings))
 
 
 def verdicts(plan: Plan) -> Iterator[Advice]:
@@ -137,7 +138,7 @@ def _on_the_configured_launch(plan: Plan) -> Iterator[Advice]:
         yield Advice(line(verdict, f": {plan.errors[0].message}.", _other_errors(plan)))
         fix = plan.errors[0].fix
         if not plan.launches and not plan.split:
-            words = fix.arguments(plan.dump) if fix else ""
+            words = fix_arguments(fix, plan.dump) if fix else ""
             sentence = "To clear that:" if words else f"`{_command(plan)}` has the fix."
             yield Advice(line(sentence), words)
     # Of a step that is refused, only the state is real.

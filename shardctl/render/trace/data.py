@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-from shardctl.analysis.checks import Finding
 from shardctl.analysis.trace import Trace, verdict
 from shardctl.analysis.trace.buffers import Buffer
 from shardctl.analysis.trace.collectives import Collective
 from shardctl.analysis.trace.lines import Source
 from shardctl.core.arrays import Array
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.render import findings as finding_items
 
 _MOST_BUFFERS = 100
 
 
-def as_json(trace: Trace, findings: Sequence[Finding]) -> dict[str, Any]:
+def as_json(trace: Trace, findings: Sequence[Diagnostic]) -> dict[str, Any]:
     arrays = trace.dump.arrays
     inputs = {path: _array(arrays[path]) for path in trace.inputs}
 

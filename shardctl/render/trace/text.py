@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from shardctl.analysis.checks import Finding
 from shardctl.analysis.trace import Trace, verdict
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.units import size
 from shardctl.core.wording import listed, plural
 from shardctl.render import findings as finding_items
@@ -21,7 +21,7 @@ _BACKENDS = {
 
 
 def text(
-    trace: Trace, findings: Sequence[Finding], ignored: int, in_full: bool, columns: int
+    trace: Trace, findings: Sequence[Diagnostic], ignored: int, in_full: bool, columns: int
 ) -> Iterator[Line]:
     yield from wrapped(_verdict(trace), columns)
     yield []
@@ -78,7 +78,7 @@ def _header(trace: Trace, columns: int) -> Iterator[Line]:
 
 
 def _arrays(
-    trace: Trace, findings: Sequence[Finding], in_full: bool, columns: int
+    trace: Trace, findings: Sequence[Diagnostic], in_full: bool, columns: int
 ) -> Iterator[Line]:
     """The inputs, and then the outputs that are not just as one of them was."""
     inputs = _input_rows(trace, findings)
@@ -107,7 +107,7 @@ def _weight(row: show.Entry) -> tuple[bool, int]:
     return bool(row.marks), (row.bytes or 0) + (row.slot_bytes or 0)
 
 
-def _input_rows(trace: Trace, findings: Sequence[Finding]) -> list[show.Entry]:
+def _input_rows(trace: Trace, findings: Sequence[Diagnostic]) -> list[show.Entry]:
     """Under the paths of a dump, by which layers and slots fold."""
     dump = trace.arguments.together
     path_of = {own: path for path, own in trace.arguments.own_paths.items()}
@@ -118,7 +118,7 @@ def _input_rows(trace: Trace, findings: Sequence[Finding]) -> list[show.Entry]:
     return show.entries(dump, show.View(list(dump.arrays.values())), renamed, tags={})
 
 
-def _output_rows(trace: Trace, findings: Sequence[Finding], in_full: bool) -> list[show.Entry]:
+def _output_rows(trace: Trace, findings: Sequence[Diagnostic], in_full: bool) -> list[show.Entry]:
     dump = trace.dump
     tags = {}
     for output, replaced in trace.resharded.items():

@@ -1,7 +1,8 @@
 """A checkpoint as a MODEL. Only its metadata is read."""
 
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Layout, build
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import Mesh, MeshPlan
 from shardctl.core.origin import Origin
 from shardctl.core.stored_paths import state_of
@@ -30,5 +31,5 @@ def read(given: Given) -> Found:
         which = f"the newest of {plural(checkpoint.steps, 'finished step')}"
         if checkpoint.steps == 1:
             which = "the only finished step"
-        dump = dump.noting(Note(f"this is {checkpoint.location}, {which}", level="note"))
+        dump = dump.noting(Diagnostic.note(f"this is {checkpoint.location}, {which}"))
     return Found(dump, Placing.IF_ASKED)

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from shardctl.core import limits
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.errors import ShardctlError
 from shardctl.core.wording import listed
 from shardctl.files import fields
 from shardctl.files.documents import Table
@@ -57,13 +58,13 @@ def _language_model(model_type: str, document: Table) -> Table:
     return table
 
 
-def _left_out(model_type: str, document: Table) -> list[Note]:
+def _left_out(model_type: str, document: Table) -> list[Diagnostic]:
     messages = []
     if model_type in MULTIMODAL:
         messages.append(f"{model_type} is multimodal; only its language model is shown")
     if document.get("quantization_config"):
         messages.append("quantization_config is left aside: this is the state for training")
-    return [Note(message, level="note") for message in messages]
+    return [Diagnostic.note(message) for message in messages]
 
 
 def _name(model_type: str, document: Table) -> str:

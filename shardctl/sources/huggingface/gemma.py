@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.errors import ShardctlError
 from shardctl.maxtext.arch import Arch
 from shardctl.sources.huggingface.translator import WINDOW, Translator, defaults
 
@@ -54,7 +55,7 @@ class Gemma2(Translator):
             arch = arch._replace(layers=arch.layers - 1, unpaired_layer=True)
         return super().adjust(arch)
 
-    def notes(self) -> list[Note]:
+    def notes(self) -> list[Diagnostic]:
         layers = self.config.layers
         if layers % 2 == 0:
             return []
@@ -62,7 +63,7 @@ class Gemma2(Translator):
             "MaxText builds gemma2 in pairs of layers, "
             f"so it could not train the last of these {layers}"
         )
-        return [Note(message, self.config.table.origin("num_hidden_layers"), level="note")]
+        return [Diagnostic.note(message, self.config.table.origin("num_hidden_layers"))]
 
 
 class Gemma3(Translator):

@@ -3,7 +3,7 @@
 import math
 from typing import Any, ClassVar
 
-from shardctl.core.errors import Note
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.maxtext.arch import Arch
 from shardctl.sources.huggingface.config import Config
 
@@ -68,7 +68,7 @@ class Translator:
             arch = arch._replace(experts=arch.experts._replace(layers=sparse))
         return arch._replace(mlp_bias=self.config.flag("mlp_bias"))
 
-    def notes(self) -> list[Note]:
+    def notes(self) -> list[Diagnostic]:
         return []
 
     def mlp_width(self) -> int:

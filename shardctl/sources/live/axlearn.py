@@ -1,8 +1,9 @@
 """`axlearn:MODULE:CONFIG`."""
 
 from shardctl.core.chips import MACHINES
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Layout, build
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import Mesh, MeshPlan, parse_sizes
 from shardctl.core.origin import Origin
 from shardctl.core.request import Request
@@ -128,14 +129,14 @@ def _machines(topology: Topology) -> list[str]:
     return sorted(names, key=lambda name: not name.startswith(_AWS_PREFIX))
 
 
-def _note_on_selection(answer: AXLearnAnswer, tried: list[str]) -> Note:
+def _note_on_selection(answer: AXLearnAnswer, tried: list[str]) -> Diagnostic:
     selector = answer["selector"]
     if answer["matched"]:
         advice = ""
         if len(tried) > 1:
             advice = "another cloud's name may give another mesh; choose with --mesh-selector"
         message = f"the selector {selector} matches the mesh rule {answer['matched']}"
-        return Note(message, help=advice, level="note")
+        return Diagnostic.note(message, help=advice)
 
     if answer["patterns"]:
         close = nearest(selector, answer["patterns"], cutoff=0)
@@ -145,4 +146,4 @@ def _note_on_selection(answer: AXLearnAnswer, tried: list[str]) -> Note:
     message = (
         f"no mesh rule matches {listed(tried, 'or')}, so AXLearn silently keeps its default mesh"
     )
-    return Note(message, help=advice)
+    return Diagnostic.warning(message, help=advice)

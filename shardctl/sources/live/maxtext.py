@@ -4,8 +4,9 @@ import os
 from typing import NamedTuple
 
 from shardctl.core.arrays import Array
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump, Layout, build, place
-from shardctl.core.errors import Note, ShardctlError
+from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import Mesh, MeshPlan
 from shardctl.core.origin import Origin
 from shardctl.core.request import Request
@@ -44,7 +45,7 @@ class _Launch(NamedTuple):
     topology: Topology
     is_flat: bool  # MaxText takes all its devices for one slice
     requested: MeshPlan | None  # by --mesh
-    notes: list[Note]
+    notes: list[Diagnostic]
 
 
 def load(config: Table | None, request: Request) -> Dump:
@@ -75,7 +76,7 @@ def _with_the_built_in_step(
         if not reason:
             dump = dump._replace(step=built_in.step, program=built_in.program)
     if reason:
-        note = Note(f"the step of this launch is not built in: {reason}", help=advice)
+        note = Diagnostic.warning(f"the step of this launch is not built in: {reason}", help=advice)
         dump = dump._replace(program=own._replace(unverified=(note,)))
     return program.doubting(dump, *program.other_source(config, request, advice))
 
@@ -161,7 +162,7 @@ def _dump(answer: MaxTextAnswer, launch: _Launch) -> Dump:
     return build(answer["model"], arrays, layout, topology, mesh).noting(*launch.notes)
 
 
-def _settings(config: Table | None, request: Request) -> tuple[Settings, list[Note]]:
+def _settings(config: Table | None, request: Request) -> tuple[Settings, list[Diagnostic]]:
     """Only for the topology, the axes and the rules' lines. A fork may take more than we do."""
     report = Report()
     try:
@@ -170,7 +171,7 @@ def _settings(config: Table | None, request: Request) -> tuple[Settings, list[No
     except ShardctlError:
         report = Report()
         settings = read_chain(config, request.overrides, report)
-    notes = [note for note in report.notes if note.level == "note"]
+    notes = [note for note in report.notes if note.severity == "note"]
     return settings, [*notes, *swallowed_settings(settings.layers)]
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from shardctl.core.arrays import Array, owners
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Layout, build
-from shardctl.core.errors import Note
 from shardctl.core.mesh import Mesh, MeshPlan, parse_sizes
 from shardctl.core.origin import Origin
 from shardctl.core.request import Request
@@ -41,7 +41,7 @@ def read(given: Given) -> Found:
     dump = dump.noting(*_unread_keys(answer["arrays"]), *_on_names_alone(answer))
     if is_unused:
         message = "the code makes a mesh of its own, with other axes, so --mesh is not used"
-        dump = dump.noting(Note(message, help="let it take the argument `mesh`"))
+        dump = dump.noting(Diagnostic.warning(message, help="let it take the argument `mesh`"))
     if assumed and not request.optimizer:
         dump = dump.noting(_on_assumed_slots(assumed))
 
@@ -127,13 +127,13 @@ def _with_slots_placed(
     return result, assumed
 
 
-def _on_assumed_slots(count: int) -> Note:
+def _on_assumed_slots(count: int) -> Diagnostic:
     message = f"the code does not place {plural(count, 'optimizer slot')}"
     advice = "in the launch, give opt.init out_shardings: under a plain jax.jit they come out whole"
-    return Note(f"{message}, so each is taken to follow its parameter", help=advice, level="note")
+    return Diagnostic.note(f"{message}, so each is taken to follow its parameter", help=advice)
 
 
-def _on_names_alone(answer: PythonAnswer) -> Iterator[Note]:
+def _on_names_alone(answer: PythonAnswer) -> Iterator[Diagnostic]:
     """Code that places some arrays may have forgotten the others."""
     entries = answer["arrays"]
     unplaced = [each for each in entries if each["spec"] is None and any(each["names"] or ())]
@@ -143,13 +143,17 @@ def _on_names_alone(answer: PythonAnswer) -> Iterator[Note]:
             f"the code leaves {plural(len(unplaced), 'array')} whole, such as "
             f"{unplaced[0]['path']}; what is shown is where the axis names would put each"
         )
-        yield Note(message, help="place them with jax.device_put or out_shardings")
+        yield Diagnostic.warning(message, help="place them with jax.device_put or out_shardings")
 
 
-def _unread_keys(entries: list[PythonArray]) -> list[Note]:
+def _unread_keys(entries: list[PythonArray]) -> list[Diagnostic]:
     keys = {entry["unread_key"] for entry in entries if entry["unread_key"]}
     notes = []
     for key in sorted(keys):
         message = f"this Flax does not read {key}=, so those variables are not sharded"
-        notes.append(Note(message, help="use nnx.with_partitioning, which works in every release"))
+        notes.append(
+            Diagnostic.warning(
+                message, help="use nnx.with_partitioning, which works in every release"
+            )
+        )
     return notes

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterator
 
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.mesh import divisors
-from shardctl.core.step import BATCH, Fault
+from shardctl.core.step import BATCH
 from shardctl.core.wording import plural
 from shardctl.maxtext.step import sizes
 from shardctl.maxtext.step.trial import Changes, Trial
@@ -13,13 +14,13 @@ CODE = "batch-size"
 _SIZE = "per_device_batch_size"
 
 
-def faults(trial: Trial) -> Iterator[Fault]:
+def faults(trial: Trial) -> Iterator[Diagnostic]:
     yield from _vocabulary_tiles(trial)
     yield from _ramp_up(trial)
     yield from _splash_batch(trial)
 
 
-def _vocabulary_tiles(trial: Trial) -> Iterator[Fault]:
+def _vocabulary_tiles(trial: Trial) -> Iterator[Diagnostic]:
     """MaxText does this sum in floating point, and with one tile too."""
     batch = trial.batch
     tiles = trial.settings.integer("num_vocab_tiling")
@@ -42,7 +43,7 @@ def _vocabulary_tiles(trial: Trial) -> Iterator[Fault]:
     yield trial.fault(CODE, "vocabulary tiles", message, *changes, keys=keys, paths=(BATCH,))
 
 
-def _ramp_up(trial: Trial) -> Iterator[Fault]:
+def _ramp_up(trial: Trial) -> Iterator[Diagnostic]:
     settings = trial.settings
     if not settings.flag("enable_rampup_batch_size"):
         return
@@ -62,7 +63,7 @@ def _ramp_up(trial: Trial) -> Iterator[Fault]:
     yield trial.fault(CODE, "ramp-up", message, *changes, keys=[_SIZE, f"{_SIZE}_start"])
 
 
-def _splash_batch(trial: Trial) -> Iterator[Fault]:
+def _splash_batch(trial: Trial) -> Iterator[Diagnostic]:
     """MaxText asserts this of these two axes, whatever the rules say."""
     queries = trial.paths("splash/query")
     axes = trial.mesh.splitting(["data", "fsdp"])

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.rules import Axes
-from shardctl.core.step import BATCH, Fault
+from shardctl.core.step import BATCH
 from shardctl.maxtext.config import refusals
 from shardctl.maxtext.step import sizes
 from shardctl.maxtext.step.trial import ULYSSES_AXIS, Changes, Trial
@@ -15,7 +16,7 @@ _ALL_GATHER = {_STRATEGY: "all_gather"}
 _UNBALANCED = {_BALANCE: False}
 
 
-def faults(trial: Trial) -> Iterator[Fault]:
+def faults(trial: Trial) -> Iterator[Diagnostic]:
     yield from refusals.load_balance(trial.settings, trial.mesh, trial.job)
     yield from _load_balance(trial)
     if trial.strategy != "usp" and trial.written(ULYSSES_AXIS) != 1:
@@ -50,7 +51,7 @@ def _refusal(
     axes: Axes = (),
     wanted_axes: Axes = (),
     names: tuple[str, ...] = (),
-) -> Fault:
+) -> Diagnostic:
     """The default strategy is always the last resort."""
     return trial.fault(
         CODE,
@@ -64,7 +65,7 @@ def _refusal(
     )
 
 
-def _load_balance(trial: Trial) -> Iterator[Fault]:
+def _load_balance(trial: Trial) -> Iterator[Diagnostic]:
     """Each device takes one chunk from the start of the sequence, and one from its end."""
     axes = (trial.context_axis,)
     size = trial.mesh.ways(axes)
@@ -105,7 +106,7 @@ def _obstacle_in_the_model(trial: Trial) -> str:
     return ""
 
 
-def _kernel(trial: Trial) -> Iterator[Fault]:
+def _kernel(trial: Trial) -> Iterator[Diagnostic]:
     settings = trial.settings
     if settings.text("attention") != "flash" or not settings.flag("use_tokamax_splash"):
         tokamax = {"attention": "flash", "use_tokamax_splash": True}
@@ -124,7 +125,7 @@ def _sequence_axes(trial: Trial) -> Axes:
     return ("context", ULYSSES_AXIS) if trial.strategy == "usp" else ("context",)
 
 
-def _mesh(trial: Trial) -> Iterator[Fault]:
+def _mesh(trial: Trial) -> Iterator[Diagnostic]:
     if trial.context_axis != "context":
         problem = f"needs the context axis, and these rules split by {trial.context_axis}"
         yield _refusal(trial, "axis", problem)
@@ -141,7 +142,7 @@ def _mesh(trial: Trial) -> Iterator[Fault]:
             yield _refusal(trial, axis, f"cannot have the {axis} axis cross slices", axes=(axis,))
 
 
-def _length(trial: Trial) -> Iterator[Fault]:
+def _length(trial: Trial) -> Iterator[Diagnostic]:
     size = trial.mesh.ways(["context"])
     if trial.strategy != "ulysses" and trial.batch.length % size**2:
         problem = (
@@ -151,7 +152,7 @@ def _length(trial: Trial) -> Iterator[Fault]:
         yield _refusal(trial, "length", problem, *changes, axes=("context",))
 
 
-def _heads(trial: Trial) -> Iterator[Fault]:
+def _heads(trial: Trial) -> Iterator[Diagnostic]:
     """Ulysses trades the split of the sequence for one of the heads that a device has."""
     queries = trial.paths("splash/query")
     if trial.strategy == "ring" or not queries:
@@ -176,7 +177,7 @@ def _heads(trial: Trial) -> Iterator[Fault]:
     yield _refusal(trial, "heads", problem, axes=(axis, *head_axes))
 
 
-def _specs(trial: Trial) -> Iterator[Fault]:
+def _specs(trial: Trial) -> Iterator[Diagnostic]:
     queries = trial.paths("splash/query")
     if not queries:
         return

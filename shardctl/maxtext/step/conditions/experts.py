@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from functools import partial
 
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.mesh import divisors
-from shardctl.core.step import Fault
 from shardctl.maxtext.step import sizes
 from shardctl.maxtext.step.trial import Trial
 
@@ -20,7 +20,7 @@ _NO_RULE_SET = "leave custom_mesh_and_rule out"
 _CHUNKS = "num_moe_token_chunks"
 
 
-def faults(trial: Trial) -> Iterator[Fault]:
+def faults(trial: Trial) -> Iterator[Diagnostic]:
     yield from _without_an_expert_axis(trial)
     yield from _token_chunks(trial)
     yield from _capacity(trial)
@@ -29,7 +29,7 @@ def faults(trial: Trial) -> Iterator[Fault]:
         yield from _tp_as_ep(trial)
 
 
-def _without_an_expert_axis(trial: Trial) -> Iterator[Fault]:
+def _without_an_expert_axis(trial: Trial) -> Iterator[Diagnostic]:
     settings = trial.settings
     turned_on = [key for key in _NEED_AN_EXPERT_AXIS if settings.flag(key)]
     if not turned_on or settings.flag("override_logical_axis_rules"):
@@ -42,7 +42,7 @@ def _without_an_expert_axis(trial: Trial) -> Iterator[Fault]:
         yield trial.fault(CODE, key, message, {key: False}, wanted_axes=axes[:1])
 
 
-def _token_chunks(trial: Trial) -> Iterator[Fault]:
+def _token_chunks(trial: Trial) -> Iterator[Diagnostic]:
     chunks = trial.settings.integer(_CHUNKS)
     axes = trial.axes("activation_norm_length_routed")
     parts = chunks * trial.mesh.ways(axes)
@@ -57,7 +57,7 @@ def _token_chunks(trial: Trial) -> Iterator[Fault]:
     yield trial.fault(CODE, "chunks", message, *changes)
 
 
-def _capacity(trial: Trial) -> Iterator[Fault]:
+def _capacity(trial: Trial) -> Iterator[Diagnostic]:
     if trial.family.capacity_factor == "taken" or not trial.tokens.capacity_factor:
         return
     if trial.family.capacity_factor == "refused if used" and trial.expert_path == "sparse":
@@ -67,14 +67,14 @@ def _capacity(trial: Trial) -> Iterator[Fault]:
     yield trial.fault(CODE, "capacity", message, dropless)
 
 
-def _no_rows(trial: Trial) -> Iterator[Fault]:
+def _no_rows(trial: Trial) -> Iterator[Diagnostic]:
     if trial.batch.micro == 0 and trial.arch.experts.number > 1 and trial.expert_path == "sparse":
         message = "the batch is less than one sequence, and the experts crash on no tokens"
         changes = sizes.layer_batches(trial, trial.ways("activation_batch"))
         yield trial.fault(CODE, "no rows", message, *changes)
 
 
-def _tp_as_ep(trial: Trial) -> Iterator[Fault]:
+def _tp_as_ep(trial: Trial) -> Iterator[Diagnostic]:
     settings = trial.settings
     refuse = partial(trial.fault, CODE, keys=["custom_mesh_and_rule"])
     if not settings.flag("sparse_matmul"):

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.rules import Axes, Spec
 from shardctl.core.step import BATCH as BATCH_PATH
-from shardctl.core.step import Fault
 from shardctl.maxtext.blocks.activations import ATTENTION_INPUT, BATCH, EMBED, LENGTH, RESIDUAL
 from shardctl.maxtext.family import GROUPED_ATTENTION
 from shardctl.maxtext.step.trial import ULYSSES_AXIS, Changes, Trial
@@ -13,7 +13,7 @@ CODE = "explicit-mode"
 _EMBEDDED = ("activation_embed_and_logits_batch", LENGTH, EMBED)
 
 
-def faults(trial: Trial) -> Iterator[Fault]:
+def faults(trial: Trial) -> Iterator[Diagnostic]:
     if not trial.is_explicit:
         return
     if not trial.family.takes_explicit_mode:
@@ -36,7 +36,7 @@ def _refusal(
     *changes: Changes,
     axes: Axes = (),
     names: tuple[str, ...] = (),
-) -> Fault:
+) -> Diagnostic:
     """Auto mode is always a way out."""
     message = f"explicit mode {problem}"
     auto = {"shard_mode": "auto"}
@@ -51,7 +51,7 @@ def _differing(first: Spec, second: Spec) -> Axes:
     return tuple(sorted(axes))
 
 
-def _carry(trial: Trial) -> Iterator[Fault]:
+def _carry(trial: Trial) -> Iterator[Diagnostic]:
     """A scan or a pipeline must give back the type that it was given."""
     if trial.arch.pipeline:
         given = (BATCH, LENGTH, EMBED)
@@ -70,7 +70,7 @@ def _carry(trial: Trial) -> Iterator[Fault]:
         yield _refusal(trial, "carry", problem, axes=axes, names=(*given, *RESIDUAL))
 
 
-def _reordering(trial: Trial) -> Iterator[Fault]:
+def _reordering(trial: Trial) -> Iterator[Diagnostic]:
     """Load balancing cuts the batch's length into two halves of one chunk for each device."""
     size = trial.mesh.ways([trial.context_axis])
     key = "context_parallel_load_balance"
@@ -83,7 +83,7 @@ def _reordering(trial: Trial) -> Iterator[Fault]:
         yield _refusal(trial, "reordering", problem, {key: False}, names=tuple(trial.names(batch)))
 
 
-def _projections(trial: Trial) -> Iterator[Fault]:
+def _projections(trial: Trial) -> Iterator[Diagnostic]:
     """These two do not say how their output is split, which JAX asks if they sum over a split."""
     arch = trial.arch
     _, _, input_axes = trial.spec(*ATTENTION_INPUT)
@@ -96,7 +96,7 @@ def _projections(trial: Trial) -> Iterator[Fault]:
         yield _refusal(trial, "prediction", problem, axes=embed_axes)
 
 
-def _rotation(trial: Trial) -> Iterator[Fault]:
+def _rotation(trial: Trial) -> Iterator[Diagnostic]:
     """Queries are split like the attention's input, and their positions like the batch."""
     if not trial.family.reads_all(GROUPED_ATTENTION) or not trial.activations:
         return
@@ -118,7 +118,7 @@ def _rotation(trial: Trial) -> Iterator[Fault]:
         return
 
 
-def _plain_attention(trial: Trial) -> Iterator[Fault]:
+def _plain_attention(trial: Trial) -> Iterator[Diagnostic]:
     """Its scores have the sequence twice, and one axis cannot split both."""
     is_plain = trial.settings.text("attention") == "dot_product"
     if not (is_plain or (trial.is_on_tpu and not trial.uses_splash)):
@@ -142,7 +142,7 @@ def _plain_attention(trial: Trial) -> Iterator[Fault]:
         )
 
 
-def _zero1(trial: Trial) -> Iterator[Fault]:
+def _zero1(trial: Trial) -> Iterator[Diagnostic]:
     """An update cannot be added to a weight whose dimension `data` has joined another axis in."""
     if not trial.dump.layout.zero1 or trial.mesh.ways(["data"]) == 1:
         return
@@ -154,7 +154,7 @@ def _zero1(trial: Trial) -> Iterator[Fault]:
         yield _refusal(trial, "zero1", problem, axes=axes)
 
 
-def _attention(trial: Trial) -> Iterator[Fault]:
+def _attention(trial: Trial) -> Iterator[Diagnostic]:
     arch = trial.arch
     norm_axes = trial.axes("norm")
     if arch.latent and norm_axes:
@@ -166,7 +166,7 @@ def _attention(trial: Trial) -> Iterator[Fault]:
         yield _refusal(trial, "linear attention", problem, axes=sequence_axes)
 
 
-def _experts(trial: Trial) -> Iterator[Fault]:
+def _experts(trial: Trial) -> Iterator[Diagnostic]:
     """Only the sparse path says how each product is split."""
     if trial.arch.experts.number == 1 or trial.expert_path == "sparse":
         return

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from shardctl.core.arrays import Array
-from shardctl.core.step import Fault
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.maxtext.step.trial import Changes, Trial
 
 _SETTING = "refused-setting"
@@ -20,7 +20,7 @@ _UNPACKED = {"packing": False}
 _BALANCED_RING = {"context_parallel_strategy": "ring", "context_parallel_load_balance": True}
 
 
-def faults(trial: Trial) -> Iterator[Fault]:
+def faults(trial: Trial) -> Iterator[Diagnostic]:
     if trial.is_on_tpu:
         return
     yield from _sinks(trial)
@@ -32,7 +32,7 @@ def faults(trial: Trial) -> Iterator[Fault]:
         yield from _cudnn_through_jax(trial)
 
 
-def wrong_results(trial: Trial) -> Iterator[Fault]:
+def wrong_results(trial: Trial) -> Iterator[Diagnostic]:
     through_jax = trial.uses_cudnn_through_jax and _context_ways(trial) == 1
     if _caps_scores(trial) and (trial.uses_transformer_engine or through_jax):
         message = (
@@ -90,27 +90,27 @@ def _to_a_balanced_ring(trial: Trial) -> Changes:
     return changes
 
 
-def _sinks(trial: Trial) -> Iterator[Fault]:
+def _sinks(trial: Trial) -> Iterator[Diagnostic]:
     kernel = trial.settings.text("attention")
     if trial.arch.attention.sinks and (trial.uses_triton or kernel == "cudnn_flash_jax"):
         message = f"on a GPU, attention={kernel} cannot have this model's attention sinks"
         yield trial.fault(_SETTING, "sinks", message, _split_kernel(trial), _PLAIN)
 
 
-def _triton(trial: Trial) -> Iterator[Fault]:
+def _triton(trial: Trial) -> Iterator[Diagnostic]:
     if _caps_scores(trial):
         kernel = trial.settings.text("attention")
         message = f"on a GPU, attention={kernel} has no gradient for attn_logits_soft_cap"
         yield trial.fault(_SETTING, "soft cap", message, _PLAIN)
 
 
-def _missing_segments(trial: Trial) -> Fault:
+def _missing_segments(trial: Trial) -> Diagnostic:
     kernel = trial.settings.text("attention")
     message = f"attention={kernel} can pack sequences only with a {_SEGMENTS}"
     return trial.fault(_SETTING, "segments", message, {_SEGMENTS: _USUAL_SEGMENTS}, _UNPACKED)
 
 
-def _transformer_engine(trial: Trial) -> Iterator[Fault]:
+def _transformer_engine(trial: Trial) -> Iterator[Diagnostic]:
     settings = trial.settings
     # MaxText tests this for hardware=gpu, which a launch on GPUs has unless it names the other.
     is_tested = settings.text("hardware") != "gpu_multiprocess"
@@ -138,7 +138,7 @@ def _transformer_engine(trial: Trial) -> Iterator[Fault]:
         yield fault._replace(outlasts_lowering=not trial.packs_real_data)
 
 
-def _cudnn_through_jax(trial: Trial) -> Iterator[Fault]:
+def _cudnn_through_jax(trial: Trial) -> Iterator[Diagnostic]:
     is_long = trial.batch.length > _LONGEST_WITHOUT_SEGMENTS
     if trial.packs_real_data and _lacks_segments(trial) and is_long:
         yield _missing_segments(trial)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from shardctl.core.step import Fault
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.maxtext.step.trial import Trial
 
 CODE = "refused-setting"
@@ -11,14 +11,14 @@ _WINDOW_KEYS = {"chunk": "chunk_attn_window_size", "local_sliding": "sliding_win
 _ONLY_UNDER_QWIX = ("int4",)
 
 
-def faults(trial: Trial) -> Iterator[Fault]:
+def faults(trial: Trial) -> Iterator[Diagnostic]:
     yield from _attention(trial)
     yield from _quantization(trial)
     yield from _experts(trial)
     yield from _remat(trial)
 
 
-def _remat(trial: Trial) -> Iterator[Fault]:
+def _remat(trial: Trial) -> Iterator[Diagnostic]:
     offloads_inputs = trial.settings.text("decoder_layer_input") == "offload"
     if trial.family.offloads_scanned_inputs or not trial.arch.scan or not trial.is_on_tpu:
         return
@@ -27,7 +27,7 @@ def _remat(trial: Trial) -> Iterator[Fault]:
         yield trial.fault(CODE, "offload", message, {"decoder_layer_input": "device"})
 
 
-def _attention(trial: Trial) -> Iterator[Fault]:
+def _attention(trial: Trial) -> Iterator[Diagnostic]:
     settings = trial.settings
     arch = trial.arch
     refuse = partial(trial.fault, CODE)
@@ -56,7 +56,7 @@ def _attention(trial: Trial) -> Iterator[Fault]:
         yield refuse("linear heads", message, keys=keys, advice=f"make {keys[0]} divide {keys[1]}")
 
 
-def _quantization(trial: Trial) -> Iterator[Fault]:
+def _quantization(trial: Trial) -> Iterator[Diagnostic]:
     settings = trial.settings
     refuse = partial(trial.fault, CODE, keys=["quantization"])
     quantization = settings.text("quantization")
@@ -77,7 +77,7 @@ def _quantization(trial: Trial) -> Iterator[Fault]:
         yield refuse("quantized prefetch", message, {"pipeline_fsdp_ag_per_repeat": False})
 
 
-def _experts(trial: Trial) -> Iterator[Fault]:
+def _experts(trial: Trial) -> Iterator[Diagnostic]:
     settings = trial.settings
     key = "routed_bias_update_rate"
     if settings.flag("routed_bias") and settings.factor(key) and trial.arch.latent is None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from shardctl.core.step import Fault
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.wording import plural
 from shardctl.maxtext.arch import Pipeline
 from shardctl.maxtext.step import sizes
@@ -15,7 +15,7 @@ _DELAY = "pipeline_delay_activation_forwarding"
 _PREFETCH = "pipeline_fsdp_ag_per_repeat"
 
 
-def faults(trial: Trial) -> Iterator[Fault]:
+def faults(trial: Trial) -> Iterator[Diagnostic]:
     pipeline = trial.arch.pipeline
     if pipeline is None:
         return
@@ -30,7 +30,7 @@ def faults(trial: Trial) -> Iterator[Fault]:
     yield from _remat(trial)
 
 
-def _microbatches(trial: Trial, pipeline: Pipeline) -> Iterator[Fault]:
+def _microbatches(trial: Trial, pipeline: Pipeline) -> Iterator[Diagnostic]:
     refuse = partial(trial.fault, CODE)
     count = trial.batch.microbatches
     stages = pipeline.stages
@@ -51,7 +51,7 @@ def _microbatches(trial: Trial, pipeline: Pipeline) -> Iterator[Fault]:
         yield refuse("batch by microbatches", message, *changes, keys=[_COUNT])
 
 
-def _prefetch(trial: Trial, pipeline: Pipeline) -> Iterator[Fault]:
+def _prefetch(trial: Trial, pipeline: Pipeline) -> Iterator[Diagnostic]:
     settings = trial.settings
     if not settings.flag(_PREFETCH):
         return
@@ -69,7 +69,7 @@ def _prefetch(trial: Trial, pipeline: Pipeline) -> Iterator[Fault]:
     yield trial.fault(CODE, "prefetch", message, {_PREFETCH: False})
 
 
-def _remat(trial: Trial) -> Iterator[Fault]:
+def _remat(trial: Trial) -> Iterator[Diagnostic]:
     settings = trial.settings
     policy = settings.text("remat_policy")
     full = {"remat_policy": "full"}

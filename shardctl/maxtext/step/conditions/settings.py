@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from shardctl.core.step import Fault
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.units import parse_dtype
 from shardctl.core.wording import did_you_mean, nearest
 from shardctl.maxtext import jobs, lora
@@ -17,7 +17,7 @@ _GPU_KERNELS = ("cudnn_flash_te", "cudnn_flash_jax")
 _KERNELS = ("autoselected", "dot_product", "flash", *_GPU_KERNELS)
 
 
-def faults(trial: Trial) -> Iterator[Fault]:
+def faults(trial: Trial) -> Iterator[Diagnostic]:
     yield from _unknown_values(trial)
     yield from _optimizer(trial)
     yield from _layers_outside_the_stack(trial)
@@ -27,7 +27,7 @@ def faults(trial: Trial) -> Iterator[Fault]:
         yield from _adapters(trial)
 
 
-def _unknown_values(trial: Trial) -> Iterator[Fault]:
+def _unknown_values(trial: Trial) -> Iterator[Diagnostic]:
     settings = trial.settings
     name = presets.plain_name(settings.text("model_name"))
     if presets.is_refused_by_name(name):
@@ -51,7 +51,7 @@ def _unknown_values(trial: Trial) -> Iterator[Fault]:
             yield trial.fault(CODE, key, message, {key: close[0]})
 
 
-def _optimizer(trial: Trial) -> Iterator[Fault]:
+def _optimizer(trial: Trial) -> Iterator[Diagnostic]:
     settings = trial.settings
     refuse = partial(trial.fault, CODE)
     optimizer = settings.text("opt_type")
@@ -67,7 +67,7 @@ def _optimizer(trial: Trial) -> Iterator[Fault]:
         yield refuse("fp8", message, {"gradient_accumulation_steps": 1}, keys=["quantization"])
 
 
-def _layers_outside_the_stack(trial: Trial) -> Iterator[Fault]:
+def _layers_outside_the_stack(trial: Trial) -> Iterator[Diagnostic]:
     """Multi-token prediction and pipelines build layers themselves, which some families break."""
     family = trial.family
     arch = trial.arch
@@ -84,7 +84,7 @@ def _layers_outside_the_stack(trial: Trial) -> Iterator[Fault]:
         yield trial.fault(CODE, "unscanned pipeline", message, {"scan_layers": True})
 
 
-def _kernel(trial: Trial) -> Iterator[Fault]:
+def _kernel(trial: Trial) -> Iterator[Diagnostic]:
     settings = trial.settings
     refuse = partial(trial.fault, CODE)
     kernel = settings.text("attention")
@@ -105,7 +105,7 @@ def _kernel(trial: Trial) -> Iterator[Fault]:
         yield refuse("indexer", message, *choices)
 
 
-def _checkpoints(trial: Trial) -> Iterator[Fault]:
+def _checkpoints(trial: Trial) -> Iterator[Diagnostic]:
     settings = trial.settings
     needs_a_teacher = trial.job == "distill" and not settings.path("offline_data_dir")
     if needs_a_teacher and not jobs.overrides_of(settings, jobs.TEACHER).get(
@@ -123,7 +123,7 @@ def _checkpoints(trial: Trial) -> Iterator[Fault]:
         yield trial.fault(CODE, "no checkpointing", message, {"enable_checkpointing": True})
 
 
-def _adapters(trial: Trial) -> Iterator[Fault]:
+def _adapters(trial: Trial) -> Iterator[Diagnostic]:
     settings = trial.settings
     if not settings.integer("lora.lora_rank", least=0):
         message = "LoRA needs a lora.lora_rank above 0"

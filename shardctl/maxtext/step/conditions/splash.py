@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.mesh import divisors
-from shardctl.core.step import Fault
 from shardctl.core.wording import plural
 from shardctl.maxtext.step import sizes
 from shardctl.maxtext.step.stored_mask import Mask, stored_blocks
@@ -44,7 +44,7 @@ class _BadBlock(NamedTuple):
     changes: dict[str, int] | None  # None where no block size would do
 
 
-def faults(trial: Trial) -> Iterator[Fault]:
+def faults(trial: Trial) -> Iterator[Diagnostic]:
     queries = trial.paths("splash/query")
     if not queries:
         return
@@ -56,7 +56,7 @@ def faults(trial: Trial) -> Iterator[Fault]:
     yield from block_faults or _stored_mask(trial, queries)
 
 
-def _mismatched_specs(trial: Trial, path: str) -> Fault | None:
+def _mismatched_specs(trial: Trial, path: str) -> Diagnostic | None:
     """Each input is split by its own names, and the kernel needs their shards to line up."""
     query = trial.activations[path]
     key = trial.activations[path.replace("/query", "/key")]
@@ -112,7 +112,7 @@ def _mask_blocks(trial: Trial) -> int:
     return length // block
 
 
-def _stored_mask(trial: Trial, queries: tuple[str, ...]) -> Iterator[Fault]:
+def _stored_mask(trial: Trial, queries: tuple[str, ...]) -> Iterator[Diagnostic]:
     """MaxText splits all of tokamax's mask like the queries, even its list of distinct blocks."""
     settings = trial.settings
     axes = trial.axes("activation_q_length")
@@ -144,7 +144,7 @@ def _stored_mask(trial: Trial, queries: tuple[str, ...]) -> Iterator[Fault]:
         return
 
 
-def wrong_results(trial: Trial) -> Iterator[Fault]:
+def wrong_results(trial: Trial) -> Iterator[Diagnostic]:
     """Under shard_map a device sees only its shard, and the kernel takes that for the whole."""
     for path in trial.paths("splash/key")[:1]:
         key = trial.activations[path]
@@ -171,7 +171,7 @@ def _lengths(trial: Trial) -> _Lengths:
     return _Lengths(query=length // shards, key=length, shards=shards)
 
 
-def _blocks(trial: Trial, queries: tuple[str, ...]) -> Iterator[Fault]:
+def _blocks(trial: Trial, queries: tuple[str, ...]) -> Iterator[Diagnostic]:
     settings = trial.settings
     lengths = _lengths(trial)
     if trial.batch.length % lengths.shards:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
-from shardctl.core.step import Fault
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.maxtext.step.trial import LANES, Trial
 
 CODE = "experts"
@@ -21,7 +21,7 @@ class _Tile(NamedTuple):
     whole: int  # the dimension that it cuts
 
 
-def faults(trial: Trial) -> Iterator[Fault]:
+def faults(trial: Trial) -> Iterator[Diagnostic]:
     kernel = _kernel(trial)
     if kernel == "tokamax" and trial.dump.topology and trial.dump.topology.chip.name == "v4":
         message = "use_tokamax_gmm has no kernel for a v4"
@@ -90,7 +90,7 @@ def _dividing(tile: _Tile) -> int:
     return math.gcd(tile.whole, math.ceil(tile.length / LANES) * LANES)
 
 
-def _off_the_lanes(trial: Trial) -> Iterator[Fault]:
+def _off_the_lanes(trial: Trial) -> Iterator[Diagnostic]:
     wrong = []
     for tile in _tiles(trial):
         is_doubled = trial.arch.experts.fused and tile.key.startswith("wi") and "mlp" in tile.key
@@ -110,7 +110,7 @@ def _scales_are_tiled(trial: Trial) -> bool:
     return bool(trial.precision)
 
 
-def _quantized(trial: Trial) -> Iterator[Fault]:
+def _quantized(trial: Trial) -> Iterator[Diagnostic]:
     """Megablox cuts a weight's scales into its tiles, and cannot pad them."""
     if not _scales_are_tiled(trial):
         return
