@@ -31,7 +31,7 @@ class _Printable:
 class Plan(_Printable):
     def __init__(self, result: plan.Plan) -> None:
         self._result = result
-        self.fits = result.would_run
+        self.fits = result.would_run and result.current.fits
         self.peak_bytes = result.current.estimate.peak_bytes
 
     def as_dict(self) -> dict[str, Any]:

@@ -150,6 +150,67 @@ def test_a_value_that_the_schema_refuses(setting, said):
     assert "unverified" not in result.words
 
 
+# Each stopped a real run of MaxText 0.2.7 on a CPU, or is its source's own condition.
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ("steps=1 profiler=xplane", "the profiler would start at step 1"),
+        ("checkpoint_period=0", "divides by checkpoint_period"),
+        ("log_period=0", "divides by log_period"),
+        ("base_output_directory=out", "Orbax needs an absolute path"),
+        ("base_output_directory=gs:///out", "names no bucket"),
+        ("head_dim=127 override_model_config=true", "RoPE needs an even head_dim"),
+        ("mlp_activations=[silu,linaer] override_model_config=true", "against mlp_activations"),
+    ],
+)
+def test_what_the_schema_lets_through(settings, said):
+    (finding,) = findings(*SOUND, *settings.split())
+    assert finding["severity"] == "error"
+    assert said in finding["message"]
+
+
+@pytest.mark.parametrize("blank", ["", " "])
+def test_an_empty_argument_of_a_pasted_command(blank):
+    result = cli("check", "-t", "v5p-32", *TRAIN, "model_name=llama3.1-8b", blank)
+    assert result.status == 2
+    assert "empty argument" in result.words
+
+
+def test_settings_with_no_model_are_not_taken_for_the_default_one():
+    result = cli("check", "-t", "v5p-8", "per_device_batch_size=1")
+    assert result.status == 2
+    assert "no MODEL" in result.words
+
+
+@pytest.mark.parametrize(
+    ("before", "said"),
+    [
+        ("--optimizer sgd --", "with --optimizer"),
+        ("-- env -C fork", "does not follow -C"),
+        ("-- JAX_PLATFORMS=cpu", "does not follow JAX_PLATFORMS=cpu"),
+    ],
+)
+def test_a_pasted_command_that_would_run_otherwise(before, said):
+    command = [*before.split(), *TRAIN[1:], "model_name=llama3.1-8b", "per_device_batch_size=1"]
+    (finding,) = findings("-t", "v5p-32", *command)
+    assert finding["code"] == "unverified"
+    assert said in finding["message"]
+
+
+def test_a_fix_with_an_option_goes_before_the_pasted_command():
+    options = ["-t", "v6e-16", "--mesh", "tensor=16"]
+    command = [*TRAIN, "model_name=llama3.1-8b", "per_device_batch_size=1"]
+    offer = findings(*options, *command)[0]["help"].partition("before the --, use ")[2]
+    assert findings(*options, *offer.split(), *command) == []
+
+
+def test_plan_and_check_both_go_on_without_a_step_that_cannot_be_counted():
+    launch = ["llama3.1-8b", "-t", "v6e-16", "--job", "dpo", "per_device_batch_size=1"]
+    for command in ("check", "plan"):
+        assert cli(command, *launch).status == 1
+        assert cli(command, *launch, "--ignore", "unverified").status == 0
+
+
 def test_everyday_keys_stay_verified():
     everyday = (
         "run_name=r7 base_output_directory=gs://bucket/out steps=5000 learning_rate=3e-4 "

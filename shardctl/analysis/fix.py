@@ -58,6 +58,13 @@ def fix_arguments(fix: Fix, dump: Dump) -> str:
     return " ".join(words)
 
 
+def offered(arguments: str, dump: Dump) -> str:
+    is_pasted = dump.program is not None and dump.program.is_pasted
+    if is_pasted and any(word.startswith("-") for word in shlex.split(arguments)):
+        return f"before the --, use {arguments}"
+    return f"use {arguments}"
+
+
 def identity(fix: Fix) -> Hashable:
     """A fix holds dictionaries, so it cannot be a key itself."""
     mappings = repr((fix.settings, fix.mesh, fix.arrays))

@@ -4,7 +4,7 @@ import shlex
 from functools import reduce
 
 from shardctl.analysis.checks import launch_errors, run_checks
-from shardctl.analysis.fix import FixSearch, fix_arguments
+from shardctl.analysis.fix import FixSearch, fix_arguments, offered
 from shardctl.analysis.subject import Subject
 from shardctl.core.diagnostics import Diagnostic, Fix
 from shardctl.core.dump import Dump
@@ -28,7 +28,7 @@ def with_all_faults(error: ShardctlError, request: Request, must_fit: bool) -> S
         return error
     fix = subject.with_room(launching)
     words = _arguments(loading, fix or launching, dump)
-    advice = f"use {words}" if fix else f"{words} clears this, but then the step does not fit"
+    advice = offered(words, dump) if fix else f"{words} clears this, but then the step does not fit"
 
     refusals = attempts.refusals
     codes = {finding.code for finding in launch_errors(dump)} - {"exceeds-memory"}

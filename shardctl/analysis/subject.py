@@ -12,6 +12,7 @@ from shardctl.analysis.fix import (
     guessed_moves,
     identity,
     layout_after,
+    offered,
     reconfigure,
 )
 from shardctl.analysis.meshes import is_placeable, needs_no_placing, neighbours
@@ -112,7 +113,7 @@ class Subject:
             fix = roomy
         if fix.topology:  # a second -t is refused
             return f"replace the topology with {fix_arguments(fix, self.dump)}"
-        return f"use {fix_arguments(fix, self.dump)}"
+        return offered(fix_arguments(fix, self.dump), self.dump)
 
     def with_room(self, fix: Fix, may_grow: bool = False) -> Fix | None:
         """A fix that launches, with whatever else it takes to fit."""

@@ -1,3 +1,4 @@
+import re
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -12,7 +13,10 @@ from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request
 from shardctl.render import findings as render
 from shardctl.render import terminal
+from shardctl.sources.load import is_a_setting
 from shardctl.sources.project import find_project
+
+_NAMES_A_MODEL = re.compile(r"(model_name|base_\w+_(dim|heads|layers)|global_parameter_scale)=")
 
 RestorePath = Annotated[
     str | None,
@@ -68,6 +72,12 @@ def command(
         from shardctl.cli import check_matrix  # one model starts sooner without it
 
         raise check_matrix.run(request, pattern, ignores, fail_on, format)
+    words = [request.model, *request.overrides]
+    if is_a_setting(request.model) and not any(map(_NAMES_A_MODEL.match, words)):
+        raise ShardctlError(  # as where a script's variable is unset
+            "there are settings, and no MODEL to check",
+            help="name a model before them; those of a matrix go into shardctl.toml",
+        )
     if pattern:
         raise ShardctlError(
             "-k selects cases of the matrix in shardctl.toml, so it does not apply to a MODEL",

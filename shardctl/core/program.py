@@ -13,3 +13,4 @@ class Program(NamedTuple):
     has_batch: bool  # a preset or a Hub config with none is no launch yet
     batch_origin: Origin | None = None  # where the user has set it
     faults: tuple[Diagnostic, ...] = ()  # of a launch with no train step; a `Step` reports its own
+    is_pasted: bool = False  # then options go before its `--`

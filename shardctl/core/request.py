@@ -28,6 +28,7 @@ class Command(NamedTuple):
 
     interpreter: str
     entry_point: str  # a module, or the path of a script
+    redirections: tuple[str, ...] = ()  # words before it that change its folder or its devices
 
 
 class Request(NamedTuple):

@@ -41,6 +41,10 @@ _ABSL_FLAG = re.compile(
 _QUOTED_COMMAND = re.compile(r"\bpython[\d.]* +\S")
 # Those that count here.
 _VARIABLE = re.compile(r"(M_\w+|XLA_\w+|LIBTPU_INIT_ARGS|PYTHONPATH)=(.*)", re.DOTALL)
+# These have the launch run in another folder, or on other devices than the topology's.
+_REDIRECTS = re.compile(
+    r"(cd|pushd|-C)$|--chdir|JAX_PLATFORMS?(_NAME)?=cpu$|(CUDA|HIP|ROCR|TPU)_VISIBLE_\w+(?==)"
+)
 
 
 class Parsed(NamedTuple):
@@ -71,7 +75,8 @@ def parse(words: Sequence[str]) -> Parsed:
     entry, arguments = _entry_point(words[start + 1 :])
     job, config = _job_and_config(entry)
     settings = _without_flags(arguments)
-    runs = Command(interpreter=words[start], entry_point=entry)
+    redirections = tuple(match[0] for match in map(_REDIRECTS.match, words[:start]) if match)
+    runs = Command(words[start], entry, redirections)
     if not settings or not settings[0].lower().endswith((".yml", ".yaml")) or "=" in settings[0]:
         return Parsed(_stock(config), settings, job, variables, runs, notes=[])
 
@@ -141,4 +146,9 @@ def _stock(config: str) -> str:
 
 def _without_flags(arguments: Sequence[str]) -> list[str]:
     """absl takes its own flags before MaxText sees the rest."""
-    return [word for word in arguments if word.strip() and not _ABSL_FLAG.fullmatch(word)]
+    if not all(word.strip() for word in arguments):
+        raise ShardctlError(
+            "the command has an empty argument, which MaxText refuses",
+            help="is a quoted shell variable unset, or is there a space after a line's backslash?",
+        )
+    return [word for word in arguments if not _ABSL_FLAG.fullmatch(word)]

@@ -91,6 +91,8 @@ class Family(NamedTuple):
     problems: Callable[[Arch, Settings], Iterable[ErrorOrWarning]] = _no_problems
     final_norm: Callable[[str, int, str], Arrays] = rms_norm
 
+    has_rope: bool = True
+
     # What MaxText allows it
     takes_muon: bool = False
     takes_explicit_mode: bool = True

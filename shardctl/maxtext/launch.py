@@ -167,7 +167,7 @@ def _with_gaps(dump: Dump, model: Model, vintage: Vintage, request: Request) -> 
             "RL's steps are not modelled: only the state of its trainer and sampler is counted"
         )
         gaps.append(Diagnostic.warning(message, help=advice))
-    return program.doubting(dump, *gaps)
+    return program.doubting(dump, *gaps, *program.other_command(request))
 
 
 def _set_by(job: Job, settings: Settings) -> list[str]:

@@ -36,7 +36,7 @@ def program_of(config: Table | None, request: Request, settings: Settings, job: 
     has_batch = is_a_launch or settings.is_set(key)
     origin = settings.origin(key) if settings.is_overridden(key) else None
     how_to_measure = _PEAK if jobs.TRAITS[job].is_pre_training else _ONLY_A_RUN
-    return Program(NAME, (), how_to_measure, has_batch, origin)
+    return Program(NAME, (), how_to_measure, has_batch, origin, is_pasted=bool(request.command))
 
 
 def doubting(dump: Dump, *notes: Diagnostic) -> Dump:
@@ -74,3 +74,19 @@ def other_config(
             message = f"{NAME} has no {listed(unknown, 'or', 3)}, so this config is for another"
             yield Diagnostic.warning(message, layer.origin(unknown[0]), advice)
             return
+
+
+def other_command(request: Request) -> Iterator[Diagnostic]:
+    """Where what was checked may not be what the pasted command runs."""
+    if request.command is None:
+        return
+    if request.command.redirections:
+        words = listed(request.command.redirections)
+        message = f"shardctl does not follow {words}, which may change the code or the devices"
+        advice = "run shardctl in the launch's folder, name its devices with -t, and leave that out"
+        yield Diagnostic.warning(message, help=advice)
+    options = [name for name in ("optimizer", "accumulate", "rules") if getattr(request, name)]
+    if options:
+        flags = listed(f"--{name}" for name in options)
+        message = f"the verdict is about a launch with {flags}, which the command does not have"
+        yield Diagnostic.warning(message, help="put MaxText's own settings into the command")

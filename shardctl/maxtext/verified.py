@@ -87,6 +87,7 @@ _VALUES: dict[str, tuple[Any, ...]] = {
     "weight_quantization_calibration_method": ("absmax", "fixed,-224,224"),
     "act_quantization_calibration_method": ("absmax", "fixed,-224,224"),
 }
+_ACTIVATIONS = ("linear", "silu", "swish", "gelu", "relu", "sigmoid", "tanh")
 _MOST_INT32 = 2**31 - 1
 
 
@@ -117,6 +118,8 @@ def _is_compared(key: str, trial: Trial) -> bool:
     if key in _VALUES:
         value = trial.settings.value(key)
         return value in _VALUES[key] or not schema.is_accepted(key, value)  # then it is refused
+    if key == "mlp_activations":
+        return all(name in _ACTIVATIONS for name in trial.settings.items(key))
     if key in _STATE_ONLY:
         return not trial.settings.value(key)
     if key in keys.READ_FOR_ALL or key in keys.REMAT_TENSORS or key in keys.size_keys():

@@ -114,10 +114,13 @@ def checked(request: Request) -> Request:
     if request.accumulate is not None and request.accumulate < 1:
         message = f"--accumulate takes a number of steps, 1 or more, not {request.accumulate}"
         raise ShardctlError(message)
-    is_a_setting = re.match(r"[\w.]+=", request.model) and not os.path.exists(request.model)
-    if is_a_setting:  # as in MaxText, the config is then base.yml
+    if is_a_setting(request.model):  # as in MaxText, the config is then base.yml
         request = request._replace(model="default", overrides=(request.model, *request.overrides))
     return request
+
+
+def is_a_setting(model: str) -> bool:
+    return re.match(r"[\w.]+=", model) is not None and not os.path.exists(model)
 
 
 def _optimizer_name(written: str) -> str:

@@ -33,6 +33,7 @@ class Plan(NamedTuple):
     ranked: list[Candidate]  # every mesh with the configured options, whether it launches or not
     launches: list[Candidate]  # the best that fit, each mesh with its own options
     unverified: Sequence[Diagnostic] = ()  # why the built-in model may not be what runs
+    ignores_unverified: bool = False
     waste: Diagnostic | None = None  # a fault of the rules that costs the configured mesh memory
     rejected: Sequence[Candidate] = ()  # by the compiler, although they came first
 
@@ -60,7 +61,9 @@ class Plan(NamedTuple):
 
     @property
     def would_run(self) -> bool:
-        return self.current.fits and not self.errors and not self.unverified
+        is_undecided = self.current.verdict == "unknown" or self.current.may_yet_fit
+        may_fit = self.current.fits or (self.ignores_unverified and is_undecided)
+        return may_fit and not self.errors and not self.unverified
 
 
 def plan(dump: Dump, global_batch: int | None = None, ignores: Ignores | None = None) -> Plan:
@@ -68,7 +71,9 @@ def plan(dump: Dump, global_batch: int | None = None, ignores: Ignores | None = 
     require_within(global_batch or 0, _MOST_SEQUENCES, "sequences in --global-batch")
     is_ignored = ignores is not None and ignores.covers("unverified")
     unverified = dump.program.unverified if dump.program and not is_ignored else ()
-    return _searched(dump, global_batch)._replace(unverified=unverified)
+    return _searched(dump, global_batch)._replace(
+        unverified=unverified, ignores_unverified=is_ignored
+    )
 
 
 def _searched(dump: Dump, global_batch: int | None) -> Plan:

@@ -1,6 +1,7 @@
 """What MaxText refuses in a config on any mesh: values, data sets, schedules, and by trainer."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 
 from shardctl.core.diagnostics import Diagnostic, Fix, distinct_origins
@@ -25,8 +26,9 @@ def faults(settings: Settings, changed: Iterable[str], job: Job) -> list[Diagnos
     if jobs.TRAITS[job].has_a_train_step:
         found += _schedule(settings, job)
         found += _data(settings)
+    found += _buckets(settings, changed)
     if job == "train":
-        found += _output_folder(settings)
+        found += _train_loop(settings)
     return found
 
 
@@ -68,11 +70,13 @@ def _real(settings: Settings, key: str) -> float:
     return float(settings.value(key))
 
 
-def _schedule(settings: Settings, job: Job) -> Iterator[Diagnostic]:
+def _steps(settings: Settings) -> float:
     steps = _real(settings, "steps")
-    if steps == -1:
-        steps = _real(settings, "learning_rate_schedule_steps")
-    if job == "train" and steps <= 0:
+    return _real(settings, "learning_rate_schedule_steps") if steps == -1 else steps
+
+
+def _schedule(settings: Settings, job: Job) -> Iterator[Diagnostic]:
+    if job == "train" and _steps(settings) <= 0:
         yield _refusal(settings, "steps", "there are no steps to train", "set steps above 0")
 
     key = "wsd_decay_steps_fraction"
@@ -87,6 +91,39 @@ def _schedule(settings: Settings, job: Job) -> Iterator[Diagnostic]:
 def needs_to_be_absolute(path: str) -> bool:
     """Orbax takes no relative path. A variable that is still to be filled in may be anything."""
     return bool(path) and not (os.path.isabs(path) or "://" in path or path.startswith("$"))
+
+
+def _train_loop(settings: Settings) -> Iterator[Diagnostic]:
+    """These are met only after the step is lowered."""
+    found = [*_output_folder(settings), *_periods(settings), *_profiler(settings)]
+    return (fault._replace(outlasts_lowering=True) for fault in found)
+
+
+def _periods(settings: Settings) -> Iterator[Diagnostic]:
+    key = "checkpoint_period"
+    if settings.flag("enable_checkpointing") and _real(settings, key) == 0:
+        message = f"MaxText divides by {key}, which is 0"
+        yield _refusal(settings, key, message, enable_checkpointing="false")
+    if _real(settings, "log_period") == 0:
+        message = "MaxText divides by log_period, which is 0"
+        yield _refusal(settings, "log_period", message, log_period="1")
+
+
+def _profiler(settings: Settings) -> Iterator[Diagnostic]:
+    key = "skip_first_n_steps_for_profiler"
+    first = _real(settings, key)
+    steps = _steps(settings)
+    if settings.text("profiler") and first >= steps > 0:
+        message = f"the profiler would start at step {first:g}, after all {steps:g} steps"
+        yield _refusal(settings, "profiler", message, **{key: f"{steps - 1:g}"})
+
+
+def _buckets(settings: Settings, changed: Iterable[str]) -> Iterator[Diagnostic]:
+    for key in changed:
+        holder = settings.holder(key)
+        value = holder[key] if holder else None
+        if isinstance(value, str) and re.match("gs://(/|$)", value):
+            yield _refusal(settings, key, f"{key} names no bucket", "is a shell variable unset?")
 
 
 def _output_folder(settings: Settings) -> Iterator[Diagnostic]:

@@ -124,7 +124,10 @@ def _is_within(kind: Kind, number: float) -> bool:
 
 def complaint(key: str, value: Any) -> str:
     """As in "steps must be a whole number, not '1O00'"."""
-    wanted = listed(dict.fromkeys(_described(_schema()[key])), "or", most=30)
+    kinds = _schema()[key]
+    if {"type": "number"} in kinds:
+        kinds = [kind for kind in kinds if kind != {"type": "integer"}]
+    wanted = listed(dict.fromkeys(_described(kinds)), "or", most=30)
     if value is None:
         return f"{key} has no value, and must be {wanted}"
     return f"{key} must be {wanted}, not {fields.shown(value)}"

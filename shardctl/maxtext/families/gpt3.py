@@ -23,5 +23,6 @@ FAMILY = Family(
     stack=Uniform(),
     reads=frozenset(),
     final_norm=layer_norm,
+    has_rope=False,
     is_calibrated=True,
 )

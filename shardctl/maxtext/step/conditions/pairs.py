@@ -44,6 +44,11 @@ def _attention(trial: Trial) -> Iterator[Diagnostic]:
     ):
         message = f"the sliding layers of this model need a {key} above 0"
         yield refuse("no window", message, keys=[key], advice=f"leave {key} as the model has it")
+    key = "qk_rope_head_dim" if arch.latent else "head_dim"
+    rotated = arch.latent.rope_dim if arch.latent else arch.attention.head_dim
+    if trial.family.has_rope and rotated % 2:
+        message = f"RoPE needs an even {key}, not {rotated}"
+        yield refuse("odd RoPE", message, keys=[key], advice=f"correct {key}")
     if kind == "block_diffusion" and settings.flag("packing"):
         yield refuse("diffusion", f"attention_type={kind} cannot pack", {"packing": False})
     if arch.latent and arch.latent.indexer and not arch.latent.q_rank:
