@@ -11,7 +11,7 @@ QUIET := JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 DECOUPLE_GCLOUD=TRUE TPU_WORKER_
 JAX_VERSIONS ?= 0.4.33 0.4.38 0.5.3 0.6.0 0.6.1 0.6.2 0.8.3 newest
 # The seed and the number of the random launches that each record-*launches draws.
 LAUNCHES ?= 101 120
-WIDE_LAUNCHES ?= 402 400
+WIDE_LAUNCHES ?= 402 300
 GPU_LAUNCHES ?= 302 100
 RECORD_ON_GPUS := $(QUIET) .envs/maxtext-gpu/bin/python scripts/record_launches.py
 RECORD_LAUNCHES := $(QUIET) .envs/maxtext/bin/python scripts/record_launches.py

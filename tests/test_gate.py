@@ -265,8 +265,8 @@ def test_tiles_that_megablox_refuses(settings, said):
 
 
 def test_launches_with_a_wide_choice_of_settings():
-    """Drawn at random and lowered by MaxText (`make record-wide-launches`). Every fourth."""
-    records = [json.loads(line) for line in WIDE.splitlines()][::4]
+    """Drawn at random and lowered by MaxText (`make record-wide-launches`)."""
+    records = [json.loads(line) for line in WIDE.splitlines()]
     passing = []
     refused = []
     for record in records:
@@ -278,5 +278,5 @@ def test_launches_with_a_wide_choice_of_settings():
         elif result.status == 2 or {f["code"] for f in result.json["findings"]} != {"unverified"}:
             refused.append(record)
     assert [record["args"] for record in passing if record["verdict"] != "lowers"] == []
-    assert len(passing) > 0.6 * len(records)
-    assert len(refused) > 0.1 * len(records)
+    assert [record["args"] for record in refused if record["verdict"] == "lowers"] == []
+    assert len(passing) + len(refused) > 0.9 * len(records)  # the others are unverified

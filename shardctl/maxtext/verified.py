@@ -170,8 +170,12 @@ def _combinations(trial: Trial) -> Iterator[tuple[str, str]]:
         yield "fused_qkv", "fused_qkv in this model"
 
     key = "parameter_memory_host_offload"
-    if settings.flag(key) and (trial.arch.pipeline or is_zero1):
-        yield key, f"{key} in a pipeline or under ZeRO-1"
+    if settings.flag(key) and (
+        trial.arch.pipeline or is_zero1 or settings.flag("lora.enable_lora")
+    ):
+        yield key, f"{key} with a pipeline, ZeRO-1 or LoRA"
+    if settings.text("quantization") and settings.text("dtype") == "float16":
+        yield "dtype", "quantization in float16"
     casts_gradients = settings.text("grad_dtype") not in ("float32", settings.text("weight_dtype"))
     if settings.flag("skip_step_on_spikes") and casts_gradients:
         yield "skip_step_on_spikes", "skip_step_on_spikes with gradients of another type"
