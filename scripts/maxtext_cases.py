@@ -4,7 +4,7 @@ import json
 import random
 import sys
 
-from shardctl.maxtext.config import presets
+from shardctl.maxtext import presets
 
 DENSE = [
     "llama2-7b", "llama3.1-8b", "mistral-7b", "gemma-7b", "gemma2-2b", "gemma3-4b", "gemma4-31b",

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, cast
 from shardctl.analysis.check import Ignores, check_dump, load_or_advise
 from shardctl.analysis.checks import run_checks
 from shardctl.analysis.diff import Change, compare
+from shardctl.core import dump as core
 from shardctl.core.arrays import Array
 from shardctl.core.diagnostics import Diagnostic
-from shardctl.core.dump import Dump
 from shardctl.core.dumpfile import encode
 from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import spell_sizes
@@ -40,6 +40,17 @@ __all__ = [
 ]
 
 _Path = str | os.PathLike[str]
+
+
+class Dump(core.Dump):
+    """A train state and its step's arrays, placed on a mesh. It draws itself in a notebook."""
+
+    __slots__ = ()
+
+    def _repr_html_(self) -> str:
+        from shardctl.render import notebook
+
+        return notebook.table_of(self)
 
 
 def load(
@@ -81,7 +92,7 @@ def load(
         explicit=_switch("explicit", explicit),
         timeout=_seconds("timeout", timeout),
     )
-    return load_or_advise(request)
+    return Dump._make(load_or_advise(request))
 
 
 def save(dump: Dump, path: _Path) -> None:

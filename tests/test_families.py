@@ -12,8 +12,8 @@ import pytest
 from conftest import FIXTURES, ROOT, cli, environment, write
 
 import shardctl
-from shardctl.maxtext import families
-from shardctl.maxtext.config import keys, presets, schema
+from shardctl.maxtext import families, keys, presets
+from shardctl.maxtext.config import schema
 
 
 def recordings(name):

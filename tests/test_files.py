@@ -15,8 +15,7 @@ from hypothesis import strategies as st
 
 import shardctl
 from shardctl.files.documents import parse_yaml
-from shardctl.maxtext import families
-from shardctl.maxtext.config import keys
+from shardctl.maxtext import families, keys
 
 LIST = """\
 # größe

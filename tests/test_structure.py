@@ -16,22 +16,22 @@ def test_analysis_does_not_spell_a_frameworks_name():
     assert [file.name for file in files if "maxtext" in file.read_text().lower()] == []
 
 
-def compared_texts(file):
-    for comparison in ast.walk(ast.parse(file.read_text())):
+def comparisons_of_a_familys_name(source):
+    """With one of the names, or of `family.name` with anything, such as a list of them."""
+    names = set(families.names()) - {"default"}
+    for comparison in ast.walk(ast.parse(source)):
         if isinstance(comparison, ast.Compare):
-            for node in ast.walk(comparison):
-                if isinstance(node, ast.Constant):
-                    yield node.value
+            texts = {node.value for node in ast.walk(comparison) if isinstance(node, ast.Constant)}
+            if texts & names or "family.name" in ast.unparse(comparison):
+                yield ast.unparse(comparison)
 
 
 def test_nothing_compares_a_familys_name():
-    names = set(families.names()) - {"default"}
-    found = {}
+    assert list(comparisons_of_a_familys_name("family.name in SOME"))
+    found = []
     for file in (PACKAGE / "maxtext").rglob("*.py"):
-        compared = names.intersection(compared_texts(file))
-        if compared:
-            found[file.name] = compared
-    assert found == {}
+        found += comparisons_of_a_familys_name(file.read_text())
+    assert found == []
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,7 @@ from typing import Annotated
 
 import typer
 
-from shardctl.maxtext import catalog
-from shardctl.maxtext.config import presets
+from shardctl.maxtext import catalog, presets
 from shardctl.render import lists, terminal
 
 

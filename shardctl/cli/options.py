@@ -14,7 +14,7 @@ from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request
 from shardctl.core.topology import slices_of
 from shardctl.core.wording import listed
-from shardctl.maxtext.config import presets
+from shardctl.maxtext import presets
 from shardctl.render import terminal
 from shardctl.sources.load import load, runs_code
 

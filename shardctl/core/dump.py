@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from importlib import import_module
 from itertools import islice, pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -116,11 +115,6 @@ class Dump(NamedTuple):
 
     def noting(self, *notes: Diagnostic) -> "Dump":
         return self._replace(notes=self.notes + notes)
-
-    def _repr_html_(self) -> str:
-        """For a notebook. Nothing else in `core` reaches up to `render`."""
-        drawn: str = import_module("shardctl.render.notebook").table_of(self)
-        return drawn
 
     def __repr__(self) -> str:
         where = f"{self.topology or 'no topology'} ({self.mesh})"

@@ -4,10 +4,9 @@ import math
 from typing import NamedTuple
 
 from shardctl.files.documents import Table
-from shardctl.maxtext import model
-from shardctl.maxtext.config import presets
+from shardctl.maxtext import model, presets
 from shardctl.maxtext.config.derive import derive_arch, derive_family
-from shardctl.maxtext.config.settings import Settings
+from shardctl.maxtext.settings import Settings
 
 
 class Entry(NamedTuple):

@@ -15,7 +15,7 @@ import orjson
 from shardctl.core.request import Request
 from shardctl.files import inputs
 from shardctl.files.paths import expanded, repository_root, working_folder
-from shardctl.maxtext.config import keys
+from shardctl.maxtext import keys
 
 _PACKAGES = ("maxtext", "MaxText")
 _SITES = ("lib*/python*/site-packages", "lib/python*/dist-packages", "local/lib/python*/*-packages")

@@ -9,8 +9,7 @@ from shardctl.core import secrets
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Command, Job
-from shardctl.maxtext import checkouts
-from shardctl.maxtext.config import keys, presets
+from shardctl.maxtext import checkouts, keys, presets
 
 # By the last part of a module's name, which has stayed as MaxText moved its files about.
 _ENTRY_POINTS: dict[str, tuple[Job, str]] = {

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 from shardctl.core.arrays import Arrays
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.blocks.basic import rms_norm
-from shardctl.maxtext.config.report import ErrorOrWarning
-from shardctl.maxtext.config.settings import Settings
+from shardctl.maxtext.report import ErrorOrWarning
+from shardctl.maxtext.settings import Settings
 from shardctl.maxtext.stacks import Layer, Stack
 
 # A family that reads one of these groups gets that part of the `Arch` filled in and validated.
@@ -96,6 +96,7 @@ class Family(NamedTuple):
     # What MaxText allows it
     takes_muon: bool = False
     takes_explicit_mode: bool = True
+    takes_cache_order: bool = False  # the others ignore the *_cache_axis_order keys
     takes_soft_cap: bool = False  # the others ignore attn_logits_soft_cap
     capacity_factor: Literal["taken", "refused if used", "refused"] = "taken"
     # Adapters wider than the activations widen a scanned layer's output, unless it casts that.

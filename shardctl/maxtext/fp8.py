@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from shardctl.core.arrays import Array, Arrays, Shape
-from shardctl.maxtext.config.settings import Settings
+from shardctl.maxtext.settings import Settings
 
 WITH_HISTORIES = ("fp8", "nanoo_fp8", "fp8_gpu", "te_fp8_delayedscaling")
 _HISTORY = 1024  # steps, of which it remembers the largest value

@@ -5,10 +5,10 @@ from fnmatch import fnmatch
 
 from shardctl.core.arrays import Array, Arrays
 from shardctl.core.errors import ShardctlError
+from shardctl.maxtext import keys
 from shardctl.maxtext.arch import Arch
-from shardctl.maxtext.config import keys
-from shardctl.maxtext.config.settings import LIVE, Settings
 from shardctl.maxtext.family import Family
+from shardctl.maxtext.settings import LIVE, Settings
 
 DTYPES = ("float8_e4m3fn", "float8_e5m2")
 # With any of these in eight bits, the state has not been compared with MaxText's.

@@ -9,7 +9,8 @@ from shardctl.core.habits import Habits
 from shardctl.core.mesh import FILL, Mesh, MeshPlan
 from shardctl.core.rules import Rule, Spec
 from shardctl.core.wording import listed
-from shardctl.maxtext.config.keys import parallelism_key
+from shardctl.maxtext import presets
+from shardctl.maxtext.keys import parallelism_key
 
 # MaxText builds other arrays when one of these changes, so no dump can follow it there.
 _STRUCTURAL_AXES = ("stage", "context_autoregressive")
@@ -127,12 +128,6 @@ def _refusal(layout: Layout, mesh: Mesh, built_on: Mesh | None) -> ShardctlError
     return None
 
 
-def _ships_model(model: str) -> bool:
-    from shardctl.maxtext.config import presets
-
-    return presets.is_built_in(model)
-
-
 HABITS = Habits(
     name="maxtext",
     title="MaxText",
@@ -140,7 +135,7 @@ HABITS = Habits(
     needs_rules=True,
     zero1_spec=zero1_spec,
     is_muon_matrix=is_muon_matrix,
-    ships_model=_ships_model,
+    ships_model=presets.is_built_in,
     expert_names=frozenset({"exp", "expert_only", "mlp_moe"}),
     sequence_axes=("context",),
     has_fixed_axes=True,

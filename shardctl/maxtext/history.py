@@ -10,13 +10,12 @@ from shardctl.core.errors import ShardctlError
 from shardctl.core.rules import Name
 from shardctl.core.wording import listed
 from shardctl.files.documents import Table
-from shardctl.maxtext import fp8, model
+from shardctl.maxtext import fp8, model, presets
 from shardctl.maxtext.arch import Arch
-from shardctl.maxtext.config import presets
 from shardctl.maxtext.config.parse import rules_of
-from shardctl.maxtext.config.report import ErrorOrWarning
-from shardctl.maxtext.config.settings import LIVE, Settings
 from shardctl.maxtext.family import GROUPED_ATTENTION, Family
+from shardctl.maxtext.report import ErrorOrWarning
+from shardctl.maxtext.settings import LIVE, Settings
 
 
 class Step(NamedTuple):

@@ -11,8 +11,8 @@ from shardctl.core.request import Job, Request
 from shardctl.core.topology import Topology, slices_of
 from shardctl.core.wording import plural
 from shardctl.files.documents import Table
-from shardctl.maxtext.config import keys
-from shardctl.maxtext.config.settings import Settings
+from shardctl.maxtext import keys
+from shardctl.maxtext.settings import Settings
 
 STUDENT = "student_overrides"
 TEACHER = "teacher_overrides"

@@ -17,9 +17,9 @@ from shardctl.core.mesh import Mesh
 from shardctl.core.request import Job, Request
 from shardctl.files import fields
 from shardctl.files.documents import Table
-from shardctl.maxtext import fp8, fp8_weights, history, jobs, lora, program
+from shardctl.maxtext import fp8, fp8_weights, history, jobs, lora, presets, program
 from shardctl.maxtext.arch import Arch
-from shardctl.maxtext.config import presets, refusals, schema
+from shardctl.maxtext.config import refusals, schema
 from shardctl.maxtext.config.derive import derive_arch, derive_family
 from shardctl.maxtext.config.merge import read_config
 from shardctl.maxtext.config.mesh import (
@@ -29,16 +29,17 @@ from shardctl.maxtext.config.mesh import (
     under_the_mesh_option,
     with_a_way_out,
 )
-from shardctl.maxtext.config.report import Report
-from shardctl.maxtext.config.settings import Settings
 from shardctl.maxtext.config.unmodelled import unmodelled_settings
 from shardctl.maxtext.config.validate import validate_mesh, validate_model
 from shardctl.maxtext.family import Family
 from shardctl.maxtext.history import Vintage
+from shardctl.maxtext.judge import Built, MaxTextStep
+from shardctl.maxtext.model import Model
+from shardctl.maxtext.report import Report
 from shardctl.maxtext.restore import MaxTextLoader
+from shardctl.maxtext.settings import Settings
 from shardctl.maxtext.state import accumulates_in_the_state, train_state, tunix_accumulator
-from shardctl.maxtext.step.judge import Built, MaxTextStep
-from shardctl.maxtext.step.trial import Changes, Model
+from shardctl.maxtext.step.trial import Changes
 
 
 class ForeignModel(NamedTuple):

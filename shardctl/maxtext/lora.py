@@ -11,9 +11,8 @@ from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Job
 from shardctl.core.units import nbytes, quantity, size
 from shardctl.files import fields
-from shardctl.maxtext import jobs
-from shardctl.maxtext.config import keys
-from shardctl.maxtext.config.settings import Settings
+from shardctl.maxtext import jobs, keys
+from shardctl.maxtext.settings import Settings
 
 _LAYERS = r"layers(?:_[0-9]+|/[0-9]+)?/"  # what MaxText makes of `layers/` in its own patterns
 _MOMENTS = {"sgd": 0, "muon": 1}  # the others have two

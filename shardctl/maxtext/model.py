@@ -1,9 +1,21 @@
 """A whole model: the family's stack of layers, and what surrounds it."""
 
+from typing import NamedTuple
+
 from shardctl.core.arrays import Arrays, under
+from shardctl.core.request import Job
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.blocks.basic import dense, embedding, norms
 from shardctl.maxtext.family import Family
+from shardctl.maxtext.settings import Settings
+
+
+class Model(NamedTuple):
+    settings: Settings
+    family: Family
+    arch: Arch
+    job: Job = "train"
+    changed: tuple[str, ...] = ()  # the keys that differ from the release's own files
 
 
 def variables(family: Family, arch: Arch) -> Arrays:

@@ -9,10 +9,9 @@ from shardctl.core.program import Program
 from shardctl.core.request import Job, Request
 from shardctl.core.wording import listed
 from shardctl.files.documents import Table
-from shardctl.maxtext import checkouts, jobs
-from shardctl.maxtext.config import keys
-from shardctl.maxtext.config.settings import Settings
+from shardctl.maxtext import checkouts, jobs, keys
 from shardctl.maxtext.history import Vintage
+from shardctl.maxtext.settings import Settings
 
 NAME = f"MaxText {keys.RELEASE}"
 

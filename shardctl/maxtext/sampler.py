@@ -13,7 +13,7 @@ from shardctl.core.units import nbytes, parse_dtype, size
 from shardctl.core.wording import plural
 from shardctl.maxtext import jobs
 from shardctl.maxtext.arch import Arch
-from shardctl.maxtext.config.settings import Settings
+from shardctl.maxtext.settings import Settings
 
 _KEYS = {axis: f"rollout_{axis}_parallelism" for axis in ("data", "tensor", "expert")}
 _UTILIZATION = "hbm_utilization_vllm"

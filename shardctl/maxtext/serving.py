@@ -3,20 +3,17 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from shardctl.core.arrays import CACHE, PARAMS, Array, Arrays, under
+from shardctl.core.arrays import CACHE, PARAMS, Array, Arrays, Role, under
 from shardctl.core.errors import ShardctlError
 from shardctl.core.rules import Names
 from shardctl.core.units import parse_dtype
 from shardctl.maxtext.arch import Arch
-from shardctl.maxtext.config.settings import Settings
 from shardctl.maxtext.family import Family
+from shardctl.maxtext.settings import Settings
 
-_MARK = "\0"  # sets the cache's arrays apart while the stack repeats them with the weights
 _QUANTIZED = {"int8": "int8", "int4": "int4", "fp8": "float8_e4m3fn"}
 _SCALE_DTYPE = "bfloat16"
 _USUAL_ORDER = (1, 2, 0, 3)
-# Only these pass the keys for the order of a cache's dimensions on to their attention.
-_TAKE_AN_ORDER = ("llama2", "mistral", "mixtral", "llama4")
 _NAMES = ("cache_batch", "cache_sequence", "cache_heads", "cache_kv")
 _SCALE_NAMES = ("cache_scale_batch", "cache_scale_sequence", "cache_scale_heads", "cache_scale_kv")
 
@@ -58,17 +55,17 @@ def with_a_cache(family: Family, settings: Settings, devices: int) -> Family:
         arrays = list(family.layer(arch, index))
         yield from arrays
         for array in _caches(arrays, arch, cache):
-            yield array._replace(path=array.path + _MARK, trainable=False)
+            yield array._replace(role=Role.CACHE, trainable=False)
 
     return family._replace(layer=layer)
 
 
 def weights_and_cache(variables: Iterable[Array]) -> Arrays:
     for array in variables:
-        if not array.path.endswith(_MARK):
+        if array.role is not Role.CACHE:
             yield array
         elif "/mtp_block/" not in array.path:  # it predicts tokens only in training
-            path = CACHE + array.path.removeprefix(PARAMS).removesuffix(_MARK)
+            path = CACHE + array.path.removeprefix(PARAMS)
             yield array._replace(path=path, trainable=True)
 
 
@@ -81,7 +78,7 @@ def _cache_of(family: Family, settings: Settings, devices: int) -> _Cache:
     generated = settings.integer("max_target_length") - prompt
 
     def part(name: str, length: int) -> _Part:
-        if family.name not in _TAKE_AN_ORDER:
+        if not family.takes_cache_order:
             return _Part(name, length, _USUAL_ORDER)
         return _Part(name, length, _order(settings, f"{name}_cache_axis_order"))
 

@@ -11,11 +11,11 @@ from shardctl.core.request import Job, Request
 from shardctl.files import fields
 from shardctl.maxtext import jobs, lora
 from shardctl.maxtext.config.derive import weight_dtype
-from shardctl.maxtext.config.report import Report
-from shardctl.maxtext.config.settings import Settings
 from shardctl.maxtext.habits import is_muon_matrix
 from shardctl.maxtext.history import Vintage
-from shardctl.maxtext.step.trial import Model
+from shardctl.maxtext.model import Model
+from shardctl.maxtext.report import Report
+from shardctl.maxtext.settings import Settings
 
 ACCUMULATOR = "opt_state/grad_accumulator/"
 

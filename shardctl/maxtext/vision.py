@@ -6,11 +6,11 @@ from typing import NamedTuple
 from shardctl.core import limits
 from shardctl.core.arrays import Array, Arrays, Shape, under
 from shardctl.core.errors import ShardctlError
+from shardctl.maxtext import keys
 from shardctl.maxtext.arch import Arch, Attention
 from shardctl.maxtext.blocks.attention import grouped_attention
 from shardctl.maxtext.blocks.basic import dense, layer_norm, mlp, norms, rms_norm
-from shardctl.maxtext.config import keys
-from shardctl.maxtext.config.settings import LIVE, Settings
+from shardctl.maxtext.settings import LIVE, Settings
 
 _FLOAT32 = "float32"  # what Flax's own layers have, whatever weight_dtype says
 # The starts of the names of the models that MaxText lets be multimodal.

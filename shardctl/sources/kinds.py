@@ -9,7 +9,7 @@ from shardctl.core.request import Request
 from shardctl.core.wording import did_you_mean
 from shardctl.files.documents import Table, read_table
 from shardctl.files.reading import STDIN, no_such_file
-from shardctl.maxtext.config import keys, presets
+from shardctl.maxtext import keys, presets
 from shardctl.maxtext.goldens import LOGICAL, NAMED
 
 _PYTHON = r"(.+\.py|[^\W\d]\w*(\.\w+)*):[^\W\d][\w.]*"

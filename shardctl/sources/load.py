@@ -16,7 +16,7 @@ from shardctl.files.documents import Table
 from shardctl.files.paths import expanded
 from shardctl.sources import kinds, options
 from shardctl.sources.kinds import is_python
-from shardctl.sources.source import Found, Given, Placing
+from shardctl.sources.source import Found, Given
 
 _MAXTEXT_ONLY = ("overrides", "maxtext", "live", "mesh_selector")
 
@@ -43,7 +43,7 @@ _BY_NAME: list[tuple[Callable[[Request], bool], Source]] = [
     (kinds.is_code, Source("Python code", "live.python", ("maxtext", "mesh_selector"))),
     (kinds.is_preset, Source("a MaxText config", "preset", ("mesh_selector",))),
     (kinds.is_stock_config, Source("a MaxText config", "stock_config", ("mesh_selector",))),
-    (kinds.is_axlearn, Source("AXLearn", "live.axlearn", ("overrides", "maxtext"))),
+    (kinds.is_axlearn, Source("AXLearn", "axlearn", ("overrides", "maxtext"))),
     (kinds.is_checkpoint, Source("a checkpoint", "checkpoints", _MAXTEXT_ONLY)),
     (
         kinds.is_on_the_hub,
@@ -74,7 +74,7 @@ def load(request: Request) -> Dump:
         refuse_options(request, source)
         reader = import_module(f"shardctl.sources.{source.module}")
         found: Found = reader.read(Given(request, rules, documents))
-        dump = finish(found, request, rules)
+        dump = options.finish(found, request, rules)
     return dump._replace(inputs=tuple(files.items()))
 
 
@@ -146,23 +146,3 @@ def identify(request: Request) -> tuple[Source, list[Table]]:
         if holds(document):
             return source, [document]
     raise kinds.unknown_document(document)
-
-
-def finish(found: Found, request: Request, rules: Layout) -> Dump:
-    """Applies each option that the source has left."""
-    if found.took_logical_rules:
-        rules = rules._replace(rules=None)
-    if found.took_mesh:
-        request = request._replace(mesh=None)
-    if found.slices is not None:
-        request = request._replace(slices=found.slices)
-    dump = options.with_rules(found.dump, rules)
-    if not found.took_optimizer:
-        dump = options.with_optimizer(dump, request, found.optimizer_state)
-    is_asked = (request.topology, request.slices, request.mesh) != (None, None, None)
-    if found.placing is Placing.NEEDED or (found.placing is Placing.IF_ASKED and is_asked):
-        dump = options.on_target(dump, request)
-    if request.device_memory is not None:
-        topology = request._replace(topology=None, slices=None).target(dump.topology)
-        dump = dump._replace(topology=request.with_memory(topology))
-    return dump.noting(*found.notes_once_placed(dump))

@@ -11,7 +11,27 @@ from shardctl.core.mesh import MeshPlan, parse_sizes
 from shardctl.core.request import Request
 from shardctl.core.rules import PathRule, first_matches
 from shardctl.sources.slots import factored_spec
-from shardctl.sources.source import TracedState
+from shardctl.sources.source import Found, Placing, TracedState
+
+
+def finish(found: Found, request: Request, rules: Layout) -> Dump:
+    """Applies each option that the source has left."""
+    if found.took_logical_rules:
+        rules = rules._replace(rules=None)
+    if found.took_mesh:
+        request = request._replace(mesh=None)
+    if found.slices is not None:
+        request = request._replace(slices=found.slices)
+    dump = with_rules(found.dump, rules)
+    if not found.took_optimizer:
+        dump = with_optimizer(dump, request, found.optimizer_state)
+    is_asked = (request.topology, request.slices, request.mesh) != (None, None, None)
+    if found.placing is Placing.NEEDED or (found.placing is Placing.IF_ASKED and is_asked):
+        dump = on_target(dump, request)
+    if request.device_memory is not None:
+        topology = request._replace(topology=None, slices=None).target(dump.topology)
+        dump = dump._replace(topology=request.with_memory(topology))
+    return dump.noting(*found.notes_once_placed(dump))
 
 
 def _rebuilt(dump: Dump, arrays: Iterable[Array], layout: Layout) -> Dump:

@@ -5,7 +5,7 @@ import os
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request
-from shardctl.maxtext.config import presets
+from shardctl.maxtext import presets
 from shardctl.sources import config
 from shardctl.sources.kinds import preset_name
 from shardctl.sources.source import Found, Given

@@ -7,17 +7,8 @@ from shardctl.core.mesh import MeshPlan, parse_sizes
 from shardctl.core.request import Request
 from shardctl.files.documents import Table
 from shardctl.probe.protocol import STEP, Depth, StepQuestion
-from shardctl.sources import load, preset
-from shardctl.sources.live import (
-    axlearn,
-    child,
-    code,
-    environment,
-    failures,
-    installing,
-    maxtext,
-    real_step,
-)
+from shardctl.sources import axlearn, load, preset
+from shardctl.sources.live import child, code, environment, failures, installing, maxtext, real_step
 from shardctl.sources.live.child import Progress
 from shardctl.sources.live.real_step import RealStep
 

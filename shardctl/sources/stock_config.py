@@ -1,6 +1,6 @@
 """One of MaxText's own configs that is not on this machine, as a pasted command may name it."""
 
-from shardctl.maxtext.config import presets
+from shardctl.maxtext import presets
 from shardctl.sources import config
 from shardctl.sources.source import Found, Given
 

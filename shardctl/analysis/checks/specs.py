@@ -108,11 +108,14 @@ def indivisible(subject: Subject) -> Iterator[Diagnostic]:
 
 def _follows_from(subject: Subject, fault: Diagnostic, of_the_state: set[tuple[int, Axes]]) -> bool:
     """Whether this is a dimension of the weights over again, as the KV heads are."""
-    shape = subject.activations[fault.paths[0]].shape or ()
-    is_by_settings = "batch" in fault.cause or "length" in fault.cause
-    return not is_by_settings and any(
-        (length, fault.axes_to_shrink) in of_the_state for length in shape
-    )
+    array = subject.activations[fault.paths[0]]
+    mesh = subject.dump.mesh
+    for index, (length, axes) in enumerate(zip(array.shape or (), array.spec or (), strict=False)):
+        splitting = mesh.splitting(axes)
+        is_by_settings = "batch" in array.name_of(index) or "length" in array.name_of(index)
+        if splitting == fault.axes_to_shrink and not is_by_settings:
+            return (length, splitting) in of_the_state
+    return False
 
 
 def _indivisible(subject: Subject, uneven: _Uneven, members: list[Dimension]) -> Diagnostic:

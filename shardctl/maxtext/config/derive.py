@@ -7,11 +7,11 @@ from shardctl.core import limits
 from shardctl.core.rules import Names
 from shardctl.core.units import parse_dtype
 from shardctl.core.wording import did_you_mean
-from shardctl.maxtext import families, fp8_weights
+from shardctl.maxtext import families, fp8_weights, keys
 from shardctl.maxtext.arch import Arch, Attention, DeltaNet, Experts, Indexer, Latent, Pipeline
-from shardctl.maxtext.config import keys, mesh
-from shardctl.maxtext.config.settings import LIVE, Settings
+from shardctl.maxtext.config import mesh
 from shardctl.maxtext.family import EXPERTS, LATENT_ATTENTION, LINEAR_ATTENTION, Family
+from shardctl.maxtext.settings import LIVE, Settings
 
 # MaxText settles these two by the start of the model's name, whatever its family.
 _ROUTER_BIAS_IS_A_BUFFER = ("deepseek3", "deepseek4", "kimi-k2", "kimi-k3", "ming", "hy4")

@@ -10,13 +10,12 @@ from shardctl.core.origin import Origin
 from shardctl.core.rules import Rule
 from shardctl.core.wording import did_you_mean, listed
 from shardctl.files.documents import Table, read_table
-from shardctl.maxtext import families
-from shardctl.maxtext.config import keys, presets
-from shardctl.maxtext.config.keys import RELEASE, RULES
+from shardctl.maxtext import families, keys, presets
 from shardctl.maxtext.config.parse import find_beside, read_chain, rules_of
 from shardctl.maxtext.config.renamed import FORMER_KEYS
-from shardctl.maxtext.config.report import ErrorOrWarning, Report
-from shardctl.maxtext.config.settings import BOOLEANS, LIVE, Settings
+from shardctl.maxtext.keys import RELEASE, RULES
+from shardctl.maxtext.report import ErrorOrWarning, Report
+from shardctl.maxtext.settings import BOOLEANS, LIVE, Settings
 
 _REPLACE_RULES = "override_logical_axis_rules"
 _RULE_SET = "custom_mesh_and_rule"

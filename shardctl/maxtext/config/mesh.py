@@ -19,11 +19,11 @@ from shardctl.core.topology_names import parse_topology
 from shardctl.core.wording import listed, plural
 from shardctl.files import fields
 from shardctl.files.documents import Table
-from shardctl.maxtext.config import keys
-from shardctl.maxtext.config.keys import NETWORKS, parallelism_key
-from shardctl.maxtext.config.settings import Settings
+from shardctl.maxtext import keys
 from shardctl.maxtext.fp8 import WITH_HISTORIES
 from shardctl.maxtext.habits import HABITS
+from shardctl.maxtext.keys import NETWORKS, parallelism_key
+from shardctl.maxtext.settings import Settings
 
 _FIXED_AT_ONE = ("attn_dp", "attn_dp_expert", "dcp", "pcp")  # vLLM sizes these itself
 _HISTORY_RULE = Rule("aqt_amax_history", ("stage",))

@@ -16,11 +16,10 @@ from shardctl.core.wording import listed
 from shardctl.files import fields
 from shardctl.files.documents import Items, Table, parse_yaml, read_table
 from shardctl.files.limits import NESTING
-from shardctl.maxtext import families
-from shardctl.maxtext.config import keys, presets
-from shardctl.maxtext.config.keys import RULES
-from shardctl.maxtext.config.report import Report
-from shardctl.maxtext.config.settings import Settings
+from shardctl.maxtext import families, keys, presets
+from shardctl.maxtext.keys import RULES
+from shardctl.maxtext.report import Report
+from shardctl.maxtext.settings import Settings
 
 _CHECKOUT_CONFIGS = ["src/maxtext/configs", "src/MaxText/configs", "MaxText/configs"]
 _TOPOLOGY = r"(v\d|tpu)[\w-]*\d|\d+[x×][\w-]+"

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from shardctl.core.diagnostics import Diagnostic, Fix, distinct_origins
 from shardctl.core.mesh import Mesh
 from shardctl.core.request import Job
-from shardctl.maxtext import jobs
-from shardctl.maxtext.config import keys, schema
-from shardctl.maxtext.config.settings import Settings
+from shardctl.maxtext import jobs, keys
+from shardctl.maxtext.config import schema
+from shardctl.maxtext.settings import Settings
 
 CODE = "refused-setting"
 

@@ -9,8 +9,8 @@ from shardctl.core.errors import ShardctlError
 from shardctl.core.units import parse_dtype
 from shardctl.core.wording import listed, nearest
 from shardctl.files import fields
-from shardctl.maxtext.config import keys, presets
-from shardctl.maxtext.config.settings import BOOLEANS, Settings
+from shardctl.maxtext import keys, presets
+from shardctl.maxtext.settings import BOOLEANS, Settings
 
 Kind = dict[str, Any]  # one alternative of a key's JSON Schema
 

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 from shardctl.core.errors import ShardctlError
-from shardctl.maxtext import fp8, fp8_weights
-from shardctl.maxtext.config import keys
-from shardctl.maxtext.config.settings import BOOLEANS, LIVE, Settings
+from shardctl.maxtext import fp8, fp8_weights, keys
+from shardctl.maxtext.settings import BOOLEANS, LIVE, Settings
 
 _QUANTIZED_IN_FLIGHT = ("", "int8", "int4", "intmp")  # these keep no scales in the state
 _SCALED_UNDER_QWIX = ("fp8_gpu", "fp8_nanoo", "serve_fp8_weight")

@@ -7,13 +7,13 @@ from shardctl.core.dump import Layout
 from shardctl.core.mesh import Mesh
 from shardctl.core.placement import unplaceable_axis
 from shardctl.core.topology import Topology
+from shardctl.maxtext import keys
 from shardctl.maxtext.arch import Arch
-from shardctl.maxtext.config import keys
 from shardctl.maxtext.config.mesh import written_size
-from shardctl.maxtext.config.report import ErrorOrWarning, Report
-from shardctl.maxtext.config.settings import Settings
 from shardctl.maxtext.family import EXPERTS, GROUPED_ATTENTION, SWITCHES, Family
 from shardctl.maxtext.habits import uses_custom_mesh
+from shardctl.maxtext.report import ErrorOrWarning, Report
+from shardctl.maxtext.settings import Settings
 from shardctl.maxtext.stacks import Uniform, WholeCycles
 
 _MOST_MLP_BRANCHES = 9

@@ -4,7 +4,7 @@ import os
 from functools import cache
 from importlib import import_module
 
-from shardctl.maxtext.config import keys
+from shardctl.maxtext import keys
 from shardctl.maxtext.family import Family
 
 

@@ -1,9 +1,9 @@
 """Gemma 3: cycles of five local layers and a global one, all with the same arrays."""
 
 from shardctl.maxtext.arch import Arch
-from shardctl.maxtext.config.settings import Settings
 from shardctl.maxtext.families import gemma
 from shardctl.maxtext.family import GROUPED_ATTENTION, POST_NORMS, Family
+from shardctl.maxtext.settings import Settings
 from shardctl.maxtext.stacks import FixedCycles
 
 CYCLE = 6

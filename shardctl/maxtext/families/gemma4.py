@@ -7,9 +7,9 @@ from shardctl.core.errors import ShardctlError
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.blocks.basic import mlp, norms
 from shardctl.maxtext.blocks.experts import routed_and_shared_experts
-from shardctl.maxtext.config.settings import Settings
 from shardctl.maxtext.families import gemma, gemma3
 from shardctl.maxtext.family import EXPERTS, GROUPED_ATTENTION, POST_NORMS, Family
+from shardctl.maxtext.settings import Settings
 from shardctl.maxtext.stacks import NestedCycles
 
 _OWN_KEYS = {

@@ -6,9 +6,9 @@ from shardctl.core.arrays import Array, Arrays, under
 from shardctl.core.errors import ShardctlError
 from shardctl.maxtext.arch import Arch, SmallGemma
 from shardctl.maxtext.blocks.basic import dense, mlp, norms, rms_norm
-from shardctl.maxtext.config.settings import LIVE, Settings
 from shardctl.maxtext.families import gemma, gemma4
 from shardctl.maxtext.family import GROUPED_ATTENTION, POST_NORMS, Family
+from shardctl.maxtext.settings import LIVE, Settings
 from shardctl.maxtext.stacks import Layer, Stack, unrolled
 
 _OWN_KEYS = {

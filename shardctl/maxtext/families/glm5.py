@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from shardctl.core.errors import ShardctlError
 from shardctl.maxtext.arch import Arch
-from shardctl.maxtext.config.settings import Settings
 from shardctl.maxtext.families import deepseek
 from shardctl.maxtext.family import EXPERTS, LATENT_ATTENTION, Family
+from shardctl.maxtext.settings import Settings
 
 _INDEX_SHARING = {"use_index_share", "index_share_pattern", "prune_shared_indexers"}
 

@@ -31,4 +31,5 @@ FAMILY = Family(
     takes_muon=True,
     is_calibrated=True,
     wide_adapters="crash",
+    takes_cache_order=True,
 )

@@ -7,9 +7,9 @@ from shardctl.core.errors import ShardctlError
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.blocks.activations import residual
 from shardctl.maxtext.blocks.experts import routed_and_shared_experts
-from shardctl.maxtext.config.settings import Settings
 from shardctl.maxtext.families import llama2
 from shardctl.maxtext.family import EXPERTS, GROUPED_ATTENTION, Family
+from shardctl.maxtext.settings import Settings
 from shardctl.maxtext.stacks import Cycles, Layer, copies, side_by_side
 
 _STEP = "interleave_moe_layer_step"
@@ -79,4 +79,5 @@ FAMILY = Family(
     weighs_experts_last=False,
     capacity_factor="refused",
     is_calibrated=True,
+    takes_cache_order=True,
 )

@@ -11,4 +11,5 @@ FAMILY = Family(
     reads=GROUPED_ATTENTION,
     is_calibrated=True,
     wide_adapters="crash",
+    takes_cache_order=True,
 )

@@ -21,4 +21,5 @@ FAMILY = Family(
     stack=Uniform(),
     reads=GROUPED_ATTENTION | EXPERTS,
     is_calibrated=True,
+    takes_cache_order=True,
 )

@@ -1,9 +1,9 @@
 """Qwen 2 and 2.5: Llama's layer, with biases on queries, keys and values."""
 
 from shardctl.maxtext.arch import Arch
-from shardctl.maxtext.config.settings import Settings
 from shardctl.maxtext.families import llama2
 from shardctl.maxtext.family import GROUPED_ATTENTION, Family
+from shardctl.maxtext.settings import Settings
 from shardctl.maxtext.stacks import Uniform
 
 

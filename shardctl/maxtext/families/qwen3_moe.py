@@ -8,9 +8,9 @@ from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.blocks.activations import residual_if_explicit
 from shardctl.maxtext.blocks.basic import mlp
 from shardctl.maxtext.blocks.experts import routed_experts
-from shardctl.maxtext.config.settings import Settings
 from shardctl.maxtext.families import llama2
 from shardctl.maxtext.family import EXPERTS, GROUPED_ATTENTION, Family
+from shardctl.maxtext.settings import Settings
 from shardctl.maxtext.stacks import Uniform
 
 

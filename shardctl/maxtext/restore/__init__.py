@@ -10,7 +10,7 @@ from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import COMMAND_LINE, Origin
 from shardctl.maxtext.config.refusals import needs_to_be_absolute
-from shardctl.maxtext.config.settings import BOOLEANS, Settings
+from shardctl.maxtext.settings import BOOLEANS, Settings
 
 if TYPE_CHECKING:
     from shardctl.core.checkpoint import Cause, Checkpoint, Pairing, Wish

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 
 from shardctl.core.checkpoint import Cause, Pairing
-from shardctl.maxtext.config import presets
-from shardctl.maxtext.config.settings import Settings
+from shardctl.maxtext import presets
+from shardctl.maxtext.settings import Settings
 
 _EMBEDDING = "params/token_embedder/embedding"
 _SIZES = {

@@ -10,7 +10,7 @@ from shardctl.core.dump import Dump
 from shardctl.core.stored_paths import as_array, state_of
 from shardctl.core.wording import plural
 from shardctl.maxtext.config.derive import derive_family, router_bias_is_a_buffer
-from shardctl.maxtext.config.settings import Settings
+from shardctl.maxtext.settings import Settings
 
 _ITEM = "items"
 # These keep the router's bias apart from the parameters.

@@ -12,8 +12,8 @@ from shardctl.maxtext.blocks.activations import (
     activation,
     per_token,
 )
-from shardctl.maxtext.config.settings import Settings
 from shardctl.maxtext.family import Family
+from shardctl.maxtext.settings import Settings
 from shardctl.maxtext.step.batch import Batch
 
 _LOSS_BATCH = "activation_embed_and_logits_batch"

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from shardctl.maxtext.arch import Arch
-from shardctl.maxtext.config.settings import Settings
+from shardctl.maxtext.settings import Settings
 
 
 class Batch(NamedTuple):

@@ -5,12 +5,12 @@ from functools import cached_property
 
 from shardctl.core.diagnostics import Fix
 from shardctl.core.rules import Axes, Rule
-from shardctl.maxtext.config import presets
-from shardctl.maxtext.config.keys import RULES
+from shardctl.maxtext import presets
 from shardctl.maxtext.config.merge import with_rules
 from shardctl.maxtext.config.mesh import as_maxtext_edits
 from shardctl.maxtext.config.parse import rules_of
-from shardctl.maxtext.config.settings import Settings
+from shardctl.maxtext.keys import RULES
+from shardctl.maxtext.settings import Settings
 
 
 def alternatives(rules: Sequence[Rule], name: str) -> list[Axes]:

@@ -3,21 +3,19 @@
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from itertools import takewhile
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from shardctl.core.arrays import Array
 from shardctl.core.diagnostics import Diagnostic, Fix, distinct_origins
 from shardctl.core.dump import Dump
 from shardctl.core.mesh import Mesh
 from shardctl.core.origin import Origin
-from shardctl.core.request import Job
 from shardctl.core.rules import Axes, Name, Spec, resolve
 from shardctl.core.units import parse_dtype
-from shardctl.maxtext.arch import Arch, Tokens
-from shardctl.maxtext.config.keys import NETWORKS, parallelism_key
+from shardctl.maxtext.arch import Tokens
 from shardctl.maxtext.config.mesh import written_size
-from shardctl.maxtext.config.settings import Settings
-from shardctl.maxtext.family import Family
+from shardctl.maxtext.keys import NETWORKS, parallelism_key
+from shardctl.maxtext.model import Model
 from shardctl.maxtext.step.batch import derive_batch
 from shardctl.maxtext.step.rule_editor import RuleEditor
 
@@ -27,14 +25,6 @@ ULYSSES_AXIS = "context_usp_ulysses"
 
 Changes = Mapping[str, object]
 Reload = Callable[[Changes], Dump]  # builds the launch again, with these settings on top
-
-
-class Model(NamedTuple):
-    settings: Settings
-    family: Family
-    arch: Arch
-    job: Job = "train"
-    changed: tuple[str, ...] = ()  # the keys that differ from the release's own files
 
 
 class Trial:

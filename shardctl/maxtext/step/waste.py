@@ -9,7 +9,7 @@ from shardctl.core.rules import Rule
 from shardctl.core.step import BATCH, is_per_layer, title_of
 from shardctl.core.units import MIB, size
 from shardctl.core.wording import nearest, plural
-from shardctl.maxtext.config import presets
+from shardctl.maxtext import presets
 from shardctl.maxtext.config.merge import with_rules
 from shardctl.maxtext.step import sizes
 from shardctl.maxtext.step.conditions import gpu_kernels, splash

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from shardctl.maxtext import fp8_weights, jobs, lora
-from shardctl.maxtext.config import keys
+from shardctl.maxtext import fp8_weights, jobs, keys, lora
 from shardctl.maxtext.step.trial import Trial
 
 # Each of these holds memory of its own, or moves the peak, once it differs from its default.

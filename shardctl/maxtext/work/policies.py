@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from shardctl.core.workload import Options, Policy
-from shardctl.maxtext.config.keys import REMAT_PLACES, REMAT_POLICIES, REMAT_TENSORS
-from shardctl.maxtext.config.settings import Settings
+from shardctl.maxtext.keys import REMAT_PLACES, REMAT_POLICIES, REMAT_TENSORS
+from shardctl.maxtext.settings import Settings
 
 LAYER_INPUT = "decoder_layer_input"
 CUSTOM = "custom"

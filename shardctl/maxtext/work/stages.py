@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import FILL, divisors
-from shardctl.maxtext.config.keys import NETWORKS, parallelism_key
+from shardctl.maxtext.keys import NETWORKS, parallelism_key
 from shardctl.maxtext.step.trial import Changes, Reload, Trial
 
 _MOST_STAGES = 8

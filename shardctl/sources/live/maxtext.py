@@ -18,11 +18,11 @@ from shardctl.maxtext import program
 from shardctl.maxtext.config import mesh as meshes
 from shardctl.maxtext.config.merge import read_config
 from shardctl.maxtext.config.parse import read_chain, swallowed_settings
-from shardctl.maxtext.config.report import Report
-from shardctl.maxtext.config.settings import Settings
 from shardctl.maxtext.habits import HABITS
 from shardctl.maxtext.launch import load_launch
+from shardctl.maxtext.report import Report
 from shardctl.maxtext.restore import MaxTextLoader
+from shardctl.maxtext.settings import Settings
 from shardctl.probe.protocol import (
     MAXTEXT,
     MAXTEXT_STEP,

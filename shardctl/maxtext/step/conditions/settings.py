@@ -6,10 +6,9 @@ from functools import partial
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.units import parse_dtype
 from shardctl.core.wording import did_you_mean, nearest
-from shardctl.maxtext import jobs, lora
-from shardctl.maxtext.config import presets
-from shardctl.maxtext.config.keys import RELEASE, REMAT_POLICIES
+from shardctl.maxtext import jobs, lora, presets
 from shardctl.maxtext.fp8 import WITH_HISTORIES
+from shardctl.maxtext.keys import RELEASE, REMAT_POLICIES
 from shardctl.maxtext.step.trial import Changes, Trial
 
 CODE = "refused-setting"

@@ -7,8 +7,7 @@ from typing import Any
 from shardctl.core.origin import Origin
 from shardctl.core.rules import Rule
 from shardctl.files.documents import Table
-from shardctl.maxtext import families
-from shardctl.maxtext.config import keys
+from shardctl.maxtext import families, keys
 
 DEFAULT = "default"
 _STOCK = f"maxtext-{keys.RELEASE}/"

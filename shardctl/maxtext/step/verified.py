@@ -10,10 +10,10 @@ from typing import Any
 
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.wording import listed
-from shardctl.maxtext import fp8_weights, jobs, lora
-from shardctl.maxtext.config import keys, schema
-from shardctl.maxtext.config.settings import Settings
+from shardctl.maxtext import fp8_weights, jobs, keys, lora
+from shardctl.maxtext.config import schema
 from shardctl.maxtext.family import SWITCHES
+from shardctl.maxtext.settings import Settings
 from shardctl.maxtext.step.conditions import tiles
 from shardctl.maxtext.step.trial import Trial
 

@@ -21,7 +21,7 @@ from shardctl.probe.protocol import (
 from shardctl.sources.live import answers, child, real_step
 from shardctl.sources.live.child import Progress
 from shardctl.sources.live.real_step import RealStep
-from shardctl.sources.load import finish
+from shardctl.sources.options import finish
 from shardctl.sources.source import Found, Given, Placing
 
 # Where AXLearn's name is not shardctl's.

@@ -13,19 +13,20 @@ from shardctl.core.origin import COMMAND_LINE
 from shardctl.core.rules import Rule
 from shardctl.core.step import BATCH
 from shardctl.files.documents import Table, parse_yaml
-from shardctl.maxtext import verified
+from shardctl.maxtext import keys
 from shardctl.maxtext.arch import Tokens
-from shardctl.maxtext.config import keys, refusals
+from shardctl.maxtext.config import refusals
 from shardctl.maxtext.config.derive import derive_arch
 from shardctl.maxtext.config.merge import with_rules
-from shardctl.maxtext.config.settings import BadValue
 from shardctl.maxtext.history import Vintage
-from shardctl.maxtext.step import tolerance, uneven, waste
+from shardctl.maxtext.model import Model
+from shardctl.maxtext.settings import BadValue
+from shardctl.maxtext.step import tolerance, uneven, verified, waste
 from shardctl.maxtext.step.arrays import step_arrays
 from shardctl.maxtext.step.batch import Batch
 from shardctl.maxtext.step.conditions import CONDITIONS
 from shardctl.maxtext.step.rule_editor import RuleEditor
-from shardctl.maxtext.step.trial import Model, Reload, Trial
+from shardctl.maxtext.step.trial import Reload, Trial
 
 if TYPE_CHECKING:
     from shardctl.core.workload import Workload

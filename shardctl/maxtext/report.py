@@ -6,8 +6,8 @@ from typing import TypeVar
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.errors import ShardctlError
 from shardctl.files.documents import Table
-from shardctl.maxtext.config import keys
-from shardctl.maxtext.config.settings import BadValue, Settings
+from shardctl.maxtext import keys
+from shardctl.maxtext.settings import BadValue, Settings
 
 ErrorOrWarning = ShardctlError | Diagnostic
 Result = TypeVar("Result")

@@ -12,7 +12,7 @@ from shardctl.core.rules import Rule
 from shardctl.core.wording import did_you_mean, listed
 from shardctl.files import fields
 from shardctl.files.documents import Table
-from shardctl.maxtext.config import keys
+from shardctl.maxtext import keys
 
 LIVE = "add --live to run the real MaxText"
 BOOLEANS = {

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-_DATA = Path(__file__).parents[1] / "data"
+_DATA = Path(__file__).parent / "data"
 
 
 def read_data(name: str) -> Any:
