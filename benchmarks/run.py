@@ -150,7 +150,7 @@ def against_maxtext(python: str) -> None:
 def check_against_lowering(python: str, check: Command, step: str) -> None:
     Path("step.txt").write_text(step)
     lower = ["sh", "-c", 'exec "$0" "$1" step.jsonl < step.txt', python, LOWERING_SCRIPT]
-    ours, theirs = measure({"check": check, "MaxText, lowering that step": lower}, runs=5)
+    ours, theirs = measure({"check": check, "MaxText, lowering that step": lower}, runs=9)
     if '"lowers"' not in Path("step.jsonl").read_text():  # a refusal is recorded with status 0
         sys.exit("failed: MaxText did not lower the step")
     goal("MaxText / check, time", theirs.seconds / ours.seconds, least=50)

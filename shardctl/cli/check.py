@@ -16,7 +16,7 @@ from shardctl.render import terminal
 from shardctl.sources.load import is_a_setting
 from shardctl.sources.project import find_project
 
-_NAMES_A_MODEL = re.compile(r"(model_name|base_\w+_(dim|heads|layers)|global_parameter_scale)=")
+_NAMES_A_MODEL = r"(model_name|base_\w+_(dim|heads|layers)|global_parameter_scale)="
 
 RestorePath = Annotated[
     str | None,
@@ -73,7 +73,7 @@ def command(
 
         raise check_matrix.run(request, pattern, ignores, fail_on, format)
     words = [request.model, *request.overrides]
-    if is_a_setting(request.model) and not any(map(_NAMES_A_MODEL.match, words)):
+    if is_a_setting(request.model) and not any(re.match(_NAMES_A_MODEL, word) for word in words):
         raise ShardctlError(  # as where a script's variable is unset
             "there are settings, and no MODEL to check",
             help="name a model before them; those of a matrix go into shardctl.toml",

@@ -37,6 +37,19 @@ _KEYWORD = (
 _URL_PASSWORD = r"(?P<key>://[^\s/:@]*:)[^\s/@]+(?=@)"
 _BEARER = r"(?P<key>\bBearer )[\w.~+/=-]{8,}"
 _HUB_TOKEN = r"(?P<key>\bhf_)[A-Za-z0-9]{16,}"
+# Each pattern above needs one of these.
+_IN_EVERY_MATCH = (
+    "token",
+    "key",
+    "secret",
+    "pass",
+    "credential",
+    "auth",
+    "pat=",
+    "://",
+    "bearer",
+    "hf_",
+)
 _REST_OF_A_TOKEN = r"[\w+/.~-]*"
 
 _SHORTEST = 6  # striking out a shorter value everywhere would hit ordinary words
@@ -110,6 +123,9 @@ def without_known_values(text: str) -> str:
 
 def without_keyed_values(text: str) -> str:
     """Goes by the text alone, so it gives the same result on every machine."""
+    folded = text.casefold()
+    if not any(word in folded for word in _IN_EVERY_MATCH):  # compiling them takes 4 ms
+        return text
     for pattern in (_ASSIGNMENT, _KEYWORD, _PAIR, _URL_PASSWORD, _BEARER, _HUB_TOKEN):
         text = re.sub(pattern, rf"\g<key>{HIDDEN}", text)
     return text

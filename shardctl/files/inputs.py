@@ -1,12 +1,16 @@
 """Remembers which files a run has read, so that no output replaces one of them."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any, TypeVar, cast
 
 # Recordings nest: a whole command has one, and so has each model that it loads.
 _recordings: ContextVar[tuple[dict[str, bool], ...]] = ContextVar("recordings", default=())
+_answers: ContextVar[dict[Hashable, Any] | None] = ContextVar("answers", default=None)
+
+Answer = TypeVar("Answer")
 
 
 @contextmanager
@@ -14,10 +18,24 @@ def recording(earlier: Iterable[tuple[str, bool]] = ()) -> Iterator[dict[str, bo
     """Collects the real path of each file that is read in this block, and whether it is a dump."""
     files = dict(earlier)
     token = _recordings.set((*_recordings.get(), files))
+    answers = _answers.get()
+    outermost = _answers.set({} if answers is None else answers)
     try:
         yield files
     finally:
+        _answers.reset(outermost)
         _recordings.reset(token)
+
+
+def once_a_run(look: Callable[..., Answer], *arguments: Hashable) -> Answer:
+    """For a look at many files, which each case of a matrix would otherwise repeat."""
+    answers = _answers.get()
+    if answers is None:
+        return look(*arguments)
+    key = (look, *arguments)
+    if key not in answers:
+        answers[key] = look(*arguments)
+    return cast(Answer, answers[key])
 
 
 def remember(path: str, is_dump: bool = False) -> None:

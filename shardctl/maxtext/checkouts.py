@@ -6,7 +6,7 @@ import shutil
 import sys
 import zlib
 from collections.abc import Iterator
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,14 +32,31 @@ class Checkout(NamedTuple):
 
 def other_maxtext(config_file: str | None, request: Request) -> Checkout | None:
     """The first one at hand that is not the built-in release."""
-    folders = [*_around(config_file), *_around(request.command and request.command.entry_point)]
-    folders += _in_working_folder()
-    folders += _importable(request)
-    for folder in dict.fromkeys(folder.resolve() for folder in folders):
-        edited = _edited_files(folder)
+    entry_point = request.command and request.command.entry_point
+    interpreter = request.command and request.command.interpreter
+    where = (working_folder(), config_file, entry_point, request.python, interpreter)
+    for folder in inputs.once_a_run(_packages_at_hand, *where):
+        # A config that was read for this launch counts as it is, so it may differ.
+        differing = inputs.once_a_run(_differing_files, folder)
+        edited = [name for name in differing if not inputs.was_read(folder / name)]
         if edited:
             return Checkout(folder, _version(folder), edited)
     return None
+
+
+def _packages_at_hand(
+    here: Path | None,
+    config_file: str | None,
+    entry_point: str | None,
+    python: str | None,
+    interpreter: str | None,
+) -> list[Path]:
+    """`python` is the option, and `interpreter` that of a pasted command."""
+    folders = [*_around(config_file), *_around(entry_point)]
+    if here:
+        folders += _in_working_folder(here)
+    folders += _importable(_environments(python, interpreter))
+    return list(dict.fromkeys(folder.resolve() for folder in folders))
 
 
 def holds(script: str) -> bool:
@@ -74,38 +91,35 @@ def _checked_out_in(root: Path) -> list[Path]:
     return [*_packages_in(root), *_packages_in(root / "src")]
 
 
-def _in_working_folder() -> list[Path]:
-    here = working_folder()
-    if here is None:
-        return []
+def _in_working_folder(here: Path) -> list[Path]:
     found = _checked_out_in(here) or _checked_out_in(here / "maxtext")  # a clone, or a submodule
     return found or _checked_out_in(repository_root(here) or here)
 
 
-def _importable(request: Request) -> list[Path]:
+def _importable(environments: list[Path]) -> list[Path]:
     """The first on the path of the launch's Python."""
-    for folder in _import_path(request):
+    for folder in _import_path(environments):
         packages = _packages_in(folder)
         if packages:
             return packages
     return []
 
 
-def _import_path(request: Request) -> Iterator[Path]:
+def _import_path(environments: list[Path]) -> Iterator[Path]:
     yield from map(Path, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
-    for prefix in _environments(request):
+    for prefix in environments:
         for pattern in _SITES:
             for site in prefix.glob(pattern):
                 yield site
                 yield from _editable(site)
 
 
-def _environments(request: Request) -> list[Path]:
+def _environments(python: str | None, pasted: str | None) -> list[Path]:
     """That of the interpreter which is named. Otherwise the active one, and shardctl's own."""
-    if request.python and os.path.isdir(expanded(request.python)):
-        return [Path(expanded(request.python))]
-    named = request.python or (request.command and request.command.interpreter)
-    if named and (request.python or os.sep in named):
+    if python and os.path.isdir(expanded(python)):
+        return [Path(expanded(python))]
+    named = python or pasted
+    if named and (python or os.sep in named):
         interpreter = shutil.which(expanded(named))
         return [Path(interpreter).absolute().parents[1]] if interpreter else []
 
@@ -134,24 +148,20 @@ def _release_checksums() -> dict[str, int]:
     return dict(keys.read_data("checksums"))
 
 
-def _edited_files(package: Path) -> list[str]:
-    """A config that was read for this launch counts as it is, so it may differ."""
-    edited = []
+def _differing_files(package: Path) -> list[str]:
+    differing = []
     for name, checksum in _release_checksums().items():
-        file = os.path.join(package, name)
         try:
-            status = os.stat(file)
-            is_the_same = _checksum(file, status.st_mtime_ns, status.st_size) == checksum
+            is_the_same = _checksum(os.path.join(package, name)) == checksum
         except OSError:
             is_the_same = False
-        if not is_the_same and not inputs.was_read(file):
-            edited.append(name)
-    return edited
+        if not is_the_same:
+            differing.append(name)
+    return differing
 
 
-@lru_cache(maxsize=4096)  # each case of a matrix asks again
-def _checksum(file: str, modified: int, size: int) -> int:
-    with open(file, "rb") as stream:
+def _checksum(file: str) -> int:
+    with open(file, "rb", buffering=0) as stream:
         content = stream.read()
     if b"\r" in content:  # git on Windows checks files out so
         content = content.replace(b"\r\n", b"\n")

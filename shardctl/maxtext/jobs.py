@@ -100,12 +100,13 @@ def problems(job: Job, settings: Settings) -> Iterator[Diagnostic | ShardctlErro
 def overrides_of(settings: Settings, key: str) -> dict[str, object]:
     """A mapping of settings, to which the command line adds as `KEY.INNER=VALUE`."""
     found: dict[str, object] = {}
+    prefix = f"{key}."
     for layer in settings.layers:
         if isinstance(layer.get(key), Table):
             found |= layer[key]
         for written, value in layer.items():
-            if written.startswith(f"{key}."):
-                found[written.removeprefix(f"{key}.")] = value
+            if written.startswith(prefix):
+                found[written.removeprefix(prefix)] = value
     return found
 
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-import tomllib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -136,6 +135,8 @@ def _tool_table(document: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _parse_toml(text: str, file: str) -> dict[str, Any]:
+    import tomllib  # most runs have no such file
+
     try:
         return tomllib.loads(text)
     except RecursionError:

@@ -1,8 +1,10 @@
 """The findings of `trace` on what the framework and the compiler make of a step."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from shardctl.analysis.checks.finding import described
 from shardctl.analysis.checks.steps import origins_of
@@ -14,7 +16,9 @@ from shardctl.core.errors import ShardingTypeError
 from shardctl.core.origin import Origin
 from shardctl.core.rules import Spec, spell_spec
 from shardctl.core.units import size
-from shardctl.probe.protocol import Backend, Crash
+
+if TYPE_CHECKING:  # only `trace` needs the probe
+    from shardctl.probe.protocol import Backend, Crash
 
 _LONGEST_QUOTATION = 500
 

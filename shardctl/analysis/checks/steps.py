@@ -1,20 +1,25 @@
 """The findings of `trace`, on whether a step's replicas agree."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from shardctl.analysis.checks.finding import described
 from shardctl.core.diagnostics import Diagnostic, Severity
 from shardctl.core.mesh import Mesh
 from shardctl.core.origin import Origin
-from shardctl.probe.protocol import (
-    CauseEntry,
-    FaultEntry,
-    FaultKind,
-    Place,
-    Rejection,
-    StepAnswer,
-)
+
+if TYPE_CHECKING:  # only `trace` needs the probe
+    from shardctl.probe.protocol import (
+        CauseEntry,
+        FaultEntry,
+        FaultKind,
+        Place,
+        Rejection,
+        StepAnswer,
+    )
 
 _CONTROL_FLOW: tuple[FaultKind, ...] = ("cond", "while", "scan")
 _END_OF_SENTENCE = r"(?<=[a-z\])])\. |\n"
