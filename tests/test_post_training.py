@@ -117,3 +117,7 @@ def test_the_samplers_weights_count():
     assert "131 GiB" in error
     offer = error.rpartition("use ")[2].split()
     assert errors_of("--ignore", "unverified", *launch, *offer) == []
+
+
+def test_a_preset_has_the_sampler_of_rls_own_config():
+    assert errors_of("llama3.1-8b", "-t", "v5p-128", "--job", "rl", "--ignore", "unverified") == []

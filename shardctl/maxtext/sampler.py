@@ -42,6 +42,8 @@ class Sampler:
         overrides = jobs.overrides_of(settings, "vllm_hf_overrides")
         self._is_maxtexts_model = "MaxTextForCausalLM" in str(overrides)
         self._written = _Mesh(*(settings.integer(key, least=FILL) for key in _KEYS.values()))
+        if not settings.is_set(_KEYS["data"]) and not settings.is_overridden(_KEYS["tensor"]):
+            self._written = self._written._replace(tensor=1)  # as in rl.yml, which a preset lacks
 
     def note(self) -> Diagnostic:
         share = f"has {self._trainer_devices:,} of the {plural(self._all_devices, 'device')}"

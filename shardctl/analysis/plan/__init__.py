@@ -71,9 +71,10 @@ def plan(dump: Dump, global_batch: int | None = None, ignores: Ignores | None = 
     require_within(global_batch or 0, _MOST_SEQUENCES, "sequences in --global-batch")
     is_ignored = ignores is not None and ignores.covers("unverified")
     unverified = dump.program.unverified if dump.program and not is_ignored else ()
-    return _searched(dump, global_batch)._replace(
-        unverified=unverified, ignores_unverified=is_ignored
-    )
+    result = _searched(dump, global_batch)
+    if result.errors and not result.launches:  # then their fix is the advice, so it has to fit
+        result = result._replace(errors=_launch_errors(result.current, must_fit=True))
+    return result._replace(unverified=unverified, ignores_unverified=is_ignored)
 
 
 def _searched(dump: Dump, global_batch: int | None) -> Plan:
@@ -88,7 +89,7 @@ def _searched(dump: Dump, global_batch: int | None) -> Plan:
     current, choices = _current(model, topology, global_batch)
     options = current.estimate.options
     may_split = dump.layout.allow_split_physical_axes
-    errors = _launch_errors(current)
+    errors = _launch_errors(current, must_fit=False)
     if any(error.code in _ON_ANY_MESH for error in errors) or (
         dump.program and dump.program.faults
     ):
@@ -151,14 +152,14 @@ def _current(
     return model.candidate(topology, mesh, chosen), search.around(chosen, choices)
 
 
-def _launch_errors(current: Candidate) -> list[Diagnostic]:
+def _launch_errors(current: Candidate, must_fit: bool) -> list[Diagnostic]:
     """Those of `check`, less the one on memory, of which a plan knows more."""
     dump = current.model.dump
     if dump.step and current.settings:
         dump = dump._replace(step=dump.step.changed(current.settings)).with_step_placed()
     codes = [code for code, check in CHECKS.items() if check.can_fail_a_launch]
     codes.remove("exceeds-memory")
-    subject = Subject(dump, must_fit=True)
+    subject = Subject(dump, must_fit=must_fit)
     errors = [finding for finding in findings_of(subject, codes) if finding.severity == "error"]
     for fault in subject.step_faults:
         if fault.code == "exceeds-memory":  # of something besides the dump, as RL's sampler is
