@@ -9,6 +9,8 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 QUIET := JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 DECOUPLE_GCLOUD=TRUE TPU_WORKER_HOSTNAMES=localhost $(OFFLINE)
 JAX_VERSIONS ?= 0.4.33 0.4.38 0.5.3 0.6.0 0.6.1 0.6.2 0.8.3 newest
+# More arguments for the quick tests.
+PYTEST_ARGS ?=
 # The seed and the number of the random launches that each record-*launches draws.
 LAUNCHES ?= 101 120
 WIDE_LAUNCHES ?= 402 300
@@ -28,7 +30,7 @@ demo: $(READY)
 	$(BIN)/shardctl diff build/a.json build/b.json || test $$? = 1
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 $(PYTEST_ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -51,7 +53,7 @@ test-frameworks: .envs/maxtext/.ready .envs/maxtext-gpu/.ready .envs/axlearn/.re
 	$(QUIET) $(BIN)/pytest -q -n 2 -rfEs -m frameworks
 
 test-lowest: .envs/lowest/.ready
-	.envs/lowest/bin/pytest -q -n 2
+	.envs/lowest/bin/pytest -q -n 2 $(PYTEST_ARGS)
 
 test-workflow: $(READY)
 	ACTIONLINT="$$(scripts/find-actionlint)" $(BIN)/pytest -q -m actionlint
