@@ -34,7 +34,7 @@ def _of_its_source(request: Request, depth: Depth, progress: Progress) -> RealSt
 
     if source.module == "live.python":
         return _of_python(request, depth, progress)
-    if source.module == "live.axlearn":
+    if source.module == "axlearn":
         return axlearn.step(request, depth, progress)
     if source.module == "preset":
         return _of_maxtext(None, preset.as_settings(request), depth, progress)
