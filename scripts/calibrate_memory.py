@@ -9,9 +9,9 @@ import numpy as np
 from scipy.optimize import least_squares
 
 import shardctl
-from shardctl.analysis.cost import copies, estimate, memory
-from shardctl.analysis.cost.limits import Limits
-from shardctl.analysis.search.candidates import Candidate, Model
+from shardctl.cost import copies, estimate, memory
+from shardctl.cost.limits import Limits
+from shardctl.search.candidates import Candidate, Model
 
 PEAKS = Path(__file__).parents[1] / "fixtures" / "peak-memory"
 KEYS = list(copies.for_platform("tpu"))

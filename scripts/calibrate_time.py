@@ -9,11 +9,11 @@ import numpy as np
 from scipy.optimize import least_squares
 
 import shardctl
-from shardctl.analysis.cost import efficiencies
-from shardctl.analysis.cost.efficiencies import Efficiencies
-from shardctl.analysis.cost.limits import limits_of
-from shardctl.analysis.cost.timing import Clock
-from shardctl.analysis.search.candidates import Model
+from shardctl.cost import efficiencies
+from shardctl.cost.efficiencies import Efficiencies
+from shardctl.cost.limits import limits_of
+from shardctl.cost.timing import Clock
+from shardctl.search.candidates import Model
 
 RUNS = Path(__file__).parents[1] / "fixtures" / "published-runs.jsonl"
 

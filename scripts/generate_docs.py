@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.terminal_theme import TerminalTheme
 from rich.text import Text
 
-from shardctl.analysis.checks import CHECKS
+from shardctl.checks import CHECKS
 from shardctl.cli.main import application
 from shardctl.cli.options import OPTIONS
 

@@ -10,8 +10,8 @@ import random
 import sys
 
 import shardctl
-from shardctl.analysis.cost.limits import limits_of
-from shardctl.analysis.search.candidates import Model
+from shardctl.cost.limits import limits_of
+from shardctl.search.candidates import Model
 
 # Each model, and the topologies to launch it on.
 DENSE = {

@@ -6,9 +6,8 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
-from shardctl.analysis.check import Ignores, check_dump, load_or_advise
-from shardctl.analysis.checks import run_checks
-from shardctl.analysis.diff import Change, compare
+from shardctl.checks import run_checks
+from shardctl.checks.run import Ignores, check_dump, load_or_advise
 from shardctl.core import dump as core
 from shardctl.core.arrays import Array
 from shardctl.core.diagnostics import Diagnostic
@@ -16,8 +15,9 @@ from shardctl.core.dumpfile import encode
 from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import spell_sizes
 from shardctl.core.request import Job, Request
-from shardctl.files import inputs
-from shardctl.files.writing import write_files
+from shardctl.diffing import Change, compare
+from shardctl.io import inputs
+from shardctl.io.writing import write_files
 
 if TYPE_CHECKING:
     from shardctl.results import Plan, Trace
@@ -48,7 +48,7 @@ class Dump(core.Dump):
     __slots__ = ()
 
     def _repr_html_(self) -> str:
-        from shardctl.render import notebook
+        from shardctl.report import notebook
 
         return notebook.table_of(self)
 
@@ -133,9 +133,9 @@ def check(
 
 def show(dump: Dump, filter: str | None = None) -> None:
     """Print the table of `shardctl show`. In a notebook, a Dump draws it by itself."""
-    from shardctl.analysis.matching import matching_arrays
-    from shardctl.render import show as table
-    from shardctl.render import terminal
+    from shardctl.core.matching import matching_arrays
+    from shardctl.report import show as table
+    from shardctl.report import terminal
 
     _require_dump("dump", dump)
     arrays = list(dump.arrays.values())
@@ -150,7 +150,7 @@ def plan(dump: Dump, *, global_batch: int | None = None, ignore: Iterable[str] =
 
     Of the codes in `ignore`, only `unverified` has an effect.
     """
-    from shardctl.analysis.plan import plan as make_plan
+    from shardctl.planning import plan as make_plan
     from shardctl.results import Plan
 
     _require_dump("dump", dump)
@@ -174,8 +174,8 @@ def trace(
     timeout: float = 600,
 ) -> "Trace":
     """Ask the real compiler about a train step. `model` may be a function that is in memory."""
-    from shardctl.analysis.trace import trace as make_trace
     from shardctl.results import Trace
+    from shardctl.tracing import trace as make_trace
 
     request = _request(model, overrides, python)._replace(
         topology=_text("topology", topology, "v5e-16"),

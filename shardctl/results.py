@@ -4,15 +4,15 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from shardctl.analysis import plan, trace
+from shardctl import planning, tracing
 from shardctl.core import jsontext
 from shardctl.core.diagnostics import Diagnostic
-from shardctl.render import notebook
-from shardctl.render.plan import data as plan_data
-from shardctl.render.plan.text import text as plan_text
-from shardctl.render.spans import FILE_COLUMNS, Line, plain
-from shardctl.render.trace import data as trace_data
-from shardctl.render.trace.text import text as trace_text
+from shardctl.report import notebook
+from shardctl.report.plan import data as plan_data
+from shardctl.report.plan.text import text as plan_text
+from shardctl.report.spans import FILE_COLUMNS, Line, plain
+from shardctl.report.trace import data as trace_data
+from shardctl.report.trace.text import text as trace_text
 
 _LAUNCHES_SHOWN = 5
 
@@ -29,7 +29,7 @@ class _Printable:
 
 
 class Plan(_Printable):
-    def __init__(self, result: plan.Plan) -> None:
+    def __init__(self, result: planning.Plan) -> None:
         self._result = result
         self.fits = result.would_run and result.current.fits
         self.peak_bytes = result.current.estimate.peak_bytes
@@ -43,9 +43,9 @@ class Plan(_Printable):
 
 
 class Trace(_Printable):
-    def __init__(self, result: trace.Trace) -> None:
+    def __init__(self, result: tracing.Trace) -> None:
         self._result = result
-        self.verdict = trace.verdict(result)
+        self.verdict = tracing.verdict(result)
         self.findings: list[Diagnostic] = result.findings
         self.peak_bytes = result.memory.peak if result.memory else None
         self.notes = result.dump.notes

@@ -9,10 +9,12 @@ import shardctl
 from shardctl.maxtext import families
 
 PACKAGE = ROOT / "shardctl"
+ANALYSIS = ["planning", "diffing", "tracing", "checks", "search", "hlo", "cost"]
 
 
 def test_analysis_does_not_spell_a_frameworks_name():
-    files = (PACKAGE / "analysis").rglob("*.py")
+    files = [file for package in ANALYSIS for file in (PACKAGE / package).rglob("*.py")]
+    assert files
     assert [file.name for file in files if "maxtext" in file.read_text().lower()] == []
 
 

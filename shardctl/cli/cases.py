@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import typer
 
-from shardctl.analysis.outcomes import Outcome
 from shardctl.cli import status
 from shardctl.cli.output import DiffThreshold, ReportFormat, print_report
 from shardctl.core.diagnostics import Diagnostic
-from shardctl.render import cases, terminal
+from shardctl.diffing.outcomes import Outcome
+from shardctl.report import cases, terminal
 
 
 def finish(

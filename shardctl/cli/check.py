@@ -4,15 +4,15 @@ from typing import Annotated
 
 import typer
 
-from shardctl.analysis.check import CheckResult, Ignores, check
+from shardctl.checks.run import CheckResult, Ignores, check
 from shardctl.cli import status
 from shardctl.cli.options import CaseFilter, Config, Ignore, running, with_request
 from shardctl.cli.output import FailOnFinding, Format, ReportFormat, Severity, print_report
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request
-from shardctl.render import findings as render
-from shardctl.render import terminal
+from shardctl.report import findings as render
+from shardctl.report import terminal
 from shardctl.sources.load import is_a_setting
 from shardctl.sources.project import find_project
 

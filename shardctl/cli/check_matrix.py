@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import typer
 
-from shardctl.analysis.check import CheckResult, Ignores, check_case
+from shardctl.checks.run import CheckResult, Ignores, check_case
 from shardctl.cli import matrix, status
 from shardctl.cli.output import ReportFormat, Severity, print_report
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
 from shardctl.core.request import Request
-from shardctl.render import matrix_findings, terminal
+from shardctl.report import matrix_findings, terminal
 from shardctl.sources.matrix import Case
 from shardctl.sources.project import Project
 

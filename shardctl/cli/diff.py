@@ -3,8 +3,6 @@ from typing import Annotated
 
 import typer
 
-from shardctl.analysis.diff import compare, fails
-from shardctl.analysis.folders import compare_folders
 from shardctl.cli import sides, status
 from shardctl.cli.cases import finish
 from shardctl.cli.options import loaded, with_request
@@ -13,8 +11,10 @@ from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request
-from shardctl.files.documents import Table
-from shardctl.render import diff, terminal
+from shardctl.diffing import compare, fails
+from shardctl.diffing.folders import compare_folders
+from shardctl.io.documents import Table
+from shardctl.report import diff, terminal
 from shardctl.sources import revisions
 from shardctl.sources.load import IsATrace
 

@@ -2,13 +2,13 @@
 
 import typer
 
-from shardctl.analysis.trace.comparison import compare, fails
 from shardctl.cli import status
 from shardctl.cli.output import DiffThreshold, ReportFormat, print_report
 from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
-from shardctl.files.documents import Table
-from shardctl.render.trace import diff
+from shardctl.diffing.traces import compare, fails
+from shardctl.io.documents import Table
+from shardctl.report.trace import diff
 from shardctl.sources import traces
 
 

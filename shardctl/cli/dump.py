@@ -3,14 +3,14 @@ from typing import Annotated
 
 import typer
 
-from shardctl.analysis.checks import launch_warnings
+from shardctl.checks import launch_warnings
 from shardctl.cli.options import Output, loaded, with_request
 from shardctl.core.dumpfile import encode
 from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request
-from shardctl.files.writing import STDOUT, write_files
+from shardctl.io.writing import STDOUT, write_files
 from shardctl.maxtext import goldens
-from shardctl.render import streams, terminal
+from shardctl.report import streams, terminal
 
 
 class DumpFormat(StrEnum):

@@ -2,12 +2,12 @@ from typing import Annotated
 
 import typer
 
-from shardctl.analysis.matching import to_explain
 from shardctl.cli.activations import require_activations
 from shardctl.cli.options import loaded, with_request
 from shardctl.core.errors import ShardctlError
+from shardctl.core.matching import to_explain
 from shardctl.core.request import Request
-from shardctl.render import explain, terminal
+from shardctl.report import explain, terminal
 
 Pattern = Annotated[
     str,

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from shardctl.maxtext import catalog, presets
-from shardctl.render import lists, terminal
+from shardctl.report import lists, terminal
 
 
 class Subject(StrEnum):

@@ -16,9 +16,9 @@ from shardctl.cli import invocation, process, status
 from shardctl.core import secrets
 from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
-from shardctl.files import inputs
-from shardctl.files.paths import working_folder
-from shardctl.render import streams, terminal
+from shardctl.io import inputs
+from shardctl.io.paths import working_folder
+from shardctl.report import streams, terminal
 
 _JOBS = {
     "Before a launch": ["check", "plan", "trace"],

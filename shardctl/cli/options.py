@@ -15,7 +15,7 @@ from shardctl.core.request import Request
 from shardctl.core.topology import slices_of
 from shardctl.core.wording import listed
 from shardctl.maxtext import presets
-from shardctl.render import terminal
+from shardctl.report import terminal
 from shardctl.sources.load import load, runs_code
 
 Command = Callable[..., Any]

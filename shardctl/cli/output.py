@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from shardctl.core import jsontext
-from shardctl.render import report, streams, terminal
+from shardctl.report import report, streams, terminal
 
 
 class ReportFormat(StrEnum):
@@ -61,10 +61,10 @@ def print_report(
     elif format == "text":
         terminal.show(report.text(build(), terminal.columns()))
     elif format == "markdown":
-        from shardctl.render import markdown
+        from shardctl.report import markdown
 
         streams.output().write_utf8(markdown.document(build()))
     else:
-        from shardctl.render import github
+        from shardctl.report import github
 
         streams.output().write_utf8(github.annotations(build()))

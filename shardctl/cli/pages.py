@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from shardctl.core import secrets
-from shardctl.files.writing import STDOUT, write_files
-from shardctl.render import streams
-from shardctl.render.spans import Line, plain
+from shardctl.io.writing import STDOUT, write_files
+from shardctl.report import streams
+from shardctl.report.spans import Line, plain
 
 
 def as_text(lines: Iterable[Line]) -> str:

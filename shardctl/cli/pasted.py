@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from shardctl.cli import invocation
 from shardctl.core.errors import ShardctlError
 from shardctl.maxtext import commands
-from shardctl.render import terminal
+from shardctl.report import terminal
 
 _TAKE_A_COMMAND = ("show", "check", "plan", "explain", "dump", "trace")
 _SETTING = re.compile(r"[\w.]+=")

@@ -3,16 +3,16 @@ from typing import Annotated
 
 import typer
 
-from shardctl.analysis.check import load_or_advise
-from shardctl.analysis.plan import Plan, plan
+from shardctl.checks.run import load_or_advise
 from shardctl.cli import invocation, status
 from shardctl.cli.check import ignores_of
 from shardctl.cli.options import Config, Output, running, with_request
 from shardctl.cli.pages import as_text, write_page
 from shardctl.core import jsontext
 from shardctl.core.request import Request
-from shardctl.render import terminal
-from shardctl.render.spans import FILE_COLUMNS
+from shardctl.planning import Plan, plan
+from shardctl.report import terminal
+from shardctl.report.spans import FILE_COLUMNS
 
 
 class PlanFormat(StrEnum):
@@ -78,13 +78,13 @@ def command(
     terminal.show_notes(dump.other_notes)
     result = plan(dump, global_batch, ignores_of(ignore, config))
     if compile:
-        from shardctl.analysis.plan.confirm import confirmed
-        from shardctl.render.progress import stages
+        from shardctl.planning.confirm import confirmed
+        from shardctl.report.progress import stages
 
         with stages("Compiling", request.verbose, is_logged=True) as tell:
             result = confirmed(result, request, tell)
     if format == "text" and output is None:
-        from shardctl.render.plan.text import text
+        from shardctl.report.plan.text import text
 
         terminal.show(text(result, top, terminal.columns()))
     else:
@@ -94,17 +94,17 @@ def command(
 
 def _page(format: PlanFormat, result: Plan, top: int) -> str:
     if format == "json":
-        from shardctl.render.plan.data import as_json
+        from shardctl.report.plan.data import as_json
 
         return jsontext.indented(as_json(result, top)) + "\n"
     if format == "markdown":
-        from shardctl.render.plan.markdown import document
+        from shardctl.report.plan.markdown import document
 
         return document(result, top)
     if format == "html":
-        from shardctl.render.html.plan import page
+        from shardctl.report.html.plan import page
 
         return page(result, top, invocation.as_typed())
-    from shardctl.render.plan.text import text
+    from shardctl.report.plan.text import text
 
     return as_text(text(result, top, FILE_COLUMNS))

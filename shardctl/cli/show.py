@@ -4,9 +4,8 @@ from typing import Annotated
 
 import typer
 
-from shardctl.analysis.check import check_dump
-from shardctl.analysis.checks import launch_warnings, run_checks
-from shardctl.analysis.matching import matching_activations, matching_arrays
+from shardctl.checks import launch_warnings, run_checks
+from shardctl.checks.run import check_dump
 from shardctl.cli import invocation
 from shardctl.cli.activations import require_activations
 from shardctl.cli.check import ignores_of
@@ -16,9 +15,10 @@ from shardctl.core.arrays import Array
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
+from shardctl.core.matching import matching_activations, matching_arrays
 from shardctl.core.request import Request
-from shardctl.render import show, terminal
-from shardctl.render.spans import FILE_COLUMNS
+from shardctl.report import show, terminal
+from shardctl.report.spans import FILE_COLUMNS
 
 
 class ShowFormat(StrEnum):
@@ -111,7 +111,7 @@ def command(
     ignores = ignores_of(ignore, config)
     findings = ignores.kept(run_checks(dump))
     if format == "html":
-        from shardctl.render.html.show import page
+        from shardctl.report.html.show import page
 
         # The page has a verdict, so it is that of `check`.
         result = check_dump(dump, request, ignores) if dump.mesh.sizes else None
@@ -133,7 +133,7 @@ def _chosen_arrays(dump: Dump, pattern: str | None, activations: bool) -> list[A
 
 def _page(format: ShowFormat, dump: Dump, view: show.View, findings: Sequence[Diagnostic]) -> str:
     if format == "markdown":
-        from shardctl.render.show_markdown import document
+        from shardctl.report.show_markdown import document
 
         return document(dump, view, findings)
     lines = show.text(dump, view, findings, FILE_COLUMNS)

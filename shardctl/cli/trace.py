@@ -2,7 +2,6 @@ from typing import Annotated
 
 import typer
 
-from shardctl.analysis.trace import trace
 from shardctl.cli.check import exit_status, ignores_of
 from shardctl.cli.options import Config, Ignore, with_request
 from shardctl.cli.output import DataFormat, FailOnFinding, Severity, TextOrJson, print_json
@@ -10,12 +9,13 @@ from shardctl.cli.pages import write_page
 from shardctl.core import jsontext
 from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request
-from shardctl.files.writing import STDOUT
+from shardctl.io.writing import STDOUT
 from shardctl.probe.protocol import Depth
-from shardctl.render import progress, terminal
-from shardctl.render.trace.data import as_json
-from shardctl.render.trace.text import text
+from shardctl.report import progress, terminal
+from shardctl.report.trace.data import as_json
+from shardctl.report.trace.text import text
 from shardctl.sources.kinds import is_python
+from shardctl.tracing import trace
 
 Step = Annotated[
     str,

@@ -3,16 +3,16 @@ from typing import Annotated
 
 import typer
 
-from shardctl.analysis.outcomes import Outcome
-from shardctl.analysis.verify import verify
 from shardctl.cli import matrix
 from shardctl.cli.cases import finish
 from shardctl.cli.options import CaseFilter, Config, with_request
 from shardctl.cli.output import DiffThreshold, FailOnDiff, Format, ReportFormat
 from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request
-from shardctl.files.writing import write_files
-from shardctl.render import terminal
+from shardctl.diffing.outcomes import Outcome
+from shardctl.diffing.verify import verify
+from shardctl.io.writing import write_files
+from shardctl.report import terminal
 from shardctl.sources import project as projects
 from shardctl.sources.matrix import Case
 from shardctl.sources.project import Project
@@ -58,7 +58,7 @@ def command(
         raise matrix.nothing_selected(pattern, cases)
 
     if junit is not None:
-        from shardctl.render.junit import junit as as_xml  # only this needs the XML library
+        from shardctl.report.junit import junit as as_xml  # only this needs the XML library
 
         write_files({junit: as_xml(outcomes, fail_on.value)})
     raise finish("verify", outcomes, fail_on, format, updated=update)

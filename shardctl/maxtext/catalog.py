@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from shardctl.files.documents import Table
+from shardctl.io.documents import Table
 from shardctl.maxtext import model, presets
 from shardctl.maxtext.config.derive import derive_arch, derive_family
 from shardctl.maxtext.settings import Settings

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import orjson
 
 from shardctl.core.request import Request
-from shardctl.files import inputs
-from shardctl.files.paths import expanded, repository_root, working_folder
+from shardctl.io import inputs
+from shardctl.io.paths import expanded, repository_root, working_folder
 from shardctl.maxtext import keys
 
 _PACKAGES = ("maxtext", "MaxText")

@@ -11,8 +11,8 @@ from shardctl.core.dump import Dump, Layout, build
 from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import Mesh, MeshPlan, axis_size
 from shardctl.core.origin import Origin
-from shardctl.files import fields, inputs
-from shardctl.files.documents import Table
+from shardctl.io import fields, inputs
+from shardctl.io.documents import Table
 from shardctl.maxtext.habits import HABITS
 
 NAMED = "named_shardings.json"

@@ -9,7 +9,7 @@ from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.errors import ShardctlError
 from shardctl.core.rules import Name
 from shardctl.core.wording import listed
-from shardctl.files.documents import Table
+from shardctl.io.documents import Table
 from shardctl.maxtext import fp8, model, presets
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.config.parse import rules_of

@@ -10,7 +10,7 @@ from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Job, Request
 from shardctl.core.topology import Topology, slices_of
 from shardctl.core.wording import plural
-from shardctl.files.documents import Table
+from shardctl.io.documents import Table
 from shardctl.maxtext import keys
 from shardctl.maxtext.settings import Settings
 

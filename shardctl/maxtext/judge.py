@@ -12,7 +12,7 @@ from shardctl.core.mesh import Mesh
 from shardctl.core.origin import COMMAND_LINE
 from shardctl.core.rules import Rule
 from shardctl.core.step import BATCH
-from shardctl.files.documents import Table, parse_yaml
+from shardctl.io.documents import Table, parse_yaml
 from shardctl.maxtext import keys
 from shardctl.maxtext.arch import Tokens
 from shardctl.maxtext.config import refusals

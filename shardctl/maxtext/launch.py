@@ -15,8 +15,8 @@ from shardctl.core.dump import Dump, Layout, build
 from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import Mesh
 from shardctl.core.request import Job, Request
-from shardctl.files import fields
-from shardctl.files.documents import Table
+from shardctl.io import fields
+from shardctl.io.documents import Table
 from shardctl.maxtext import fp8, fp8_weights, history, jobs, lora, presets, program
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.config import refusals, schema

@@ -10,7 +10,7 @@ from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Job
 from shardctl.core.units import nbytes, quantity, size
-from shardctl.files import fields
+from shardctl.io import fields
 from shardctl.maxtext import jobs, keys
 from shardctl.maxtext.settings import Settings
 

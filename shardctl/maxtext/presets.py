@@ -6,7 +6,7 @@ from typing import Any
 
 from shardctl.core.origin import Origin
 from shardctl.core.rules import Rule
-from shardctl.files.documents import Table
+from shardctl.io.documents import Table
 from shardctl.maxtext import families, keys
 
 DEFAULT = "default"

@@ -8,7 +8,7 @@ from shardctl.core.origin import Origin
 from shardctl.core.program import Program
 from shardctl.core.request import Job, Request
 from shardctl.core.wording import listed
-from shardctl.files.documents import Table
+from shardctl.io.documents import Table
 from shardctl.maxtext import checkouts, jobs, keys
 from shardctl.maxtext.history import Vintage
 from shardctl.maxtext.settings import Settings

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.errors import ShardctlError
-from shardctl.files.documents import Table
+from shardctl.io.documents import Table
 from shardctl.maxtext import keys
 from shardctl.maxtext.settings import BadValue, Settings
 

@@ -10,8 +10,8 @@ from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
 from shardctl.core.rules import Rule
 from shardctl.core.wording import did_you_mean, listed
-from shardctl.files import fields
-from shardctl.files.documents import Table
+from shardctl.io import fields
+from shardctl.io.documents import Table
 from shardctl.maxtext import keys
 
 LIVE = "add --live to run the real MaxText"

@@ -8,7 +8,7 @@ from shardctl.core import optimizers, patterns
 from shardctl.core.arrays import PARAMS, Array, Arrays, under
 from shardctl.core.origin import Origin
 from shardctl.core.request import Job, Request
-from shardctl.files import fields
+from shardctl.io import fields
 from shardctl.maxtext import jobs, lora
 from shardctl.maxtext.config.derive import weight_dtype
 from shardctl.maxtext.habits import is_muon_matrix

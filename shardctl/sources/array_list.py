@@ -9,8 +9,8 @@ from shardctl.core.dump import Dump, build
 from shardctl.core.mesh import Mesh
 from shardctl.core.origin import Origin
 from shardctl.core.request import Request
-from shardctl.files import fields
-from shardctl.files.documents import Table
+from shardctl.io import fields
+from shardctl.io.documents import Table
 from shardctl.sources import sections
 from shardctl.sources.source import Found, Given, Placing
 

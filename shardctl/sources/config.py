@@ -3,7 +3,7 @@
 from shardctl.core import optimizers
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.request import Request
-from shardctl.files.documents import Table
+from shardctl.io.documents import Table
 from shardctl.maxtext import presets
 from shardctl.maxtext.launch import Launch, load_launch, with_other_source
 from shardctl.sources.source import Found, Given, Placing

@@ -12,8 +12,8 @@ from shardctl.core.origin import Origin
 from shardctl.core.step import BATCH
 from shardctl.core.topology import Topology
 from shardctl.core.wording import plural
-from shardctl.files import fields, inputs
-from shardctl.files.documents import Table
+from shardctl.io import fields, inputs
+from shardctl.io.documents import Table
 from shardctl.sources import sections
 from shardctl.sources.source import Found, Given, Placing
 

@@ -7,8 +7,8 @@ from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
 from shardctl.core.request import Request
 from shardctl.core.wording import did_you_mean
-from shardctl.files.documents import Table, read_table
-from shardctl.files.reading import STDIN, no_such_file
+from shardctl.io.documents import Table, read_table
+from shardctl.io.reading import STDIN, no_such_file
 from shardctl.maxtext import keys, presets
 from shardctl.maxtext.goldens import LOGICAL, NAMED
 

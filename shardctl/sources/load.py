@@ -11,9 +11,9 @@ from shardctl.core.dump import Dump, Layout
 from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Job, Request
 from shardctl.core.wording import did_you_mean
-from shardctl.files import inputs
-from shardctl.files.documents import Table
-from shardctl.files.paths import expanded
+from shardctl.io import inputs
+from shardctl.io.documents import Table
+from shardctl.io.paths import expanded
 from shardctl.sources import kinds, options
 from shardctl.sources.kinds import is_python
 from shardctl.sources.source import Found, Given

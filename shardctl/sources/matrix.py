@@ -14,7 +14,7 @@ from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
 from shardctl.core.request import Argument, Request
 from shardctl.core.topology_names import parse_topology
-from shardctl.files import fields
+from shardctl.io import fields
 from shardctl.sources.project import Project
 
 _COUNT_OPTIONS = ["accumulate", "timeout"]

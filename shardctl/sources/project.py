@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
-from shardctl.files import fields
-from shardctl.files.paths import expanded, working_folder
-from shardctl.files.reading import read_text, syntax_advice
+from shardctl.io import fields
+from shardctl.io.paths import expanded, working_folder
+from shardctl.io.reading import read_text, syntax_advice
 
 _PYPROJECT = "pyproject.toml"
 _FILE_NAMES = ("shardctl.toml", _PYPROJECT)  # in order of precedence

@@ -2,8 +2,8 @@
 
 from shardctl.core.dump import Layout
 from shardctl.core.errors import ShardctlError
-from shardctl.files import fields
-from shardctl.files.documents import read_table
+from shardctl.io import fields
+from shardctl.io.documents import read_table
 from shardctl.sources import sections
 
 

@@ -12,8 +12,8 @@ from shardctl.core.origin import Origin
 from shardctl.core.topology import Topology
 from shardctl.core.topology_names import parse_topology
 from shardctl.core.units import parse_dtype
-from shardctl.files import fields
-from shardctl.files.documents import Table
+from shardctl.io import fields
+from shardctl.io.documents import Table
 from shardctl.maxtext.habits import HABITS as MAXTEXT
 
 

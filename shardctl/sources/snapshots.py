@@ -15,9 +15,9 @@ from shardctl.core import dumpfile
 from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
-from shardctl.files import inputs
-from shardctl.files.documents import read_table
-from shardctl.files.paths import repository_root
+from shardctl.io import inputs
+from shardctl.io.documents import read_table
+from shardctl.io.paths import repository_root
 from shardctl.sources import dumps, matrix, trees
 from shardctl.sources.matrix import Case
 from shardctl.sources.project import Project, find_project

@@ -8,7 +8,7 @@ from shardctl.core.arrays import Array
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump, Layout
 from shardctl.core.request import Request
-from shardctl.files.documents import Table
+from shardctl.io.documents import Table
 
 TracedState = Callable[[list[Array]], list[Array]]  # the slots, given the trained parameters
 

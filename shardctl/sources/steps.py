@@ -5,7 +5,7 @@ from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import MeshPlan, parse_sizes
 from shardctl.core.request import Request
-from shardctl.files.documents import Table
+from shardctl.io.documents import Table
 from shardctl.probe.protocol import STEP, Depth, StepQuestion
 from shardctl.sources import axlearn, load, preset
 from shardctl.sources.live import child, code, environment, failures, installing, maxtext, real_step

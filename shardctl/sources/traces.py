@@ -6,8 +6,8 @@ from shardctl.core.arrays import Shape
 from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
 from shardctl.core.rules import Axes, Spec
-from shardctl.files import fields
-from shardctl.files.documents import Table, item_origin
+from shardctl.io import fields
+from shardctl.io.documents import Table, item_origin
 
 
 class StoredCollective(NamedTuple):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
-from shardctl.files.reading import read_text
+from shardctl.io.reading import read_text
 from shardctl.maxtext.goldens import LOGICAL, NAMED
 
 DUMP_ENDINGS = (".json", ".json.gz")

@@ -9,7 +9,7 @@ from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
 from shardctl.core.rules import Rule
 from shardctl.core.wording import did_you_mean, listed
-from shardctl.files.documents import Table, read_table
+from shardctl.io.documents import Table, read_table
 from shardctl.maxtext import families, keys, presets
 from shardctl.maxtext.config.parse import find_beside, read_chain, rules_of
 from shardctl.maxtext.config.renamed import FORMER_KEYS

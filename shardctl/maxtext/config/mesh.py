@@ -17,8 +17,8 @@ from shardctl.core.rules import Rule
 from shardctl.core.topology import Topology
 from shardctl.core.topology_names import parse_topology
 from shardctl.core.wording import listed, plural
-from shardctl.files import fields
-from shardctl.files.documents import Table
+from shardctl.io import fields
+from shardctl.io.documents import Table
 from shardctl.maxtext import keys
 from shardctl.maxtext.fp8 import WITH_HISTORIES
 from shardctl.maxtext.habits import HABITS

@@ -13,9 +13,9 @@ from shardctl.core.origin import COMMAND_LINE, Origin
 from shardctl.core.request import Argument
 from shardctl.core.rules import Rule
 from shardctl.core.wording import listed
-from shardctl.files import fields
-from shardctl.files.documents import Items, Table, parse_yaml, read_table
-from shardctl.files.limits import NESTING
+from shardctl.io import fields
+from shardctl.io.documents import Items, Table, parse_yaml, read_table
+from shardctl.io.limits import NESTING
 from shardctl.maxtext import families, keys, presets
 from shardctl.maxtext.keys import RULES
 from shardctl.maxtext.report import Report

@@ -8,7 +8,7 @@ from typing import Any
 from shardctl.core.errors import ShardctlError
 from shardctl.core.units import parse_dtype
 from shardctl.core.wording import listed, nearest
-from shardctl.files import fields
+from shardctl.io import fields
 from shardctl.maxtext import keys, presets
 from shardctl.maxtext.settings import BOOLEANS, Settings
 

@@ -2,7 +2,7 @@
 
 from shardctl.core.arrays import Array, Arrays, Role, under
 from shardctl.core.step import BATCH as BATCH_PATH
-from shardctl.files import fields
+from shardctl.io import fields
 from shardctl.maxtext.arch import Arch, Tokens
 from shardctl.maxtext.blocks.activations import (
     BATCH,

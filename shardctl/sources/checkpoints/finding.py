@@ -9,7 +9,7 @@ from shardctl.core.checkpoint import Checkpoint, Level, NoCheckpoint, Stored
 from shardctl.core.origin import Origin
 from shardctl.core.request import Request
 from shardctl.core.wording import listed
-from shardctl.files.reading import no_such_file
+from shardctl.io.reading import no_such_file
 from shardctl.sources.checkpoints import axlearn, orbax, parsing, safetensors
 from shardctl.sources.checkpoints.stores import Store, is_remote, open_store
 

@@ -13,7 +13,7 @@ from shardctl.core.checkpoint import Checkpoint, Keys, NoCheckpoint, Stored
 from shardctl.core.origin import Origin
 from shardctl.core.rules import Spec
 from shardctl.core.units import parse_dtype
-from shardctl.files import fields
+from shardctl.io import fields
 from shardctl.sources.checkpoints import parsing
 from shardctl.sources.checkpoints.stores import Store
 

@@ -9,7 +9,7 @@ import orjson
 from shardctl.core.arrays import Shape
 from shardctl.core.checkpoint import NoCheckpoint
 from shardctl.core.origin import Origin
-from shardctl.files import fields
+from shardctl.io import fields
 
 LFS_POINTER = b"version https://git-lfs."
 

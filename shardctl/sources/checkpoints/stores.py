@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from shardctl.core.checkpoint import NoCheckpoint
 from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
-from shardctl.files import inputs
+from shardctl.io import inputs
 
 REMOTE = "gs://"
 _CACHE_BYTES = 2**28  # without it, each read of an OCDBT database fetches its index again

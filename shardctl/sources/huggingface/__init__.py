@@ -6,8 +6,8 @@ from shardctl.core import limits
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.errors import ShardctlError
 from shardctl.core.wording import listed
-from shardctl.files import fields
-from shardctl.files.documents import Table
+from shardctl.io import fields
+from shardctl.io.documents import Table
 from shardctl.maxtext.launch import ForeignModel, load_launch
 from shardctl.sources.config import built_in
 from shardctl.sources.huggingface.config import Config

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardctl.core.errors import ShardctlError
-from shardctl.files import fields
-from shardctl.files.documents import Table
+from shardctl.io import fields
+from shardctl.io.documents import Table
 
 _OTHER_SPELLINGS = {
     "num_local_experts": ["num_experts", "n_routed_experts"],

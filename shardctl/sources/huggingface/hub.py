@@ -5,7 +5,7 @@ import logging
 from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
 from shardctl.core.wording import nearest
-from shardctl.files.documents import read_table
+from shardctl.io.documents import read_table
 from shardctl.maxtext import presets
 from shardctl.sources import huggingface, kinds
 from shardctl.sources.source import Found, Given

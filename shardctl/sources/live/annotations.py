@@ -6,7 +6,7 @@ from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
 from shardctl.core.rules import Rule, Spec, resolve
 from shardctl.core.wording import listed
-from shardctl.files import fields
+from shardctl.io import fields
 from shardctl.probe.protocol import PythonAnswer, PythonArray
 from shardctl.sources.live import answers
 

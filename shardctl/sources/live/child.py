@@ -16,7 +16,7 @@ from typing import IO, cast
 from shardctl.core import secrets
 from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request
-from shardctl.files import inputs
+from shardctl.io import inputs
 from shardctl.probe.protocol import (
     COMPILER_LOG,
     REPLY_FILE,

@@ -12,8 +12,8 @@ from shardctl.core.origin import Origin
 from shardctl.core.request import Request
 from shardctl.core.rules import Axes, Rule, Spec
 from shardctl.core.topology import Topology
-from shardctl.files import fields
-from shardctl.files.documents import Table
+from shardctl.io import fields
+from shardctl.io.documents import Table
 from shardctl.maxtext import program
 from shardctl.maxtext.config import mesh as meshes
 from shardctl.maxtext.config.merge import read_config

@@ -1,1 +1,0 @@
-"""Data in, data out: what differs, what is wrong, why, and what would fit."""

@@ -1,0 +1,237 @@
+"""A dump under check, and the search for fixes that all its findings share."""
+
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from shardctl.checks.fix import (
+    FixSearch,
+    apply_fix,
+    fix_arguments,
+    guessed_moves,
+    identity,
+    layout_after,
+    offered,
+    reconfigure,
+)
+from shardctl.core.arrays import Array
+from shardctl.core.diagnostics import Diagnostic, Fix
+from shardctl.core.dump import Dump
+from shardctl.core.errors import ShardctlError
+from shardctl.core.mesh import Mesh
+from shardctl.core.rules import Axes
+from shardctl.core.sample import Sample
+from shardctl.search import verdict
+from shardctl.search.meshes import is_placeable, needs_no_placing, neighbours
+
+if TYPE_CHECKING:
+    from shardctl.search.candidates import Candidate
+    from shardctl.search.room import Usage
+
+_MOST_MESHES_TRIED = 12  # for one fault
+
+
+class Subject:
+    def __init__(self, dump: Dump, wants_advice: bool = True, must_fit: bool = False) -> None:
+        """With `must_fit` the step's memory is estimated, and a fix has to fit too."""
+        self.dump = dump
+        self.wants_advice = wants_advice
+        self.must_fit = must_fit
+        self._with_room: dict[Hashable, Fix | None] = {}
+        self._neighbours: dict[tuple[str, ...], list[Mesh]] = {}
+        self._search = FixSearch(self._judge, self.moves)
+        self._state_bytes: dict[Hashable, int] = {}
+
+    @cached_property
+    def sample(self) -> Sample:
+        return Sample(self.dump)
+
+    @cached_property
+    def activations(self) -> Mapping[str, Array]:
+        """Those of the dump, or those by which its step is judged where it has none to show."""
+        return self.dump.activations or verdict.activations_of(self.dump)
+
+    @cached_property
+    def step_faults(self) -> list[Diagnostic]:
+        return list(verdict.step_faults(self.dump, self.activations))
+
+    @cached_property
+    def usage(self) -> "Usage | None":
+        """None where there is only a state."""
+        return self._usage(Fix())
+
+    def _usage(self, fix: Fix) -> "Usage | None":
+        program = self.dump.program
+        if not self.must_fit or self.dump.step is None or program is None:
+            return None
+        from shardctl.search.room import usage_of  # `dump` and `show` do without it
+
+        has_batch = program.has_batch or self.dump.layout.habits.batch_key in fix.settings
+        try:
+            return usage_of(self.dump if fix == Fix() else apply_fix(fix, self.dump), has_batch)
+        except ShardctlError:
+            if not self.faults(fix):
+                raise
+            return None  # a value is at fault, which has a finding of its own
+
+    @cached_property
+    def uneven_state(self) -> Collection[tuple[int, Axes]]:
+        return self.sample.uneven(self.dump.mesh)
+
+    @cached_property
+    def _doubts(self) -> set[str]:
+        """Those that the launch came with. A fix may add none."""
+        return self.dump.step.doubts(self.dump) if self.dump.step else set()
+
+    @cached_property
+    def waste(self) -> list[Diagnostic]:
+        return list(self.dump.step.waste(self.dump)) if self.dump.step else []
+
+    def neighbours(self, givers: Sequence[str]) -> list[Mesh]:
+        if not self.wants_advice:
+            return []
+        key = tuple(givers)
+        if key not in self._neighbours:
+            self._neighbours[key] = list(neighbours(self.dump, givers))
+        return self._neighbours[key]
+
+    def state_bytes(self, mesh: Mesh) -> int:
+        key = tuple(mesh.sizes.items())
+        if key not in self._state_bytes:
+            self._state_bytes[key] = self.sample.bytes_per_device(self.sample.on(mesh))
+        return self._state_bytes[key]
+
+    def offer(self, fix: Fix) -> str:
+        """The arguments to paste. Only those that launch and fit are offered with "use"."""
+        arguments = fix_arguments(fix, self.dump)
+        if self.dump.step and self.wants_advice:
+            if self.faults(fix):
+                return f"{arguments} clears this, but other errors remain"
+            roomy = self.with_room(fix)
+            if roomy is None:
+                return f"{arguments} clears this, but then the step does not fit"
+            fix = roomy
+        if fix.topology:  # a second -t is refused
+            return f"replace the topology with {fix_arguments(fix, self.dump)}"
+        return offered(fix_arguments(fix, self.dump), self.dump)
+
+    def with_room(self, fix: Fix, may_grow: bool = False) -> Fix | None:
+        """A fix that launches, with whatever else it takes to fit."""
+        key = (identity(fix), may_grow)
+        if key not in self._with_room:
+            usage = self._usage(fix)
+            roomy: Fix | None = fix
+            if usage and _is_short_of_room(usage.launch):
+                roomy = self.making_room(fix, usage.launch, may_grow)
+            self._with_room[key] = roomy
+        return self._with_room[key]
+
+    def launch_after(self, fix: Fix) -> "Candidate | None":
+        usage = self._usage(fix)
+        return usage.launch if usage else None
+
+    def making_room(self, fix: Fix, launch: "Candidate", may_grow: bool) -> Fix | None:
+        from shardctl.search.room import launch_that_fits
+
+        found = launch_that_fits(launch, may_grow)
+        if found is None:
+            return None
+        fix = fix.then(Fix(found.settings))
+        if found.topology != launch.topology:
+            return fix._replace(topology=found.topology, mesh=found.mesh)
+        return fix if found.mesh == launch.mesh else fix._replace(mesh=found.mesh)
+
+    def faults(self, fix: Fix) -> list[Diagnostic]:
+        """All that would stop the launch once it is changed so."""
+        return self._search.faults(fix)
+
+    def _judge(self, fix: Fix) -> list[Diagnostic]:
+        if fix.changes_specs:
+            dump = apply_fix(fix, self.dump)
+            sample = Sample(dump._replace(mesh=self.dump.mesh))
+        else:
+            dump = reconfigure(fix, self.dump)
+            sample = self.sample
+        faults = verdict.state_faults(dump, sample)
+        if dump.step:
+            activations = dump.step.activations(dump)
+            faults += verdict.step_faults(dump, activations)
+            faults += verdict.repeated_axes(dump, [*sample.arrays, *activations.values()])
+            if not faults and fix != Fix():
+                added = dump.step.doubts(dump) - self._doubts
+                faults += [
+                    Diagnostic("it is unverified", code="unverified", cause=cause)
+                    for cause in added
+                ]
+        return faults
+
+    def on_mesh(self, mesh: Mesh, fix: Fix | None = None) -> Fix:
+        """With physical axes split too, where JAX could not place the mesh otherwise."""
+        fix = (fix or Fix())._replace(mesh=mesh)
+        topology = fix.topology or self.dump.topology
+        if needs_no_placing(layout_after(fix, self.dump.layout), mesh) or is_placeable(
+            topology, mesh
+        ):
+            return fix
+        return fix._replace(splits_physical_axes=True)
+
+    def placeable(self, meshes: Iterable[Mesh]) -> list[Fix]:
+        """The fixes that move to one of these meshes, and need no physical axis split for it."""
+        fixes = [self.on_mesh(mesh) for mesh in meshes]
+        return [fix for fix in fixes if not fix.splits_physical_axes]
+
+    def best_of(self, fixes: Sequence[Fix]) -> Fix | None:
+        """The first that launches, or else the first that more changes can make launch."""
+        for fix in fixes:
+            if not self.faults(fix):
+                return fix
+        if self.dump.step is None:
+            return None
+        for fix in fixes[:_MOST_MESHES_TRIED]:
+            completed = self.completed(fix)
+            if completed and completed.mesh == fix.mesh:
+                return completed
+        return None
+
+    def completed(self, fix: Fix) -> Fix | None:
+        """The fix, with whatever else it takes to launch. A bare state has nothing else to try."""
+        if self.dump.step is None and self.faults(fix):
+            return None
+        return self._search.complete(fix)
+
+    def solutions(self, fault: Diagnostic) -> Iterator[Fix]:
+        """Changes that clear this fault, each with whatever else it takes to launch."""
+        if not self.wants_advice:
+            return
+        if self.dump.step:
+            yield from self._search.solutions(fault, Fix())
+        else:
+            yield from (move for move in self.moves(fault, Fix()) if not self.faults(move))
+
+    def moves(self, fault: Diagnostic, fix: Fix) -> Iterator[Fix]:
+        """Each single change that might clear the fault."""
+        if fault.cause == verdict.UNPLACEABLE:
+            yield fix._replace(splits_physical_axes=True)
+            return
+        yield from guessed_moves(fault, fix)
+        for mesh in self._other_meshes(fault, reconfigure(fix, self.dump)):
+            yield self.on_mesh(mesh, fix)
+
+    def _other_meshes(self, fault: Diagnostic, dump: Dump) -> Iterator[Mesh]:
+        meshes = []
+        wanted = [axis for axis in fault.axes_to_grow if axis in dump.mesh.sizes]
+        if wanted:
+            givers = fault.axes_to_shrink or dump.mesh.splitting(["fsdp", "data"])
+            meshes += list(neighbours(dump, givers, wanted))[:_MOST_MESHES_TRIED]
+        meshes += list(neighbours(dump, fault.axes_to_shrink))[:_MOST_MESHES_TRIED]
+        if not meshes or dump.topology is None:
+            return
+        memory = dump.topology.chip.memory
+        fitted = self.state_bytes(self.dump.mesh) <= memory
+        for mesh in meshes:
+            if not fitted or self.state_bytes(mesh) <= memory:
+                yield mesh
+
+
+def _is_short_of_room(launch: "Candidate") -> bool:
+    return launch.is_over or not (launch.fits or launch.is_settled)

@@ -1,0 +1,132 @@
+"""What stops the step from launching, and what it launches with although it is wrong."""
+
+from collections.abc import Iterator
+
+from shardctl.checks.advice import from_fault, wasteful
+from shardctl.checks.context import Subject
+from shardctl.checks.finding import check
+from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.step import is_per_layer
+from shardctl.core.units import size
+from shardctl.search import verdict
+
+
+def _reported(subject: Subject, code: str) -> Iterator[Diagnostic]:
+    for fault in subject.step_faults:
+        if fault.code == code:
+            yield from_fault(subject, fault)
+
+
+@check("batch-size", "error")
+def batch_size(subject: Subject) -> Iterator[Diagnostic]:
+    """The batch size does not suit the attention kernel, the vocabulary tiles or the ramp-up.
+
+    A batch that its own mesh axes do not divide is `indivisible`.
+    """
+    return _reported(subject, "batch-size")
+
+
+@check("attention-kernel", "error or warning")
+def attention_kernel(subject: Subject) -> Iterator[Diagnostic]:
+    """The TPU's flash attention cannot take this length, these block sizes or these rules.
+
+    Its blocks, 512 tokens by default, must divide the part of the sequence that a device has, and
+    must be multiples of 128. Its inputs must be split alike. GPUs are not held to this. It is a
+    warning where a kernel launches and is wrong: the TPU's takes a shard of a key for the whole
+    key, or cuDNN's leaves out a soft cap.
+    """
+    yield from _reported(subject, "attention-kernel")
+    for found in wasteful(subject, "attention-kernel"):
+        yield found._replace(severity="warning")
+
+
+@check("context-parallelism", "error")
+def context_parallelism(subject: Subject) -> Iterator[Diagnostic]:
+    """The strategy or the load balancing of context parallelism refuses this launch.
+
+    Load balancing needs an even context size, and two chunks of the sequence for each device. The
+    strategies ring, ulysses and usp each need their kernel, and take only some models and meshes.
+    """
+    return _reported(subject, "context-parallelism")
+
+
+@check("pipeline", "error")
+def pipeline(subject: Subject) -> Iterator[Diagnostic]:
+    """The microbatches do not suit the stages or the batch, or a setting cannot be pipelined."""
+    return _reported(subject, "pipeline")
+
+
+@check("experts", "error")
+def experts(subject: Subject) -> Iterator[Diagnostic]:
+    """The way through the experts needs an expert axis, another length or another model."""
+    return _reported(subject, "experts")
+
+
+@check("explicit-mode", "error")
+def explicit_mode(subject: Subject) -> Iterator[Diagnostic]:
+    """In explicit mode two shardings meet that do not agree, or the model has no such mode.
+
+    An uneven split, which auto mode pads, is `indivisible` there.
+    """
+    return _reported(subject, "explicit-mode")
+
+
+@check("sharding-tolerance", "error")
+def sharding_tolerance(subject: Subject) -> Iterator[Diagnostic]:
+    """Too many weights are left whole by some axis, and the trainer stops on that.
+
+    An ahead-of-time compile skips this test, so it is usually met on the chips.
+    """
+    return _reported(subject, "sharding-tolerance")
+
+
+@check("refused-setting", "error")
+def refused_setting(subject: Subject) -> Iterator[Diagnostic]:
+    """The framework refuses a value, or two settings together, on any mesh."""
+    return _reported(subject, "refused-setting")
+
+
+@check("copied-activation", "warning")
+def copied_activation(subject: Subject) -> Iterator[Diagnostic]:
+    """An activation is copied over a mesh axis that could split it.
+
+    The launch works, with more memory and with devices that repeat each other's work. The usual
+    cause is an edited activation rule; the framework's own rules show what could be split.
+    """
+    return wasteful(subject, "copied-activation")
+
+
+@check("padded-activation", "warning")
+def padded_activation(subject: Subject) -> Iterator[Diagnostic]:
+    """An activation does not divide by its mesh axes, so the compiler pads it.
+
+    That is legal outside `shard_map` and explicit mode. The padding takes memory and time.
+    """
+    dump = subject.dump
+    activations = dump.activations or {}
+    refused = {uneven.size for uneven in verdict.uneven_activations(dump, activations, True)}
+    for uneven in verdict.uneven_activations(dump, activations, must_divide=False):
+        if uneven.size in refused or (uneven.size, uneven.axes) in subject.uneven_state:
+            continue  # that is an error already
+        array = uneven.first
+        ways = dump.mesh.ways(uneven.axes)
+        padded = (array.shard_shape or ())[uneven.dimension] * ways
+        cost = array.device_bytes * (padded - uneven.size) // padded
+        per_layer = " a layer" if is_per_layer(array.path) else ""
+        fault = Diagnostic(
+            verdict.describe(dump, uneven),
+            code="padded-activation",
+            cause=f"padded {array.name_of(uneven.dimension)}",
+            axes_to_shrink=uneven.axes,
+            paths=tuple(uneven.paths),
+            bytes_per_device=cost,
+        )
+        padding = f"; padding to {padded} wastes {size(cost)}{per_layer} on each device"
+        fault = verdict.explain(dump, uneven, fault, padding)
+        yield from_fault(subject, fault, stops_the_launch=False)
+
+
+@check("empty-batch", "warning")
+def empty_batch(subject: Subject) -> Iterator[Diagnostic]:
+    """The batch per device times the devices is under one, so a step has no rows to train on."""
+    return wasteful(subject, "empty-batch")

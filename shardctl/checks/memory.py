@@ -1,0 +1,204 @@
+"""Whether the state and the step fit, on the device and on its host."""
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from shardctl.checks.advice import from_fault
+from shardctl.checks.context import Subject
+from shardctl.checks.finding import check, finding
+from shardctl.core.diagnostics import Diagnostic, Fix
+from shardctl.core.dump import Dump
+from shardctl.core.mesh import Mesh
+from shardctl.core.origin import Origin
+from shardctl.core.topology import Topology
+from shardctl.core.units import size
+from shardctl.cost.limits import Limits, limits_of
+from shardctl.search.axes import holds_copies
+from shardctl.search.meshes import as_given, larger_topologies, with_sizes
+
+if TYPE_CHECKING:
+    from shardctl.search.candidates import Candidate
+
+
+@check("exceeds-memory", "error")
+def exceeds_memory(subject: Subject) -> Iterator[Diagnostic]:
+    """The launch needs more memory than a device has, or than its share of the host's.
+
+    For a config this is the estimate of `plan` for the whole step, and the fix fits. A preset or a
+    Hugging Face config with no batch fails only if no batch fits. RL's sampler counts too. Any
+    other MODEL has only a state, so passing says nothing of its step.
+    """
+    dump = subject.dump
+    held = dump.bytes_per_device
+    if dump.topology is None or held is None:
+        return
+    for fault in subject.step_faults:
+        if fault.code == "exceeds-memory":
+            yield from_fault(subject, fault)
+
+    limits = limits_of(dump.topology.chip)
+    launch = subject.usage.launch if subject.usage else None
+    offloaded = sum(array.bytes_per_device or 0 for array in dump.arrays.values() if array.host)
+    if held > limits.device:
+        yield _state_is_over(subject, dump.topology, held, limits)
+    elif launch and launch.is_over and not launch.may_yet_fit:
+        yield _step_is_over(subject, launch, limits)
+    elif limits.host and offloaded > limits.host:
+        message = f"the offloaded state takes {_past_the_host(offloaded, limits.host)}"
+        advice = "offload less, or split it over more devices"
+        yield finding(message, advice, (), dump.layout.mesh_origin, cost=offloaded - limits.host)
+
+
+@check("tight-memory", "warning")
+def tight_memory(subject: Subject) -> Iterator[Diagnostic]:
+    """The step's estimate is within its own error of the limit, on either side of it.
+
+    Over the limit the launch is `unverified` too. The host is tight above 85% of its memory.
+    """
+    if subject.usage is None or subject.faults(Fix()):
+        return
+    launch = subject.usage.launch
+    if launch.verdict != "tight" and not launch.may_yet_fit:
+        return
+    limits = launch.model.estimator.limits
+    message = (
+        f"{_step(subject, launch)} needs {size(launch.needed)} per device, "
+        f"which is within the estimate's error of the {_device_limit(limits)}"
+    )
+    if limits.host and launch.host_bytes > (limits.host_to_spare or 0):
+        message = (
+            f"{_step(subject, launch)} keeps {size(launch.host_bytes)} per device on the host, "
+            f"which has {size(limits.host)} for each and needs some itself"
+        )
+
+    assert subject.dump.program is not None
+    advice = subject.dump.program.how_to_measure
+    fix = subject.making_room(Fix(), launch, may_grow=False) if subject.wants_advice else None
+    then = subject.launch_after(fix) if fix else None
+    if fix and then and then.is_settled:
+        advice = f"{subject.offer(fix)}: it then needs {size(then.needed)}; or {advice}"
+    else:
+        fix = None
+    yield finding(message, advice, (), _batch_origin(subject), fix=fix)
+
+
+def _device_limit(limits: Limits) -> str:
+    if limits.share:
+        return f"{size(limits.device)} that JAX may take ({limits.share:.0%} of the card)"
+    return f"{size(limits.device)} usable"
+
+
+def _past_the_device(needed: int, limits: Limits) -> str:
+    excess = size(needed - limits.device)
+    return f"{size(needed)} per device, {excess} more than the {_device_limit(limits)}"
+
+
+def _past_the_host(needed: int, host: int) -> str:
+    return (
+        f"{size(needed)} per device on the host, "
+        f"{size(needed - host)} more than the {size(host)} that it has for each"
+    )
+
+
+def _step(subject: Subject, launch: "Candidate") -> str:
+    options = launch.estimate.options
+    work = launch.model.work
+    assert options and work and subject.dump.program
+    tokens = f"{options.batch:g} × {work.length:,} tokens per device"
+    if subject.dump.program.has_batch:
+        return f"a step of {tokens}"
+    return f"even the smallest step, of {tokens},"
+
+
+def _step_is_over(subject: Subject, launch: "Candidate", limits: Limits) -> Diagnostic:
+    excess = launch.needed - limits.device
+    if excess > 0:
+        message = f"{_step(subject, launch)} needs {_past_the_device(launch.needed, limits)}"
+    else:
+        assert limits.host is not None
+        excess = launch.host_bytes - limits.host
+        message = f"{_step(subject, launch)} keeps {_past_the_host(launch.host_bytes, limits.host)}"
+
+    advice = f"no {launch.topology.chip.name} topology fits it; shorten the sequences"
+    fix = None
+    if subject.faults(Fix()):
+        advice = "clear the other errors first; their fixes take memory into account"
+    if subject.wants_advice:
+        fix = _room_for_the_step(subject)
+    if fix:
+        advice = _offered(subject, fix)
+    return finding(message, advice, (), _batch_origin(subject), cost=excess, fix=fix)
+
+
+def _batch_origin(subject: Subject) -> Origin | None:
+    return subject.dump.program.batch_origin if subject.dump.program else None
+
+
+def _room_for_the_step(subject: Subject) -> Fix | None:
+    launching = subject.completed(Fix())
+    return None if launching is None else subject.with_room(launching, may_grow=True)
+
+
+def _offered(subject: Subject, fix: Fix) -> str:
+    then = subject.launch_after(fix)
+    assert then is not None
+    return f"{subject.offer(fix)}: it then needs {size(then.needed)}"
+
+
+def _state_is_over(subject: Subject, topology: Topology, held: int, limits: Limits) -> Diagnostic:
+    message = f"the state takes {_past_the_device(held, limits)}"
+    advice = "shard the largest arrays (`shardctl show --sort bytes`)"
+    fix = None
+    if subject.wants_advice and subject.usage:
+        fix = _room_for_the_step(subject)
+    if fix:
+        advice = _offered(subject, fix)
+    elif subject.wants_advice:
+        fix = _room_for_the_state(subject, topology, limits.device)
+        if fix and fix.mesh:
+            then = size(subject.state_bytes(fix.mesh))
+            advice = f"{subject.offer(fix)}: the state then takes {then}"
+    origin = subject.dump.layout.mesh_origin
+    return finding(message, advice, (), origin, cost=held - limits.device, fix=fix)
+
+
+def _room_for_the_state(subject: Subject, topology: Topology, memory: int) -> Fix | None:
+    copying_axes = [axis for axis in subject.dump.mesh.active if holds_copies(axis)]
+    roomy = [
+        mesh for mesh in subject.neighbours(copying_axes) if subject.state_bytes(mesh) <= memory
+    ]
+    fix = subject.best_of(subject.placeable(roomy))
+    if fix:
+        return fix
+    # A topology on which it launches is better, but there is not always one.
+    large_enough = []
+    for larger in larger_topologies(subject.dump, topology):
+        grown = _grown(subject.dump, larger)
+        if grown is None or subject.state_bytes(grown) > memory:
+            continue
+        fix = Fix(mesh=grown, topology=larger)
+        if not subject.faults(fix):
+            return fix
+        large_enough.append(fix)
+    if not large_enough:
+        return None
+    return subject.best_of(large_enough) or large_enough[0]
+
+
+def _grown(dump: Dump, topology: Topology) -> Mesh | None:
+    """The mesh in which FSDP, or else the largest axis of the weights, takes the new devices."""
+    mesh = dump.mesh
+    weight_axes = [axis for axis in mesh.sizes if not holds_copies(axis)]
+    if not weight_axes:
+        return None
+    growing = "fsdp" if "fsdp" in weight_axes else max(weight_axes, key=mesh.sizes.__getitem__)
+    ici = {axis: mesh.sizes[axis] for axis in weight_axes if axis != growing}
+    if "stage" in mesh.sizes:
+        ici["stage"] = mesh.sizes["stage"]
+    rest, left_over = divmod(topology.slice_devices, math.prod(ici.values()))
+    if left_over:
+        return None
+    ici[growing] = rest
+    grown = with_sizes(mesh._replace(across_slices={}), ici, {growing: topology.slices})
+    return as_given(dump._replace(topology=topology), grown)

@@ -1,0 +1,145 @@
+"""`check`: does it launch, and does it fit? One model, a matrix and the API all ask here."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from shardctl.checks import compiled, findings_of, ignoring
+from shardctl.checks.context import Subject
+from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.dump import Dump
+from shardctl.core.errors import ShardctlError, ShardingTypeError
+from shardctl.core.origin import COMMAND_LINE, Origin
+from shardctl.core.request import Request
+from shardctl.core.wording import listed
+from shardctl.io.reading import STDIN
+from shardctl.sources.load import load
+
+if TYPE_CHECKING:
+    from shardctl.checks.restore.summary import Summary
+    from shardctl.search.room import Usage
+    from shardctl.sources.matrix import Case
+    from shardctl.sources.project import Project
+
+
+class Ignores(NamedTuple):
+    """Each is `CODE` or `CODE:PATTERN`."""
+
+    given: Sequence[str] = ()
+    project: "Project | None" = None
+
+    def kept(self, findings: Sequence[Diagnostic]) -> list[Diagnostic]:
+        kept = ignoring(findings, self.given)
+        if self.project is None:
+            return kept
+        return ignoring(kept, self.project.ignore, self.project.origin("ignore"))
+
+    def covers(self, code: str) -> bool:
+        return not self.kept([Diagnostic("", "", code=code)])
+
+
+class CheckResult(NamedTuple):
+    model: str
+    dump: Dump | None = None  # None where no state could be built
+    findings: Sequence[Diagnostic] = ()
+    ignored: Sequence[Diagnostic] = ()
+    notes: Sequence[Diagnostic] = ()  # what lies outside the verdict
+    usage: "Usage | None" = None  # None where only a state was counted
+    restored: "Summary | None" = None
+    error: ShardctlError | None = None  # what kept a case of a matrix from being checked
+
+    def fails(self, fail_on: str = "error") -> bool:
+        """A case with an `error` is no failure, since it has another exit status."""
+        return any(fail_on in ("warning", finding.severity) for finding in self.findings)
+
+
+def check(request: Request, ignores: Ignores) -> CheckResult:
+    """Load a model, and run every check on it."""
+    ignores.kept([])  # a misspelt code is refused before any code runs
+    try:
+        dump = load_or_advise(request, must_fit=not ignores.covers("exceeds-memory"))
+    except ShardingTypeError as fault:
+        # It cannot be ignored, since nothing else could be checked.
+        return CheckResult(request.model, None, [compiled.sharding_type(fault.message, fault.at)])
+    return check_dump(dump, request, ignores)
+
+
+def load_or_advise(request: Request, must_fit: bool = True) -> Dump:
+    """Where a config is refused, the error has a fix, and the faults that it was hiding."""
+    try:
+        return load(request)
+    except ShardctlError as error:
+        if not error.guess or request.live or request.model == STDIN:
+            raise
+        from shardctl.checks.refusals import with_all_faults
+
+        raise with_all_faults(error, request, must_fit) from None
+
+
+def check_dump(dump: Dump, request: Request, ignores: Ignores) -> CheckResult:
+    """Of `request` only the checkpoint's options count."""
+    if not dump.mesh.sizes:
+        message = "this source has no mesh, so nothing can be checked"
+        raise ShardctlError(message, help="add -t, --mesh and --rules")
+    if dump.step and dump.activations is None and dump.step.is_current:  # as under --live
+        dump = dump._replace(activations=dump.step.activations(dump) or None)
+
+    subject = Subject(dump, must_fit=not ignores.covers("exceeds-memory"))
+    findings = findings_of(subject)
+    notes = [*dump.other_notes, *_skipped(dump)]
+    restored = None
+    if request.restore is not None or (dump.loader and dump.loader.wishes(None)):
+        from shardctl.checks.restore import check_restore  # it is slow to import
+
+        restore = check_restore(dump, request)
+        findings = sorted([*restore.findings, *findings], key=lambda finding: finding.severity)
+        notes += restore.notes
+        restored = restore.summary
+
+    ignored = [finding for finding in findings if not ignores.kept([finding])]
+    kept = ignores.kept(findings)
+    return CheckResult(dump.model, dump, kept, ignored, notes, subject.usage, restored)
+
+
+def _skipped(dump: Dump) -> list[Diagnostic]:
+    missing = []
+    if any(array.shape is None for array in dump.arrays.values()):
+        missing.append("shapes")
+    if any(array.dtype is None for array in dump.arrays.values()):
+        missing.append("dtypes")
+    if dump.topology is None:
+        missing.append("topology")
+    if not missing:
+        return []
+    message = f"the source has no {listed(missing, 'or')}; checks that need them are skipped"
+    return [Diagnostic.note(message)]
+
+
+def check_case(case: "Case", folder: Path, ignores: Ignores) -> CheckResult:
+    """A case of a matrix, whose paths are relative to `folder`. Its errors hide no other case."""
+
+    def located(origin: Origin) -> Origin:
+        """As it is reached from the working folder."""
+        if origin == COMMAND_LINE:  # an option such as the mesh
+            origin = case.origin
+        file = folder / origin.file
+        if not os.path.isfile(file):  # a built-in preset is no file of the user's
+            return origin
+        return Origin.of_code(str(file), origin.line)
+
+    try:
+        with contextlib.chdir(folder):
+            result = check(case.request, ignores)
+    except ShardctlError as error:
+        for problem in (error, *error.others):
+            problem.at = located(problem.at or case.origin)
+        return CheckResult(case.name, error=error)
+
+    findings = []
+    for finding in result.findings:
+        origins = dict.fromkeys(map(located, finding.origins or [case.origin]))
+        findings.append(finding._replace(origins=tuple(origins)))
+    notes = [note._replace(origins=tuple(map(located, note.origins))) for note in result.notes]
+    return result._replace(model=case.name, findings=findings, notes=notes)

@@ -1,0 +1,38 @@
+"""What shardctl cannot vouch for."""
+
+from collections.abc import Iterator
+
+from shardctl.checks.context import Subject
+from shardctl.checks.finding import check, finding
+from shardctl.core.diagnostics import Diagnostic, Fix
+
+_WITHOUT = "--ignore unverified goes on without"
+
+
+@check("unverified", "error", stops_a_launch=False)
+def unverified(subject: Subject) -> Iterator[Diagnostic]:
+    """shardctl cannot vouch for this launch, which may well be sound.
+
+    The framework at hand is not the built-in release, the config is for another, a setting or a
+    trainer has not been held against the real one, or the estimate cannot tell whether the step
+    fits. The finding names which, and the command that would tell.
+    """
+    program = subject.dump.program
+    if program is None:
+        return
+    for note in program.unverified:
+        yield finding(note.message, f"{note.help}; {_WITHOUT}", (), note.at)
+
+    if subject.usage is None:
+        return
+    launch = subject.usage.launch
+    launches = not subject.faults(Fix())  # if not, a fix will change the estimate
+    outlasts_a_fix = launch.model.work is not None and launch.model.work.missing
+    reason = ""
+    if outlasts_a_fix or (launches and launch.verdict == "unknown"):
+        reason = launch.doubt
+    elif launches and launch.may_yet_fit:
+        reason = "its estimate is over the limit, by less than the estimate's error"
+    if reason:
+        message = f"shardctl cannot tell whether the step fits: {reason}"
+        yield finding(message, f"{program.how_to_measure}; {_WITHOUT}", ())

@@ -1,0 +1,183 @@
+"""Finds what changed: in the mesh, in each array and activation, and in the rules."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from shardctl.core.arrays import Array, path_order
+from shardctl.core.dump import Dump
+from shardctl.core.rules import Axes, Rule
+from shardctl.diffing.changes import PATH_RULES, RULE_ORDER, Change, Diff
+from shardctl.diffing.placement import Placements, trimmed
+
+
+def compare(before: Dump, after: Dump) -> Diff:
+    changes = (
+        *_mesh_change(before, after),
+        *_array_changes(before, after),
+        *_activation_changes(before, after),
+        *_rule_change(before, after),
+    )
+    return Diff(before, after, changes)
+
+
+def _differs(old: object, new: object) -> bool:
+    """None is "not said", which differs from nothing."""
+    return old is not None and new is not None and old != new
+
+
+def host_differs(old: Array, new: Array) -> bool:
+    """Whether the array moved between device and host memory."""
+    # A source with no dtypes has no memory kinds either.
+    return old.host != new.host and old.dtype is not None and new.dtype is not None
+
+
+def _mesh_change(before: Dump, after: Dump) -> Iterator[Change]:
+    old = _mesh_facts(before)
+    new = _mesh_facts(after)
+    if _is_reordered(before, after) or any(_differs(old[key], new[key]) for key in old):
+        yield Change(kind="mesh", path=None, before=old, after=new)
+
+
+def _is_reordered(before: Dump, after: Dump) -> bool:
+    """Dictionaries are equal in any order, but the order of a mesh's axes moves its devices."""
+    if not before.mesh.sizes or not after.mesh.sizes:
+        return False
+    return list(before.mesh.active) != list(after.mesh.active)
+
+
+def _mesh_facts(dump: Dump) -> dict[str, Any]:
+    topology = None
+    allows_split = None
+    if dump.topology is not None:
+        topology = {
+            "name": dump.topology.name,
+            "slices": dump.topology.slices,
+            "devices": dump.topology.devices,
+        }
+        allows_split = dump.layout.allow_split_physical_axes
+    return {
+        "topology": topology,
+        "mesh": dict(dump.mesh.sizes) or None,
+        "across_slices": dump.mesh.across_slices,
+        "allow_split_physical_axes": allows_split,
+    }
+
+
+def _placements(before: Dump, after: Dump) -> tuple[Placements, Placements]:
+    # Some sources do not say which axes cross slices.
+    by_slice = before.mesh.across_slices is not None and after.mesh.across_slices is not None
+    return Placements(before.mesh, by_slice), Placements(after.mesh, by_slice)
+
+
+def _array_changes(before: Dump, after: Dump) -> Iterator[Change]:
+    # Some sources cut the axes of size 1 from specs.
+    sees_size_one = not (before.layout.omits_size_one_axes or after.layout.omits_size_one_axes)
+    old_placements, new_placements = _placements(before, after)
+
+    for path in sorted(before.arrays.keys() | after.arrays.keys(), key=path_order):
+        old = before.arrays.get(path)
+        new = after.arrays.get(path)
+        if old is None:
+            yield Change("added", path, None, _described(after.arrays[path]))
+            continue
+        if new is None:
+            yield Change("removed", path, _described(old), None)
+            continue
+        if _differs(old.shape, new.shape):
+            yield Change("shape", path, old.shape, new.shape)
+        if _differs(old.dtype, new.dtype):
+            yield Change("dtype", path, old.dtype, new.dtype)
+        if old.spec is not None and new.spec is not None:
+            has_moved = old_placements.of(old.spec) != new_placements.of(new.spec)
+            if has_moved or host_differs(old, new):
+                yield Change("placement", path, old.spec, new.spec)
+            elif sees_size_one and trimmed(old.spec) != trimmed(new.spec):
+                yield Change("latent", path, old.spec, new.spec)
+        if old.logical and new.logical and trimmed(old.logical) != trimmed(new.logical):
+            yield Change("logical", path, old.logical, new.logical)
+
+
+def _activation_changes(before: Dump, after: Dump) -> Iterator[Change]:
+    """Only how they are split counts. Their sizes follow the batch, and their number the kernel."""
+    if before.activations is None or after.activations is None:
+        return
+    old_placements, new_placements = _placements(before, after)
+    for path, new in after.activations.items():
+        old = before.activations.get(path)
+        if old is None or old.spec is None or new.spec is None:
+            continue
+        if old_placements.of(old.spec) != new_placements.of(new.spec):
+            yield Change("activation", path, old.spec, new.spec)
+
+
+def _described(array: Array) -> dict[str, Any]:
+    return {"shape": array.shape, "dtype": array.dtype, "spec": array.spec}
+
+
+def _rule_change(before: Dump, after: Dump) -> Iterator[Change]:
+    """One change for all the rules, with an entry for each thing that differs."""
+    old = {}
+    new = {}
+    for key, old_value, new_value in _rule_differences(before, after):
+        old[key] = old_value
+        new[key] = new_value
+    if old:
+        yield Change(kind="rule", path=None, before=old, after=new)
+
+
+def _rule_differences(before: Dump, after: Dump) -> Iterator[tuple[str, Any, Any]]:
+    if before.layout.rules is not None and after.layout.rules is not None:
+        yield from _logical_rule_differences(before.layout.rules, after.layout.rules)
+    if _states_path_rules(before) and _states_path_rules(after):
+        old = _path_rules(before)
+        new = _path_rules(after)
+        if old != new:
+            yield PATH_RULES, old, new
+
+
+def _logical_rule_differences(
+    old_rules: Sequence[Rule], new_rules: Sequence[Rule]
+) -> Iterator[tuple[str, Any, Any]]:
+    old = _alternatives_by_name(old_rules)
+    new = _alternatives_by_name(new_rules)
+    unchanged = set()
+    for name in old | new:
+        if old.get(name) == new.get(name):
+            unchanged.add(name)
+        else:
+            yield name, old.get(name), new.get(name)
+
+    # A changed rule is reported as such, so only the others can differ in order alone.
+    old_claims = _claims(old_rules, unchanged)
+    new_claims = _claims(new_rules, unchanged)
+    for axis in old_claims:
+        if old_claims[axis] != new_claims[axis]:
+            yield RULE_ORDER, {axis: old_claims[axis]}, {axis: new_claims[axis]}
+            break
+
+
+def _alternatives_by_name(rules: Iterable[Rule]) -> dict[str, list[Axes]]:
+    alternatives = defaultdict(list)
+    for rule in rules:
+        alternatives[rule.name].append(rule.axes)
+    return alternatives
+
+
+def _claims(rules: Sequence[Rule], names: set[str]) -> dict[str, list[str]]:
+    """Who gets each mesh axis first. No other part of the rules' order has any effect."""
+    claims = defaultdict(list)
+    for rule in rules:
+        if rule.name in names:
+            for axis in rule.axes:
+                claims[axis].append(rule.name)
+    return claims
+
+
+def _states_path_rules(dump: Dump) -> bool:
+    """A source with neither rules nor a topology gives the specs, but not how they came about."""
+    return dump.layout.rules is not None or dump.topology is not None
+
+
+def _path_rules(dump: Dump) -> list[tuple[str, Sequence[Axes]]]:
+    return [(rule.pattern, trimmed(rule.spec)) for rule in dump.layout.path_rules]

@@ -1,0 +1,161 @@
+"""Reads where the compiler puts each buffer, and finds the moment at which most is alive."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from shardctl.hlo.flow import Value
+from shardctl.hlo.notations import integers
+from shardctl.probe.protocol import Backend
+
+_DEVICE_SPACE = 0
+_HOST_SPACE = 5
+_TOTAL = re.compile(r"(?:\(color=(\d+)\)\n)?Total bytes[^:]*: (\d+)")
+# As in `allocation 2: size 4608, color 6, page 0, preallocated-temp:`.
+_ALLOCATION = re.compile(
+    r"^allocation (?P<number>\d+): (?:0x\w+, )?size (?P<size>\d+),(?P<rest>.*)", re.MULTILINE
+)
+# As in ` value: <746 copy-start.1{0} (phi) @1> (size=2048,offset=512): s8[16]{0}`.
+_VALUE = re.compile(
+    r" value: <\d+ (?P<name>[^ {]+)(?:\{(?P<members>[\d,]*)\})?[^>]*> "
+    r"\(size=(?P<size>\d+),offset=(?P<offset>\d+)\): (?P<type>.*)"
+)
+# As in `    slice.225{}:220-304`, and `    220:slice.225`.
+_LIFETIME = re.compile(r"^ +(\S+)\{([\d,]*)\}:(\d+)-(\d+)", re.MULTILINE)
+_MOMENT = re.compile(r"^ +\d+:(\S+)$", re.MULTILINE)
+
+
+class Totals(NamedTuple):
+    device: int
+    host: int
+
+
+class Life(NamedTuple):
+    value: Value
+    type: str
+    start: int
+    end: int  # the last moment at which it is needed
+
+
+class Slot(NamedTuple):
+    """A piece of memory. A value and its aliases share one, and so do values at other times."""
+
+    allocation: int
+    offset: int
+    size: int
+
+
+class Held(NamedTuple):
+    """What is in one slot at the peak."""
+
+    size: int
+    aliases: list[Life]
+
+
+class Peak(NamedTuple):
+    arguments: int  # bytes; they are alive throughout
+    held: list[Held]
+    schedule: list[str]  # the instruction of each moment
+
+
+def _is_device_memory(space: int, backend: Backend | None) -> bool:
+    """A TPU's other spaces are on the chip. A GPU's are all in device memory."""
+    if backend == "tpu":
+        return space == _DEVICE_SPACE
+    return space != _HOST_SPACE
+
+
+def _space_of(allocation: re.Match[str]) -> int:
+    space = re.search(r" color (\d+)", allocation["rest"])
+    return int(space[1]) if space else _DEVICE_SPACE
+
+
+def totals(report: str, buffers: str, backend: Backend | None) -> Totals | None:
+    sizes = _sizes_by_space(report, buffers)
+    if not sizes:
+        return None
+    device = sum(size for space, size in sizes.items() if _is_device_memory(space, backend))
+    return Totals(device, host=sizes[_HOST_SPACE])
+
+
+def _sizes_by_space(report: str, buffers: str) -> Counter[int]:
+    found = _TOTAL.findall(report)
+    sizes: Counter[int] = Counter()
+    for space, total in found:
+        sizes[int(space or _DEVICE_SPACE)] += int(total)
+    if not found or any(space for space, _total in found):
+        return sizes
+
+    # An older report has one total for all spaces, the host's too.
+    for allocation in _ALLOCATION.finditer(buffers):
+        sizes[_DEVICE_SPACE] -= int(allocation["size"])
+        sizes[_space_of(allocation)] += int(allocation["size"])
+    return sizes
+
+
+def peak(buffers: str, lifetimes: str, backend: Backend | None) -> Peak:
+    """XLA lists a peak of its own, but counts aliases and host memory in it."""
+    spans = {}
+    for name, members, start, end in _LIFETIME.findall(lifetimes):
+        spans[Value(name, tuple(integers(members)))] = (int(start), int(end))
+
+    arguments = 0
+    lives: dict[Slot, list[Life]] = defaultdict(list)
+    allocation = None
+    for line in buffers.splitlines():
+        if match := _ALLOCATION.match(line):
+            allocation = None
+            if not _is_device_memory(_space_of(match), backend):
+                continue
+            if " parameter " in match["rest"]:
+                arguments += int(match["size"])
+            else:
+                allocation = int(match["number"])
+        elif allocation is not None and (match := _VALUE.match(line)):
+            value = Value(match["name"], tuple(integers(match["members"] or "")))
+            if value in spans:
+                slot = Slot(allocation, int(match["offset"]), int(match["size"]))
+                lives[slot].append(Life(value, match["type"], *spans[value]))
+
+    held = [Held(slot.size, run) for slot, all_lives in lives.items() for run in _runs(all_lives)]
+    moment = _fullest_moment(held)
+    alive = [each for each in held if _start(each) <= moment <= end_of(each)]
+    return Peak(arguments, alive, _MOMENT.findall(lifetimes))
+
+
+def _runs(lives: list[Life]) -> Iterator[list[Life]]:
+    """Values that are in one slot at one time are one buffer."""
+    run: list[Life] = []
+    end = -1
+    for life in sorted(lives, key=lambda life: life.start):
+        if run and life.start > end:
+            yield run
+            run = []
+        run.append(life)
+        end = max(end, life.end)
+    yield run
+
+
+def _start(held: Held) -> int:
+    return held.aliases[0].start
+
+
+def end_of(held: Held) -> int:
+    return max(life.end for life in held.aliases)
+
+
+def _fullest_moment(held: list[Held]) -> int:
+    growth: dict[int, int] = defaultdict(int)
+    for each in held:
+        growth[_start(each)] += each.size
+        growth[end_of(each) + 1] -= each.size
+    fullest = 0
+    most = 0
+    size = 0
+    for moment in sorted(growth):
+        size += growth[moment]
+        if size > most:
+            fullest = moment
+            most = size
+    return fullest

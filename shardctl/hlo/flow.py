@@ -1,0 +1,152 @@
+"""Follows a value of a compiled program back to the instruction that computed it."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from shardctl.hlo import parser
+from shardctl.hlo.parser import Instruction, Program
+
+_CALLED = re.compile(
+    r"\b(?:calls|body|condition|to_apply|true_computation|false_computation)=%?([\w.<>-]+)"
+)
+# As in `f32[8] %while.1#3`. An older XLA writes the type, and a newer one a tuple's member.
+_OPERAND = re.compile(r"%?(?P<name>[\w.<>-]+)(?P<members>(?:#\d+)*)$")
+_PARENTHESIS = re.compile(r"[()]")
+
+_UNCHANGED = ("copy", "bitcast", "opt-barrier")
+# Their result is their first operand in another place, shape or dtype.
+_MOVES = (
+    *_UNCHANGED,
+    "reshape",
+    "transpose",
+    "convert",
+    "reduce-precision",
+    "broadcast",
+    "slice",
+    "dynamic-slice",
+    "all-gather",
+    "collective-permute",
+)
+_CALLS = ("fusion", "call", "async-start", "while")
+_STARTED_RESULT = {"copy-start": 0}  # for any other, the second member is the result
+
+
+class Value(NamedTuple):
+    instruction: str
+    members: tuple[int, ...] = ()  # the way to it within a tuple
+
+
+def called_by(instruction: Instruction) -> list[str]:
+    called = _CALLED.findall(instruction.rest)
+    branches = instruction.attribute(r"branch_computations=\{([^}]*)")
+    if branches:
+        called += re.findall(r"[\w.<>-]+", branches)
+    return called
+
+
+class Flow:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.instructions: dict[str, Instruction] = {}
+        self._computation_of: dict[str, str] = {}
+        self._caller_of: dict[str, Instruction] = {}
+        for computation, instructions in program.computations.items():
+            for instruction in instructions:
+                self.instructions[instruction.name] = instruction
+                self._computation_of[instruction.name] = computation
+                if instruction.opcode in _CALLS:
+                    for called in called_by(instruction):
+                        self._caller_of[called] = instruction
+
+    def operands(self, instruction: Instruction) -> list[Value]:
+        values = []
+        for operand in parser.split(_up_to_its_end(instruction.rest)):
+            match = _OPERAND.search(operand)
+            if match and match["name"] in self.instructions:
+                members = tuple(int(number) for number in match["members"].split("#")[1:])
+                values.append(Value(match["name"], members))
+        return values
+
+    def is_argument(self, instruction: Instruction) -> bool:
+        """Of the whole step."""
+        is_outermost = self._computation_of[instruction.name] == self.program.entry
+        return instruction.opcode == "parameter" and is_outermost
+
+    def result_of(self, computation: str, members: tuple[int, ...] = ()) -> Value | None:
+        root = self.program.roots.get(computation)
+        if root is None:
+            return None
+        return Value(root.name, members)
+
+    def trail(self, value: Value) -> Iterator[Instruction]:
+        """All that moved the value, from the last, and then what computed it."""
+        seen = set()
+        current: Value | None = value
+        while current is not None and current not in seen:
+            seen.add(current)
+            instruction = self.instructions[current.instruction]
+            yield instruction
+            current = self._before(instruction, current.members)
+
+    def unpacked(self, value: Value) -> Value:
+        """The very same value before any tuple or copy, within its own computation."""
+        while True:
+            instruction = self.instructions[value.instruction]
+            if instruction.opcode not in (*_UNCHANGED, "tuple", "get-tuple-element"):
+                return value
+            earlier = self._before(instruction, value.members)
+            if earlier is None:
+                return value
+            value = earlier
+
+    def _before(self, instruction: Instruction, members: tuple[int, ...]) -> Value | None:
+        opcode = instruction.opcode
+        if opcode == "parameter":
+            return self._passed_in(instruction, members)
+        if opcode == "get-tuple-element":
+            number = int(instruction.attribute(r"\), index=(\d+)") or 0)
+            return self._operand(instruction, 0, (number, *members))
+        if opcode == "tuple" and members:
+            return self._operand(instruction, members[0], members[1:])
+        if opcode.endswith("-done"):
+            number = _STARTED_RESULT.get(opcode.replace("-done", "-start"), 1)
+            return self._operand(instruction, 0, (number, *members))
+        if opcode.endswith("-start"):
+            members = members[1:]
+        if opcode in _CALLS:
+            inside = instruction.attribute(r"\b(?:calls|body|to_apply)=%?([\w.<>-]+)")
+            return self.result_of(inside or "", members)
+        if opcode.startswith("dynamic-update-slice"):  # a stack is known by what is put on it
+            return self._operand(instruction, 1, ())
+        if opcode == "opt-barrier" or opcode == "copy":
+            return self._operand(instruction, 0, members)
+        if opcode.removesuffix("-start") in _MOVES:  # combined collectives give a tuple
+            return self._operand(instruction, members[0] if members else 0, ())
+        return None
+
+    def _passed_in(self, parameter: Instruction, members: tuple[int, ...]) -> Value | None:
+        """For a loop, that is the value before its first turn."""
+        caller = self._caller_of.get(self._computation_of[parameter.name])
+        if caller is None:
+            return None
+        return self._operand(caller, int(parameter.attribute(r"^(\d+)") or 0), members)
+
+    def _operand(
+        self, instruction: Instruction, position: int, members: tuple[int, ...]
+    ) -> Value | None:
+        operands = self.operands(instruction)
+        if position >= len(operands):
+            return None
+        operand = operands[position]
+        return Value(operand.instruction, operand.members + members)
+
+
+def _up_to_its_end(rest: str) -> str:
+    """The operands, whose opening parenthesis is already cut off."""
+    depth = 1
+    for match in _PARENTHESIS.finditer(rest):
+        depth += 1 if match[0] == "(" else -1
+        if depth == 0:
+            return rest[: match.start()]
+    return rest

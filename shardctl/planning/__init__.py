@@ -1,0 +1,174 @@
+"""Will it fit, and what should be launched?"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shardctl.checks import CHECKS, findings_of, run_checks
+from shardctl.checks.advice import from_fault
+from shardctl.checks.causes import WASTEFUL
+from shardctl.checks.context import Subject
+from shardctl.checks.run import Ignores
+from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.dump import Dump
+from shardctl.core.errors import ShardctlError
+from shardctl.core.limits import require_within
+from shardctl.core.topology import Topology
+from shardctl.core.workload import Workload
+from shardctl.cost.limits import Limits, limits_of
+from shardctl.search import launches as search
+from shardctl.search.candidates import Candidate, Model
+
+_MOST_SEQUENCES = 2**32
+_FOR_ANOTHER_MESH = ("indivisible", "unplaceable")  # the search may well clear these
+_ON_ANY_MESH = ("duplicate-axis", "rank-mismatch", "unknown-axis")  # faults of the specs themselves
+
+
+class Plan(NamedTuple):
+    dump: Dump
+    topology: Topology
+    limits: Limits
+    workload: Workload | None  # without one, a peak is the state alone
+    current: Candidate
+    errors: list[Diagnostic]  # why the configured mesh would not launch, memory aside
+    ranked: list[Candidate]  # every mesh with the configured options, whether it launches or not
+    launches: list[Candidate]  # the best that fit, each mesh with its own options
+    unverified: Sequence[Diagnostic] = ()  # why the built-in model may not be what runs
+    ignores_unverified: bool = False
+    waste: Diagnostic | None = None  # a fault of the rules that costs the configured mesh memory
+    rejected: Sequence[Candidate] = ()  # by the compiler, although they came first
+
+    # These are sought only if nothing fits.
+    smaller: Candidate | None = None  # in its batch
+    larger: Candidate | None = None
+    split: Candidate | None = None  # fits here, given allow_split_physical_axes
+
+    @property
+    def closest(self) -> Candidate | None:
+        return next(search.launching(self.ranked), None)
+
+    @property
+    def is_refused_on_any_mesh(self) -> bool:
+        """Then the settings are at fault, and more devices would not help."""
+        if any(error.code in _ON_ANY_MESH for error in self.errors):
+            return True
+        if self.dump.program and self.dump.program.faults:
+            return True
+        if self.launches or self.split or self.dump.step is None:
+            return False
+        if not any(error.fix is None or error.fix.settings for error in self.errors):
+            return False
+        return self.closest is None
+
+    @property
+    def would_run(self) -> bool:
+        is_undecided = self.current.verdict == "unknown" or self.current.may_yet_fit
+        may_fit = self.current.fits or (self.ignores_unverified and is_undecided)
+        return may_fit and not self.errors and not self.unverified
+
+
+def plan(dump: Dump, global_batch: int | None = None, ignores: Ignores | None = None) -> Plan:
+    """Of the `ignores`, only one for `unverified` has an effect."""
+    require_within(global_batch or 0, _MOST_SEQUENCES, "sequences in --global-batch")
+    is_ignored = ignores is not None and ignores.covers("unverified")
+    unverified = dump.program.unverified if dump.program and not is_ignored else ()
+    result = _searched(dump, global_batch)
+    if result.errors and not result.launches:  # then their fix is the advice, so it has to fit
+        result = result._replace(errors=_launch_errors(result.current, must_fit=True))
+    return result._replace(unverified=unverified, ignores_unverified=is_ignored)
+
+
+def _searched(dump: Dump, global_batch: int | None) -> Plan:
+    topology = dump.topology
+    if topology is None or dump.bytes_per_device is None:
+        raise ShardctlError(
+            "plan needs a topology, and every array's shape and dtype",
+            help="add -t, or start from the config",
+        )
+    limits = limits_of(topology.chip)
+    model = Model(dump, limits)
+    current, choices = _current(model, topology, global_batch)
+    options = current.estimate.options
+    may_split = dump.layout.allow_split_physical_axes
+    errors = _launch_errors(current, must_fit=False)
+    if any(error.code in _ON_ANY_MESH for error in errors) or (
+        dump.program and dump.program.faults
+    ):
+        return Plan(dump, topology, limits, model.work, current, errors, ranked=[], launches=[])
+
+    # No mesh or policy makes up for a kernel that is not split, so the search does without it.
+    searched = model.with_the_better_kernel()
+    start = searched.candidate(topology, current.mesh, options)
+    ranked = searched.ranked(topology, options, may_split)
+    result = Plan(
+        dump=dump,
+        topology=topology,
+        limits=limits,
+        workload=model.work,
+        current=current,
+        errors=errors,
+        ranked=ranked,
+        launches=search.launches(start, ranked, choices, search.pipelines(model)),
+    )
+    if current.is_over:
+        result = result._replace(waste=_largest_waste(dump))
+    if result.launches:
+        return result
+    if not may_split:
+        split = search.launches(
+            start, searched.ranked(topology, options, may_split=True), choices, []
+        )
+        result = result._replace(split=next(iter(split), None))
+    if result.split or result.is_refused_on_any_mesh:
+        return result
+    return result._replace(
+        smaller=None if global_batch else search.with_a_smaller_batch(start, may_split),
+        larger=search.smallest_that_fits(start, may_split),
+    )
+
+
+def _current(
+    model: Model, topology: Topology, global_batch: int | None
+) -> tuple[Candidate, Sequence[search.Batching]]:
+    """The configured launch, and the ways to spread its batch that the search may choose from."""
+    mesh = model.dump.mesh
+    if model.work is None:
+        if global_batch:
+            raise ShardctlError(
+                "--global-batch needs a train step, and this MODEL has only a state",
+                help="start from a preset or a config, for training",
+            )
+        return model.candidate(topology, mesh, None), []
+    options = model.work.options
+    if global_batch is None:
+        return model.candidate(topology, mesh, options), [(options.batch, options.accumulation)]
+    choices = search.batchings(global_batch, topology.devices)
+    if (options.batch, options.accumulation) in choices:  # the config has spread it already
+        return model.candidate(topology, mesh, options), search.around(options, choices)
+    batched = [search.batched(options, each) for each in choices]
+    spread = list(model.with_the_better_kernel().on(topology, mesh, batched))
+    roomy = (each for each in spread if each.estimate.verdict == "fits" and each.launches())
+    chosen = next(roomy, spread[-1]).estimate.options
+    assert chosen is not None
+    return model.candidate(topology, mesh, chosen), search.around(chosen, choices)
+
+
+def _launch_errors(current: Candidate, must_fit: bool) -> list[Diagnostic]:
+    """Those of `check`, less the one on memory, of which a plan knows more."""
+    dump = current.model.dump
+    if dump.step and current.settings:
+        dump = dump._replace(step=dump.step.changed(current.settings)).with_step_placed()
+    codes = [code for code, check in CHECKS.items() if check.can_fail_a_launch]
+    codes.remove("exceeds-memory")
+    subject = Subject(dump, must_fit=must_fit)
+    errors = [finding for finding in findings_of(subject, codes) if finding.severity == "error"]
+    for fault in subject.step_faults:
+        if fault.code == "exceeds-memory":  # of something besides the dump, as RL's sampler is
+            errors.append(from_fault(subject, fault)._replace(code=fault.code))
+    return sorted(errors, key=lambda error: error.code in _FOR_ANOTHER_MESH)
+
+
+def _largest_waste(dump: Dump) -> Diagnostic | None:
+    for finding in run_checks(dump, WASTEFUL):
+        if finding.bytes_per_device and not finding.follows_from:
+            return finding
+    return None

@@ -1,0 +1,232 @@
+"""A real train step on a named topology: whether it launches, what it holds and what it sends."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from shardctl.checks import compiled, run_checks
+from shardctl.checks import steps as step_checks
+from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.dump import Dump, Layout, build
+from shardctl.core.request import Request
+from shardctl.core.topology import Topology
+from shardctl.cost import efficiencies
+from shardctl.cost.limits import Limits, limits_of
+from shardctl.cost.timing import Clock
+from shardctl.hlo import collectives, parser
+from shardctl.hlo.collectives import Collective
+from shardctl.hlo.flow import Flow
+from shardctl.probe.protocol import Backend, Depth, JaxRelease
+from shardctl.search.candidates import Candidate, Model
+from shardctl.sources.live import answers
+from shardctl.sources.live.child import Progress, no_progress
+from shardctl.sources.live.real_step import RealStep
+from shardctl.sources.steps import note_on_fallback, real_step_of
+from shardctl.tracing import arguments, memory, outputs, rematerialization
+from shardctl.tracing.arguments import Arguments
+from shardctl.tracing.memory import Memory
+
+Verdict = Literal[
+    "fails",  # it would not launch, or would compute something wrong
+    "over",
+    "fits",
+    "lowers",  # and its memory is not known
+]
+
+
+class Trace(NamedTuple):
+    """What is not known is None."""
+
+    jax: str  # its version
+    backend: Backend | None  # None where nothing was compiled
+    framework: str  # "" for the user's own step
+    topology: Topology
+    limits: Limits
+    dump: Dump  # the inputs, and the outputs under out/ once their shardings are known
+    arguments: Arguments
+    findings: list[Diagnostic]
+    collectives: list[Collective] | None
+    memory: Memory | None
+    estimate: Candidate | None  # what `plan` makes of the same launch
+    donates: bool
+    has_compiled_to_the_end: bool
+    stand_ins: list[str]
+    replacing: dict[str, list[str]]  # an output, and the inputs that it may be the new value of
+    resharded: dict[str, str]  # one of those that has another sharding than its input
+
+    @property
+    def inputs(self) -> list[str]:
+        return list(self.arguments.own_paths.values())
+
+    @property
+    def argument_bytes(self) -> int:
+        return sum(self.dump.arrays[path].device_bytes for path in self.inputs)
+
+
+def verdict(trace: Trace) -> Verdict:
+    """Of the launch itself, whichever findings are ignored."""
+    errors = {finding.code for finding in trace.findings if finding.severity == "error"}
+    if errors - {"exceeds-memory"}:
+        return "fails"
+    if errors:
+        return "over"
+    if trace.memory is None:
+        return "lowers"
+    return "fits"
+
+
+def trace(request: Request, depth: Depth, progress: Progress = no_progress) -> Trace:
+    step = real_step_of(request, depth, progress)
+    progress("reading the result")
+    result = analysed(step, request.model)
+    if step.answer["fallback_reason"]:
+        result = result._replace(dump=result.dump.noting(note_on_fallback(step, request)))
+    return result
+
+
+def analysed(step: RealStep, name: str) -> Trace:
+    answer = step.answer
+    given = arguments.of(step, name)
+    inputs = given.as_in_the_step()
+    limits = limits_of(step.topology.chip, answer["jax"]["version"])
+
+    results = []
+    flow = None
+    traffic = None
+    if step.reports.program is not None:
+        results = outputs.placed(answer["outputs"], step.reports.shardings, step.mesh)
+        flow = _flow(step.reports.program, answer["jax"])
+        traffic = collectives.per_step(flow, step.mesh, answer["backend"], _clock(step.topology))
+
+    settled = [array._replace(declared=array.spec) for array in inputs]
+    layout = Layout(given.state.layout.mesh_plan)
+    dump = build(given.state.model, settled + results, layout, step.topology, step.mesh)
+    replacing = outputs.replaced(inputs, results)
+    compilation = answer["compilation"]
+    result = Trace(
+        jax=answer["jax"]["version"],
+        backend=answer["backend"] if flow is not None else None,
+        framework=step.framework,
+        topology=step.topology,
+        limits=limits,
+        dump=dump.noting(*given.state.notes, *_notes(step)),
+        arguments=given,
+        findings=[],
+        collectives=traffic,
+        memory=memory.of(step, flow, given.together),
+        estimate=_estimate(step, limits),
+        donates=answer["donates"],
+        has_compiled_to_the_end=compilation is not None and compilation["has_ended"],
+        stand_ins=answer["stand_ins"],
+        replacing=replacing,
+        resharded=_resharded_state(dump, replacing, given, answer["donates"]),
+    )
+    findings = _distinct(_findings(step, result))
+    return result._replace(findings=sorted(findings, key=lambda finding: finding.severity))
+
+
+def _flow(text: str, jax: JaxRelease) -> Flow:
+    program = parser.parse(text)
+    if jax["misplaces_lines"]:
+        program = program._replace(frames={})
+    return Flow(program)
+
+
+def _clock(topology: Topology) -> Clock:
+    return Clock(topology, efficiencies.MEASURED[efficiencies.measured_relative(topology.chip)])
+
+
+def _notes(step: RealStep) -> Iterator[Diagnostic]:
+    jax = step.answer["jax"]
+    if jax["misplaces_lines"] and step.reports.program is not None:
+        message = f"the compiler of JAX {jax['version']} loses source lines, so none is shown"
+        yield Diagnostic.note(message, help="JAX 0.9 keeps them")
+    for part in step.answer["stand_ins"]:
+        message = f"{part} needs a device, so a call with the same buffers stands in for it"
+        yield Diagnostic.note(message)
+
+
+def _is_as_built_in(step: RealStep) -> bool:
+    """A fork may build another model from the same settings."""
+    if step.built_in is None or step.state is None:
+        return False
+    theirs = {path: array.shard_shape for path, array in step.state.arrays.items()}
+    return theirs == {path: array.shard_shape for path, array in step.built_in.arrays.items()}
+
+
+def _estimate(step: RealStep, limits: Limits) -> Candidate | None:
+    if step.built_in is None or step.answer["refusals"] or not _is_as_built_in(step):
+        return None
+    model = Model(step.built_in, limits)
+    if model.work is None:
+        return None
+    return model.candidate(step.topology, step.built_in.mesh, model.work.options)
+
+
+def _resharded_state(
+    dump: Dump, replacing: dict[str, list[str]], given: Arguments, donates: bool
+) -> dict[str, str]:
+    """A lone array that is not donated may be any input, such as one that the step gathers."""
+    state = {given.own_paths[path] for path in given.state.arrays}
+    found = {}
+    for output, replaced in outputs.resharded(dump, replacing).items():
+        if donates or "/" in replaced or replaced in state:
+            found[output] = replaced
+    return found
+
+
+def _findings(step: RealStep, result: Trace) -> Iterator[Diagnostic]:
+    answer = step.answer
+    for refusal in answer["refusals"]:
+        if step.framework:
+            yield compiled.refused(refusal, step.framework)
+        else:
+            yield compiled.sharding_type(refusal["message"], answers.origin(refusal["at"]))
+    yield from step_checks.of_replication(answer, step.mesh)
+    yield from _of_the_compiler(step, result)
+    if result.resharded:
+        yield compiled.resharded_state(result.dump, result.resharded)
+    for finding in _of_check(step, result.arguments):
+        if finding.code != "exceeds-memory" or result.memory is None:  # the peak says more
+            yield finding
+
+
+def _of_the_compiler(step: RealStep, result: Trace) -> Iterator[Diagnostic]:
+    compilation = step.answer["compilation"]
+    backend = step.answer["backend"]
+    if compilation is None or backend is None:
+        return
+    excesses = []
+    if result.memory is not None:
+        excesses = list(memory.findings(result.memory, step, result.limits))
+    yield from excesses
+
+    error = compilation["error"]
+    is_explained = bool(excesses) or (result.memory is not None and bool(result.stand_ins))
+    if error and not is_explained:
+        yield compiled.does_not_compile(error, backend)
+    log = step.reports.log or ""
+    for gathering in rematerialization.find(log, step.reports.shardings, step.mesh):
+        yield compiled.rematerialization(gathering)
+
+
+def _of_check(step: RealStep, given: Arguments) -> list[Diagnostic]:
+    """Whether a launch is refused is the framework's to say. The built-in checks add the fixes."""
+    if step.built_in is None:
+        return arguments.findings(given)
+    if step.answer["refusals"]:
+        errors = [each for each in run_checks(step.built_in) if each.severity == "error"]
+        return errors or arguments.findings(given)
+    if not _is_as_built_in(step):
+        return arguments.findings(given)
+    return [each for each in run_checks(step.built_in) if _holds_for_a_lowered_step(each)]
+
+
+def _holds_for_a_lowered_step(finding: Diagnostic) -> bool:
+    if finding.severity == "warning" or finding.outlasts_lowering:
+        return True
+    return finding.code == "exceeds-memory"
+
+
+def _distinct(findings: Iterator[Diagnostic]) -> list[Diagnostic]:
+    """XLA repeats itself."""
+    return list({(each.code, each.message, each.origins): each for each in findings}.values())

@@ -1,0 +1,83 @@
+"""The arguments of a step, with its train state under the paths that a dump would give it."""
+
+from typing import NamedTuple
+
+from shardctl.checks import run_checks
+from shardctl.core.arrays import OPT_STATE, PARAMS, Array
+from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.dump import Dump, Layout, build, place
+from shardctl.core.mesh import MeshPlan
+from shardctl.sources.live import answers
+from shardctl.sources.live.real_step import RealStep
+
+_OF_ANY_INPUT = ["indivisible"]
+
+
+class Arguments(NamedTuple):
+    state: Dump
+    others: Dump  # such as the batch
+    own_paths: dict[str, str]  # for each array of the two, the path that it has in the step
+
+    @property
+    def together(self) -> Dump:
+        return self.state._replace(arrays={**self.state.arrays, **self.others.arrays})
+
+    def as_in_the_step(self) -> list[Array]:
+        arrays = self.together.arrays.values()
+        return [array._replace(path=self.own_paths[array.path]) for array in arrays]
+
+
+def of(step: RealStep, name: str) -> Arguments:
+    inputs = [answers.array(entry) for entry in step.answer["inputs"]]
+    own_paths = {}
+    state = step.state
+    if state is None:
+        arrays = []
+        for entry in step.answer["state"]:
+            array = inputs[entry["input"]]
+            own_paths[entry["path"]] = array.path
+            arrays.append(array._replace(path=entry["path"], trainable=entry["trainable"]))
+        layout = Layout(MeshPlan(step.mesh.sizes), allow_split_physical_axes=True)
+        state = build(name, arrays, layout, step.topology, step.mesh)
+    else:
+        own_paths = {path: path for path in state.arrays}
+
+    in_the_state = set(own_paths.values())
+    others = []
+    for array in inputs:
+        if array.path in in_the_state:
+            continue
+        path = array.path
+        if path in own_paths or path.startswith((PARAMS, OPT_STATE)):  # it would pass for state
+            path = f"input/{path}"
+        own_paths[path] = array.path
+        others.append(array._replace(path=path))
+    placed = place(others, state.layout._replace(zero1=False), step.mesh)
+    return Arguments(state, state._replace(arrays=placed), own_paths)
+
+
+def findings(arguments: Arguments) -> list[Diagnostic]:
+    """Those of `check` on the state, and of the other inputs whether they divide."""
+    if not arguments.state.mesh.sizes:
+        return []
+    found = run_checks(arguments.state) if arguments.state.arrays else []
+    found += [
+        _of_a_batch(each, arguments.others) for each in run_checks(arguments.others, _OF_ANY_INPUT)
+    ]
+    renamed = []
+    for finding in found:
+        paths = tuple(arguments.own_paths[path] for path in finding.paths)
+        renamed.append(finding._replace(paths=paths))
+    return renamed
+
+
+def _of_a_batch(finding: Diagnostic, inputs: Dump) -> Diagnostic:
+    """Another mesh would only move the fault to another batch."""
+    array = inputs.arrays[finding.paths[0]]
+    if not array.shape or not array.spec:
+        return finding
+    ways = inputs.mesh.ways(array.spec[0])
+    if array.shape[0] % ways == 0:
+        return finding
+    advice = f"pad the batch to a multiple of {ways}, or drop the last batch if it is a short one"
+    return finding._replace(help=advice, fixes=())
