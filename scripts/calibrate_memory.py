@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import least_squares
 
-import shardctl
+from shardctl.core.request import Request
 from shardctl.cost import copies, estimate, memory
 from shardctl.cost.limits import Limits
 from shardctl.search.candidates import Candidate, Model
+from shardctl.sources.load import load
 
 PEAKS = Path(__file__).parents[1] / "fixtures" / "peak-memory"
 KEYS = list(copies.for_platform("tpu"))
@@ -44,9 +45,10 @@ def read_cases(name):
     cases = []
     for line in (PEAKS / f"{name}.jsonl").read_text().splitlines():
         record = json.loads(line)
-        dump = shardctl.load("default", *record["args"])
+        launch = load(Request("default", tuple(record["args"])))
+        dump = launch.dump
         chip = dump.topology.chip
-        model = Model(dump, Limits(chip.memory, share=None, host=None))  # as the compiler has it
+        model = Model(launch, Limits(chip.memory, share=None, host=None))  # as the compiler has it
         cases.append(Case(record, model.candidate(dump.topology, dump.mesh, model.work.options)))
     return cases
 

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import least_squares
 
-import shardctl
+from shardctl.core.request import Request
 from shardctl.cost import efficiencies
 from shardctl.cost.efficiencies import Efficiencies
 from shardctl.cost.limits import limits_of
 from shardctl.cost.timing import Clock
 from shardctl.search.candidates import Model
+from shardctl.sources.load import load
 
 RUNS = Path(__file__).parents[1] / "fixtures" / "published-runs.jsonl"
 
@@ -59,9 +60,10 @@ def read_runs():
     for line in RUNS.read_text().splitlines():
         record = json.loads(line)
         target = {"topology": record["topology"], "slices": record["slices"]}
-        dump = shardctl.load("default", *record["args"], **target)
+        launch = load(Request("default", tuple(record["args"]), **target))
+        dump = launch.dump
         chip = dump.topology.chip
-        planned = Model(dump, limits_of(chip))
+        planned = Model(launch, limits_of(chip))
         relative = efficiencies.measured_relative(chip)
         runs.append(Run(record["model"], relative, record["step_seconds"], 1, planned))
     groups = [(run.model, run.chip) for run in runs]

@@ -7,12 +7,13 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 from shardctl.checks import run_checks
-from shardctl.checks.run import Ignores, check_dump, load_or_advise
+from shardctl.checks.run import Ignores, check_launch, load_or_advise
 from shardctl.core import dump as core
 from shardctl.core.arrays import Array
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dumpfile import encode
 from shardctl.core.errors import ShardctlError
+from shardctl.core.framework import Framework, Launch
 from shardctl.core.mesh import spell_sizes
 from shardctl.core.request import Job, Request
 from shardctl.diffing import Change, compare
@@ -45,12 +46,18 @@ _Path = str | os.PathLike[str]
 class Dump(core.Dump):
     """A train state and its step's arrays, placed on a mesh. It draws itself in a notebook."""
 
-    __slots__ = ()
+    _framework: Framework  # held beside the fields, which are data alone
 
     def _repr_html_(self) -> str:
         from shardctl.report import notebook
 
-        return notebook.table_of(self)
+        return notebook.table_of(_launch("dump", self))
+
+
+def _public(launch: Launch) -> Dump:
+    dump = Dump._make(launch.dump)
+    dump._framework = launch.framework
+    return dump
 
 
 def load(
@@ -92,7 +99,7 @@ def load(
         explicit=_switch("explicit", explicit),
         timeout=_seconds("timeout", timeout),
     )
-    return Dump._make(load_or_advise(request))
+    return _public(load_or_advise(request))
 
 
 def save(dump: Dump, path: _Path) -> None:
@@ -124,10 +131,10 @@ def check(
 
     `ignore` holds `CODE` or `CODE:PATTERN`. shardctl.toml is not read.
     """
-    _require_dump("dump", dump)
+    launch = _launch("dump", dump)
     checkpoint = None if restore is None else _path("restore", restore)
     request = Request(dump.model, restore=checkpoint, remote=_switch("remote", remote))
-    result = check_dump(dump, request, Ignores(_texts("ignore", ignore)))
+    result = check_launch(launch, request, Ignores(_texts("ignore", ignore)))
     return Findings(result.findings, result.notes)
 
 
@@ -137,11 +144,11 @@ def show(dump: Dump, filter: str | None = None) -> None:
     from shardctl.report import show as table
     from shardctl.report import terminal
 
-    _require_dump("dump", dump)
+    launch = _launch("dump", dump)
     arrays = list(dump.arrays.values())
     if _text("filter", filter, "mlp"):
         arrays = matching_arrays(dump, str(filter))
-    terminal.show(table.text(dump, table.View(arrays), run_checks(dump), terminal.columns()))
+    terminal.show(table.text(dump, table.View(arrays), run_checks(launch), terminal.columns()))
     terminal.show_notes(dump.notes)
 
 
@@ -153,11 +160,11 @@ def plan(dump: Dump, *, global_batch: int | None = None, ignore: Iterable[str] =
     from shardctl.planning import plan as make_plan
     from shardctl.results import Plan
 
-    _require_dump("dump", dump)
+    launch = _launch("dump", dump)
     global_batch = _count("global_batch", global_batch)
     if global_batch is not None and global_batch < 1:
         raise ShardctlError(f"global_batch cannot be {global_batch}", help="give 1 or more")
-    return Plan(make_plan(dump, global_batch, Ignores(_texts("ignore", ignore))))
+    return Plan(make_plan(launch, global_batch, Ignores(_texts("ignore", ignore))))
 
 
 def trace(
@@ -209,6 +216,15 @@ def _request(model: object, overrides: tuple[str, ...], python: _Path | None) ->
 def _wrong_type(name: str, value: object, wanted: str) -> ShardctlError:
     # The value itself is left out: it may be huge, or hold a credential.
     return ShardctlError(f"{name} cannot be of type {type(value).__name__}", help=f"give {wanted}")
+
+
+def _launch(name: str, dump: object) -> Launch:
+    if not isinstance(dump, Dump):
+        raise _wrong_type(name, dump, "the result of shardctl.load")
+    if not hasattr(dump, "_framework"):
+        message = f"{name} is an edited copy, which has lost its config"
+        raise ShardctlError(message, help="give shardctl.load the settings to change")
+    return Launch(dump, dump._framework)
 
 
 def _require_dump(name: str, value: object) -> None:

@@ -5,9 +5,10 @@ import shlex
 
 from conftest import FIXTURES
 
-import shardctl
+from shardctl.core.request import Request
 from shardctl.cost.limits import Limits
 from shardctl.search.candidates import Model
+from shardctl.sources.load import load
 
 
 def records(name):
@@ -16,8 +17,9 @@ def records(name):
 
 def estimated(words, **target):
     """The configured launch alone, with the whole card as the compiler has it."""
-    dump = shardctl.load("default", *words, **target)
-    model = Model(dump, Limits(dump.topology.chip.memory, share=None, host=None))
+    launch = load(Request("default", tuple(words), **target))
+    dump = launch.dump
+    model = Model(launch, Limits(dump.topology.chip.memory, share=None, host=None))
     return model.candidate(dump.topology, dump.mesh, model.work.options)
 
 

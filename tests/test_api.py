@@ -1,3 +1,4 @@
+import copy
 import threading
 
 import numpy as np
@@ -80,3 +81,10 @@ def test_path_rules_work_and_are_limited_outside_the_main_thread():
     dump, error = results
     assert dump.arrays["params/decoder/layers/mlp/wo/kernel"].spec[0] == ("fsdp",)
     assert "takes too long" in error.message
+
+
+def test_an_edited_dump_is_not_passed_for_a_bare_state():
+    dump = shardctl.load("llama3.1-8b", "max_target_length=3000", topology="v5e-16")
+    with pytest.raises(shardctl.ShardctlError, match="has lost its config"):
+        shardctl.check(dump._replace(model="other"))
+    assert "attention-kernel" in [finding.code for finding in shardctl.check(copy.copy(dump))]

@@ -1,12 +1,15 @@
 """What keeps the next change small: each piece of knowledge has one home."""
 
 import ast
+import pickle
 
 import pytest
 from conftest import ROOT, write
 
 import shardctl
+from shardctl.core.request import Request
 from shardctl.maxtext import families
+from shardctl.sources.load import load
 
 PACKAGE = ROOT / "shardctl"
 ANALYSIS = ["planning", "diffing", "tracing", "checks", "search", "hlo", "cost"]
@@ -49,3 +52,12 @@ def test_every_array_has_a_role(path, role):
     arrays = "{params/kernel: [8], opt_state/mu/kernel: [8], step: [], batch_stats/mean: [8]}"
     dump = shardctl.load(write("a.yml", f"mesh: {{x: 2}}\narrays: {arrays}"))
     assert dump.arrays[path].role == role
+
+
+def test_a_dump_is_data_alone():
+    launch = load(Request("llama3.1-8b", topology="v5e-16"))
+    assert launch.framework.has_train_step
+    stored = pickle.dumps(launch.dump)
+    assert pickle.loads(stored) == launch.dump
+    assert b"shardctl.maxtext" not in stored
+    assert b"shardctl.maxtext" in pickle.dumps(type(launch.framework))

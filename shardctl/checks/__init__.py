@@ -2,26 +2,27 @@
 
 from collections.abc import Collection, Iterable
 
-# Importing a module registers its checks, and the docs list them in this order.
 from shardctl.checks import (
     compiled,
     copies,
     devices,
-    launch,
     memory,
     names,
     restoring,
     rules,
     specs,
+    step_faults,
     steps,
     unverified,
 )  # isort: skip
 from shardctl.checks.causes import traced_to_causes
-from shardctl.checks.context import Subject
+from shardctl.checks.context import CheckContext
 from shardctl.checks.finding import CHECKS
 from shardctl.checks.ignoring import ignoring
 from shardctl.core.diagnostics import Diagnostic
-from shardctl.core.dump import Dump
+
+# Importing a module registers its checks, and the docs list them in this order.
+from shardctl.core.framework import Launch
 
 __all__ = [
     "CHECKS",
@@ -30,7 +31,6 @@ __all__ = [
     "devices",
     "findings_of",
     "ignoring",
-    "launch",
     "launch_errors",
     "launch_warnings",
     "memory",
@@ -39,44 +39,49 @@ __all__ = [
     "rules",
     "run_checks",
     "specs",
+    "step_faults",
     "steps",
     "unverified",
 ]
 
 
-def findings_of(subject: Subject, codes: Collection[str] | None = None) -> list[Diagnostic]:
+def findings_of(context: CheckContext, codes: Collection[str] | None = None) -> list[Diagnostic]:
     """Errors first, causes before their effects, then by cost."""
     findings = []
     for code, check in CHECKS.items():
         if codes is None or code in codes:
-            findings += check.findings(subject)
-    return sorted(traced_to_causes(subject, findings), key=_importance)
+            findings += check.findings(context)
+    return sorted(traced_to_causes(context, findings), key=_importance)
 
 
-def run_checks(dump: Dump, codes: Collection[str] | None = None) -> list[Diagnostic]:
-    """What is wrong with the sharding. The verdict on a launch is that of `analysis.check`."""
-    return findings_of(Subject(dump), CHECKS.keys() - {"unverified"} if codes is None else codes)
+def run_checks(launch: Launch, codes: Collection[str] | None = None) -> list[Diagnostic]:
+    """What is wrong with the sharding. The verdict on a launch is that of `run.check`."""
+    return findings_of(
+        CheckContext(launch), CHECKS.keys() - {"unverified"} if codes is None else codes
+    )
 
 
 def _importance(finding: Diagnostic) -> tuple[bool, bool, int]:
     return finding.severity != "error", bool(finding.follows_from), -finding.bytes_per_device
 
 
-def launch_errors(dump: Dump) -> list[Diagnostic]:
+def launch_errors(launch: Launch) -> list[Diagnostic]:
     """The errors alone, with no search for their fixes."""
-    subject = Subject(dump, wants_advice=False)
+    context = CheckContext(launch, wants_advice=False)
     findings = []
     for check in CHECKS.values():
         if check.can_fail_a_launch:
-            findings += check.findings(subject)
+            findings += check.findings(context)
     return [finding for finding in findings if finding.severity == "error"]
 
 
-def launch_warnings(dump: Dump, findings: Iterable[Diagnostic] | None = None) -> list[Diagnostic]:
+def launch_warnings(
+    launch: Launch, findings: Iterable[Diagnostic] | None = None
+) -> list[Diagnostic]:
     """What `dump` and `show` warn of: the errors, and an axis that is dropped in silence."""
     if findings is None:
         codes = [code for code, check in CHECKS.items() if check.can_fail_a_launch]
-        findings = run_checks(dump, codes)
+        findings = run_checks(launch, codes)
     notes: dict[str, Diagnostic] = {}  # many rules may name one unknown axis
     for finding in findings:
         if finding.severity == "error" or finding.code == "unknown-axis":

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from shardctl.checks.context import Subject
+from shardctl.checks.context import CheckContext
 from shardctl.checks.fix import reconfigure
 from shardctl.core.diagnostics import Diagnostic, Fix
 from shardctl.core.rules import Rule
@@ -11,26 +11,28 @@ from shardctl.search import verdict
 _MOST_SOLUTIONS_SEEN = 6  # in the search for a second one
 
 
-def from_fault(subject: Subject, fault: Diagnostic, stops_the_launch: bool = True) -> Diagnostic:
+def from_fault(
+    context: CheckContext, fault: Diagnostic, stops_the_launch: bool = True
+) -> Diagnostic:
     fixes = []
-    if subject.dump.program and fault in subject.dump.program.faults:  # its source has tried them
+    if context.dump.program and fault in context.dump.program.faults:  # its source has tried them
         fixes = list(fault.fixes)
     elif stops_the_launch:
-        fixes = _two_kinds(subject.solutions(fault))
-    elif subject.wants_advice:
-        fixes = _two_kinds(_improvements(subject, fault))
+        fixes = _two_kinds(context.solutions(fault))
+    elif context.wants_advice:
+        fixes = _two_kinds(_improvements(context, fault))
 
     # One that cannot fit is of no use beside one that can.
-    fixes = [fix for fix in map(subject.with_room, fixes) if fix] or fixes[:1]
+    fixes = [fix for fix in map(context.with_room, fixes) if fix] or fixes[:1]
     return fault._replace(
-        help=_help(subject, fault, fixes),
-        paths=fault.paths if subject.dump.activations else _of_the_state(subject, fault.paths),
+        help=_help(context, fault, fixes),
+        paths=fault.paths if context.dump.activations else _of_the_state(context, fault.paths),
         fixes=tuple(fixes),
     )
 
 
-def _of_the_state(subject: Subject, paths: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(path for path in paths if path in subject.dump.arrays)
+def _of_the_state(context: CheckContext, paths: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(path for path in paths if path in context.dump.arrays)
 
 
 def _two_kinds(fixes: Iterator[Fix]) -> list[Fix]:
@@ -44,17 +46,17 @@ def _two_kinds(fixes: Iterator[Fix]) -> list[Fix]:
     return [first]
 
 
-def _improvements(subject: Subject, fault: Diagnostic) -> Iterator[Fix]:
+def _improvements(context: CheckContext, fault: Diagnostic) -> Iterator[Fix]:
     """Changes that end the waste, and that launch."""
-    for move in subject.moves(fault, Fix()):
-        fix = subject.completed(move)
-        if fix and not _still_wastes(subject, fix, fault):
+    for move in context.moves(fault, Fix()):
+        fix = context.completed(move)
+        if fix and not _still_wastes(context, fix, fault):
             yield fix
 
 
-def _still_wastes(subject: Subject, fix: Fix, fault: Diagnostic) -> bool:
-    dump = reconfigure(fix, subject.dump).with_step_placed()
-    if dump.step and any(each.cause == fault.cause for each in dump.step.waste(dump)):
+def _still_wastes(context: CheckContext, fix: Fix, fault: Diagnostic) -> bool:
+    dump, framework = reconfigure(fix, context.launch).place_activations()
+    if any(each.cause == fault.cause for each in framework.waste(dump)):
         return True
     if fault.code != "padded-activation":
         return False
@@ -62,43 +64,44 @@ def _still_wastes(subject: Subject, fix: Fix, fault: Diagnostic) -> bool:
     return any(not set(uneven.paths).isdisjoint(fault.paths) for uneven in padded)
 
 
-def _help(subject: Subject, fault: Diagnostic, fixes: Sequence[Fix]) -> str:
+def _help(context: CheckContext, fault: Diagnostic, fixes: Sequence[Fix]) -> str:
     if not fixes:
-        if subject.dump.step is None and not fault.help:
+        if not context.framework.has_train_step and not fault.help:
             return "check the config that this dump came from, which has the settings to change"
-        return fault.help or _untried(subject, fault)
-    offers = "; or ".join(dict.fromkeys(subject.offer(fix) for fix in fixes))
-    if subject.dump.step and any(other.cause != fault.cause for other in subject.faults(Fix())):
+        return fault.help or _untried(context, fault)
+    offers = "; or ".join(dict.fromkeys(context.offer(fix) for fix in fixes))
+    if context.framework.has_train_step and any(
+        other.cause != fault.cause for other in context.faults(Fix())
+    ):
         offers += "; that covers the other faults too"
     if fault.help:
         return f"{fault.help}: {offers}"
     return offers
 
 
-def _untried(subject: Subject, fault: Diagnostic) -> str:
+def _untried(context: CheckContext, fault: Diagnostic) -> str:
     """Where another fault has no fix, this one's cannot be shown to launch."""
-    if subject.wants_advice:
-        for move in subject.moves(fault, Fix()):
-            if all(each.cause != fault.cause for each in subject.faults(move)):
-                return subject.offer(move)
+    if context.wants_advice:
+        for move in context.moves(fault, Fix()):
+            if all(each.cause != fault.cause for each in context.faults(move)):
+                return context.offer(move)
     return "change the mesh or the topology; `shardctl plan` lists the meshes that launch"
 
 
 def with_rules_pasted(
-    subject: Subject, advice: str, fix: Fix, rules: Sequence[Rule]
+    context: CheckContext, advice: str, fix: Fix, rules: Sequence[Rule]
 ) -> tuple[str, Fix]:
     """Advice on the rules, followed by the arguments for it where the framework has any."""
-    dump = subject.dump
-    if dump.step is None or not subject.wants_advice:
+    if not context.wants_advice:
         return advice, fix
-    pasted = dump.step.with_rules(dump, rules)
+    pasted = context.framework.fix_with_rules(context.dump, rules)
     if pasted is None:
         return advice, fix
-    pasted = subject.completed(pasted) or pasted
-    return f"{advice}: {subject.offer(pasted)}", pasted
+    pasted = context.completed(pasted) or pasted
+    return f"{advice}: {context.offer(pasted)}", pasted
 
 
-def wasteful(subject: Subject, code: str) -> Iterator[Diagnostic]:
-    for fault in subject.waste:
+def wasteful(context: CheckContext, code: str) -> Iterator[Diagnostic]:
+    for fault in context.waste:
         if fault.code == code:
-            yield from_fault(subject, fault, stops_the_launch=False)
+            yield from_fault(context, fault, stops_the_launch=False)

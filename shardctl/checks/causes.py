@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shardctl.checks.context import Subject
+from shardctl.checks.context import CheckContext
 from shardctl.checks.finding import CHECKS
 from shardctl.checks.fix import apply_fix
 from shardctl.core.diagnostics import Diagnostic
@@ -13,7 +13,7 @@ _CHAIN = [*WASTEFUL, "sharding-tolerance", "exceeds-memory", "tight-memory"]
 _MOST_TRIED = 4  # each try places every array again
 
 
-def traced_to_causes(subject: Subject, findings: Sequence[Diagnostic]) -> list[Diagnostic]:
+def traced_to_causes(context: CheckContext, findings: Sequence[Diagnostic]) -> list[Diagnostic]:
     """A finding that another's fix clears takes that fix for its own."""
     traced = list(findings)
     causes = []
@@ -25,7 +25,7 @@ def traced_to_causes(subject: Subject, findings: Sequence[Diagnostic]) -> list[D
         cause = traced[position]
         if cause.follows_from:
             continue
-        for effect in _cleared_by(cause, subject, traced):
+        for effect in _cleared_by(cause, context, traced):
             traced[effect] = traced[effect]._replace(
                 help=f"this follows from {cause.code}; {cause.help}",
                 origins=cause.origins,
@@ -35,7 +35,9 @@ def traced_to_causes(subject: Subject, findings: Sequence[Diagnostic]) -> list[D
     return traced
 
 
-def _cleared_by(cause: Diagnostic, subject: Subject, findings: Sequence[Diagnostic]) -> list[int]:
+def _cleared_by(
+    cause: Diagnostic, context: CheckContext, findings: Sequence[Diagnostic]
+) -> list[int]:
     """The positions of the findings that are gone once this one is fixed."""
     later_codes = _CHAIN[_CHAIN.index(cause.code) + 1 :]
     later = {}
@@ -44,8 +46,8 @@ def _cleared_by(cause: Diagnostic, subject: Subject, findings: Sequence[Diagnost
             later[position] = finding
     if not later or cause.fix is None:
         return []
-    fixed = Subject(
-        apply_fix(cause.fix, subject.dump), wants_advice=False, must_fit=subject.must_fit
+    fixed = CheckContext(
+        apply_fix(cause.fix, context.launch), wants_advice=False, must_fit=context.must_fit
     )
     still_found: dict[str, set[str]] = {finding.code: set() for finding in later.values()}
     for code, paths in still_found.items():

@@ -1,4 +1,4 @@
-"""A dump under check, and the search for fixes that all its findings share."""
+"""A launch under check, and the search for fixes that all its findings share."""
 
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -16,8 +16,8 @@ from shardctl.checks.fix import (
 )
 from shardctl.core.arrays import Array
 from shardctl.core.diagnostics import Diagnostic, Fix
-from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
+from shardctl.core.framework import Launch
 from shardctl.core.mesh import Mesh
 from shardctl.core.rules import Axes
 from shardctl.core.sample import Sample
@@ -31,10 +31,12 @@ if TYPE_CHECKING:
 _MOST_MESHES_TRIED = 12  # for one fault
 
 
-class Subject:
-    def __init__(self, dump: Dump, wants_advice: bool = True, must_fit: bool = False) -> None:
+class CheckContext:
+    def __init__(self, launch: Launch, wants_advice: bool = True, must_fit: bool = False) -> None:
         """With `must_fit` the step's memory is estimated, and a fix has to fit too."""
-        self.dump = dump
+        self.launch = launch
+        self.dump = launch.dump
+        self.framework = launch.framework
         self.wants_advice = wants_advice
         self.must_fit = must_fit
         self._with_room: dict[Hashable, Fix | None] = {}
@@ -49,11 +51,11 @@ class Subject:
     @cached_property
     def activations(self) -> Mapping[str, Array]:
         """Those of the dump, or those by which its step is judged where it has none to show."""
-        return self.dump.activations or verdict.activations_of(self.dump)
+        return self.dump.activations or self.framework.activations(self.dump)
 
     @cached_property
     def step_faults(self) -> list[Diagnostic]:
-        return list(verdict.step_faults(self.dump, self.activations))
+        return list(verdict.step_faults(self.launch, self.activations))
 
     @cached_property
     def usage(self) -> "Usage | None":
@@ -62,13 +64,13 @@ class Subject:
 
     def _usage(self, fix: Fix) -> "Usage | None":
         program = self.dump.program
-        if not self.must_fit or self.dump.step is None or program is None:
+        if not self.must_fit or not self.framework.has_train_step or program is None:
             return None
         from shardctl.search.room import usage_of  # `dump` and `show` do without it
 
-        has_batch = program.has_batch or self.dump.layout.habits.batch_key in fix.settings
+        has_batch = program.has_batch or self.framework.batch_key in fix.settings
         try:
-            return usage_of(self.dump if fix == Fix() else apply_fix(fix, self.dump), has_batch)
+            return usage_of(self.launch if fix == Fix() else apply_fix(fix, self.launch), has_batch)
         except ShardctlError:
             if not self.faults(fix):
                 raise
@@ -81,18 +83,18 @@ class Subject:
     @cached_property
     def _doubts(self) -> set[str]:
         """Those that the launch came with. A fix may add none."""
-        return self.dump.step.doubts(self.dump) if self.dump.step else set()
+        return self.framework.doubts(self.dump)
 
     @cached_property
     def waste(self) -> list[Diagnostic]:
-        return list(self.dump.step.waste(self.dump)) if self.dump.step else []
+        return list(self.framework.waste(self.dump))
 
     def neighbours(self, givers: Sequence[str]) -> list[Mesh]:
         if not self.wants_advice:
             return []
         key = tuple(givers)
         if key not in self._neighbours:
-            self._neighbours[key] = list(neighbours(self.dump, givers))
+            self._neighbours[key] = list(neighbours(self.launch, givers))
         return self._neighbours[key]
 
     def state_bytes(self, mesh: Mesh) -> int:
@@ -103,8 +105,8 @@ class Subject:
 
     def offer(self, fix: Fix) -> str:
         """The arguments to paste. Only those that launch and fit are offered with "use"."""
-        arguments = fix_arguments(fix, self.dump)
-        if self.dump.step and self.wants_advice:
+        arguments = fix_arguments(fix, self.launch)
+        if self.framework.has_train_step and self.wants_advice:
             if self.faults(fix):
                 return f"{arguments} clears this, but other errors remain"
             roomy = self.with_room(fix)
@@ -112,8 +114,8 @@ class Subject:
                 return f"{arguments} clears this, but then the step does not fit"
             fix = roomy
         if fix.topology:  # a second -t is refused
-            return f"replace the topology with {fix_arguments(fix, self.dump)}"
-        return offered(fix_arguments(fix, self.dump), self.dump)
+            return f"replace the topology with {fix_arguments(fix, self.launch)}"
+        return offered(fix_arguments(fix, self.launch), self.dump)
 
     def with_room(self, fix: Fix, may_grow: bool = False) -> Fix | None:
         """A fix that launches, with whatever else it takes to fit."""
@@ -121,25 +123,25 @@ class Subject:
         if key not in self._with_room:
             usage = self._usage(fix)
             roomy: Fix | None = fix
-            if usage and _is_short_of_room(usage.launch):
-                roomy = self.making_room(fix, usage.launch, may_grow)
+            if usage and _is_short_of_room(usage.candidate):
+                roomy = self.making_room(fix, usage.candidate, may_grow)
             self._with_room[key] = roomy
         return self._with_room[key]
 
-    def launch_after(self, fix: Fix) -> "Candidate | None":
+    def candidate_after(self, fix: Fix) -> "Candidate | None":
         usage = self._usage(fix)
-        return usage.launch if usage else None
+        return usage.candidate if usage else None
 
-    def making_room(self, fix: Fix, launch: "Candidate", may_grow: bool) -> Fix | None:
+    def making_room(self, fix: Fix, candidate: "Candidate", may_grow: bool) -> Fix | None:
         from shardctl.search.room import launch_that_fits
 
-        found = launch_that_fits(launch, may_grow)
+        found = launch_that_fits(candidate, may_grow)
         if found is None:
             return None
         fix = fix.then(Fix(found.settings))
-        if found.topology != launch.topology:
+        if found.topology != candidate.topology:
             return fix._replace(topology=found.topology, mesh=found.mesh)
-        return fix if found.mesh == launch.mesh else fix._replace(mesh=found.mesh)
+        return fix if found.mesh == candidate.mesh else fix._replace(mesh=found.mesh)
 
     def faults(self, fix: Fix) -> list[Diagnostic]:
         """All that would stop the launch once it is changed so."""
@@ -147,18 +149,19 @@ class Subject:
 
     def _judge(self, fix: Fix) -> list[Diagnostic]:
         if fix.changes_specs:
-            dump = apply_fix(fix, self.dump)
-            sample = Sample(dump._replace(mesh=self.dump.mesh))
+            launch = apply_fix(fix, self.launch)
+            sample = Sample(launch.dump._replace(mesh=self.dump.mesh))
         else:
-            dump = reconfigure(fix, self.dump)
+            launch = reconfigure(fix, self.launch)
             sample = self.sample
-        faults = verdict.state_faults(dump, sample)
-        if dump.step:
-            activations = dump.step.activations(dump)
-            faults += verdict.step_faults(dump, activations)
-            faults += verdict.repeated_axes(dump, [*sample.arrays, *activations.values()])
+        dump, framework = launch
+        faults = verdict.state_faults(launch, sample)
+        if framework.has_train_step:
+            activations = framework.activations(dump)
+            faults += verdict.step_faults(launch, activations)
+            faults += verdict.repeated_axes(launch, [*sample.arrays, *activations.values()])
             if not faults and fix != Fix():
-                added = dump.step.doubts(dump) - self._doubts
+                added = framework.doubts(dump) - self._doubts
                 faults += [
                     Diagnostic("it is unverified", code="unverified", cause=cause)
                     for cause in added
@@ -169,9 +172,8 @@ class Subject:
         """With physical axes split too, where JAX could not place the mesh otherwise."""
         fix = (fix or Fix())._replace(mesh=mesh)
         topology = fix.topology or self.dump.topology
-        if needs_no_placing(layout_after(fix, self.dump.layout), mesh) or is_placeable(
-            topology, mesh
-        ):
+        layout = layout_after(fix, self.dump.layout)
+        if needs_no_placing(self.framework, layout, mesh) or is_placeable(topology, mesh):
             return fix
         return fix._replace(splits_physical_axes=True)
 
@@ -185,7 +187,7 @@ class Subject:
         for fix in fixes:
             if not self.faults(fix):
                 return fix
-        if self.dump.step is None:
+        if not self.framework.has_train_step:
             return None
         for fix in fixes[:_MOST_MESHES_TRIED]:
             completed = self.completed(fix)
@@ -195,7 +197,7 @@ class Subject:
 
     def completed(self, fix: Fix) -> Fix | None:
         """The fix, with whatever else it takes to launch. A bare state has nothing else to try."""
-        if self.dump.step is None and self.faults(fix):
+        if not self.framework.has_train_step and self.faults(fix):
             return None
         return self._search.complete(fix)
 
@@ -203,7 +205,7 @@ class Subject:
         """Changes that clear this fault, each with whatever else it takes to launch."""
         if not self.wants_advice:
             return
-        if self.dump.step:
+        if self.framework.has_train_step:
             yield from self._search.solutions(fault, Fix())
         else:
             yield from (move for move in self.moves(fault, Fix()) if not self.faults(move))
@@ -214,16 +216,17 @@ class Subject:
             yield fix._replace(splits_physical_axes=True)
             return
         yield from guessed_moves(fault, fix)
-        for mesh in self._other_meshes(fault, reconfigure(fix, self.dump)):
+        for mesh in self._other_meshes(fault, reconfigure(fix, self.launch)):
             yield self.on_mesh(mesh, fix)
 
-    def _other_meshes(self, fault: Diagnostic, dump: Dump) -> Iterator[Mesh]:
+    def _other_meshes(self, fault: Diagnostic, launch: Launch) -> Iterator[Mesh]:
+        dump = launch.dump
         meshes = []
         wanted = [axis for axis in fault.axes_to_grow if axis in dump.mesh.sizes]
         if wanted:
             givers = fault.axes_to_shrink or dump.mesh.splitting(["fsdp", "data"])
-            meshes += list(neighbours(dump, givers, wanted))[:_MOST_MESHES_TRIED]
-        meshes += list(neighbours(dump, fault.axes_to_shrink))[:_MOST_MESHES_TRIED]
+            meshes += list(neighbours(launch, givers, wanted))[:_MOST_MESHES_TRIED]
+        meshes += list(neighbours(launch, fault.axes_to_shrink))[:_MOST_MESHES_TRIED]
         if not meshes or dump.topology is None:
             return
         memory = dump.topology.chip.memory
@@ -233,5 +236,5 @@ class Subject:
                 yield mesh
 
 
-def _is_short_of_room(launch: "Candidate") -> bool:
-    return launch.is_over or not (launch.fits or launch.is_settled)
+def _is_short_of_room(candidate: "Candidate") -> bool:
+    return candidate.is_over or not (candidate.fits or candidate.is_settled)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-from shardctl.checks.context import Subject
+from shardctl.checks.context import CheckContext
 from shardctl.checks.finding import check, finding, saving, source_of
 from shardctl.checks.waste import Dimension, dividing_axes, idle_axes, large_arrays
 from shardctl.core.arrays import Array, Role, owners
@@ -27,24 +27,24 @@ class _Split(NamedTuple):
 
 
 @check("replicated", "warning")
-def replicated(subject: Subject) -> Iterator[Diagnostic]:
+def replicated(context: CheckContext) -> Iterator[Diagnostic]:
     """A large array is copied over an axis that is not for data, and that could split it.
 
     More devices along that axis will not shrink it. An array that is whole on every device is large
     at 32 MiB, or 128 MiB over all layers. One that other axes do split is reported where its copies
     take 256 MiB and a quarter of a device's state. Under pure data parallelism nothing is reported.
     """
-    dump = subject.dump
+    dump = context.dump
     whole = _whole_arrays(dump)
     for split, arrays in _by_best_split(dump, large_arrays(dump, whole)).items():
-        yield _left_by_an_edit(subject, arrays) or _replicated(dump, split, arrays)
+        yield _left_by_an_edit(context, arrays) or _replicated(dump, split, arrays)
 
     state = sum(array.device_bytes for array in dump.arrays.values())
     least = max(_LEAST_PARTIAL_BYTES, _LEAST_PARTIAL_SHARE * state)
     for split, arrays in _by_best_split(dump, _partly_split_arrays(dump)).items():
         total = sum(array.device_bytes for array in arrays)
         if total - total // dump.mesh.ways(split.axes) >= least:
-            yield _left_by_an_edit(subject, arrays) or _replicated(dump, split, arrays)
+            yield _left_by_an_edit(context, arrays) or _replicated(dump, split, arrays)
 
 
 def _by_best_split(dump: Dump, arrays: Iterable[Array]) -> dict[_Split, list[Array]]:
@@ -88,13 +88,13 @@ def _where_it_lies(dump: Dump, array: Array, total: int) -> str:
     return f"{size(total)} a device is split {ways} ways and copied {dump.copies(array):,} times"
 
 
-def _left_by_an_edit(subject: Subject, arrays: list[Array]) -> Diagnostic | None:
+def _left_by_an_edit(context: CheckContext, arrays: list[Array]) -> Diagnostic | None:
     """Where the user's own rule has taken away a split, that rule is to blame."""
-    dump = subject.dump
-    if dump.step is None:
+    dump = context.dump
+    if not context.framework.has_train_step:
         return None
     for rule in arrays[0].edited_rules:
-        fix = dump.step.restoring(dump, rule.name)
+        fix = context.framework.fix_with_stock_rules(dump, rule.name)
         if fix is None:
             continue
         cost = saving(dump, arrays, fix)
@@ -105,9 +105,9 @@ def _left_by_an_edit(subject: Subject, arrays: list[Array]) -> Diagnostic | None
             f"with the rule {rule}, {_where_it_lies(dump, arrays[0], total)}; "
             f"without it that would be {size(total - cost)}"
         )
-        if subject.wants_advice:
-            fix = subject.completed(fix) or fix
-        advice = f"go back to {dump.layout.habits.title}'s own rule: {subject.offer(fix)}"
+        if context.wants_advice:
+            fix = context.completed(fix) or fix
+        advice = f"go back to {context.framework.title}'s own rule: {context.offer(fix)}"
         return finding(message, advice, arrays, rule.origin, cost=cost, fix=fix)
     return None
 
@@ -180,13 +180,13 @@ def _spec_with(dump: Dump, array: Array, axes: Axes, position: int) -> Spec:
 
 
 @check("optimizer-less-sharded", "warning")
-def optimizer_less_sharded(subject: Subject) -> Iterator[Diagnostic]:
+def optimizer_less_sharded(context: CheckContext) -> Iterator[Diagnostic]:
     """An optimizer slot is split fewer ways than its parameter.
 
     The usual cause is an optimizer state that was created without the parameters' shardings. Slots
     of another shape, such as factored moments, are not reported.
     """
-    dump = subject.dump
+    dump = context.dump
     owner = owners(dump.arrays)
     slots = []
     edits = {}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from shardctl.checks.context import Subject
+from shardctl.checks.context import CheckContext
 from shardctl.checks.finding import check, finding
 from shardctl.core.diagnostics import Diagnostic, Fix
 from shardctl.core.mesh import Mesh
@@ -17,17 +17,17 @@ from shardctl.search.meshes import (
 
 
 @check("unplaceable", "error")
-def unplaceable(subject: Subject) -> Iterator[Diagnostic]:
+def unplaceable(context: CheckContext) -> Iterator[Diagnostic]:
     """JAX cannot lay this mesh on the slice.
 
     `create_device_mesh` gives each mesh axis, last to first, whole sides of the grid of chips. So
     tensor=2 fails on a v5e-16, which is 4x4. `allow_split_physical_axes` lifts that, at some cost
     in bandwidth.
     """
-    dump = subject.dump
+    dump = context.dump
     mesh = dump.mesh
     layout = dump.layout
-    if dump.topology is None or needs_no_placing(layout, mesh):
+    if dump.topology is None or needs_no_placing(context.framework, layout, mesh):
         return
     index = unplaceable_axis(dump.topology, [mesh.ici(axis) for axis in mesh.sizes])
     if index is None:
@@ -36,13 +36,17 @@ def unplaceable(subject: Subject) -> Iterator[Diagnostic]:
     message = _why_unplaceable(axis, mesh.ici(axis), dump.topology)
     advice = "set allow_split_physical_axes=true"
     fix = Fix(splits_physical_axes=True)
-    completed = subject.completed(fix) if subject.wants_advice and dump.step else None
+    completed = (
+        context.completed(fix)
+        if context.wants_advice and context.framework.has_train_step
+        else None
+    )
     if completed:
-        advice = subject.offer(completed)
+        advice = context.offer(completed)
         fix = completed
-    other = subject.best_of(subject.placeable(subject.neighbours(list(mesh.active))))
+    other = context.best_of(context.placeable(context.neighbours(list(mesh.active))))
     if other:
-        advice = "; or ".join(dict.fromkeys([subject.offer(other), advice]))
+        advice = "; or ".join(dict.fromkeys([context.offer(other), advice]))
         fix = other
     yield finding(message, advice, (), layout.mesh_origin, fix=fix)
 
@@ -64,14 +68,14 @@ def _why_unplaceable(axis: str, wanted: int, topology: Topology) -> str:
 
 
 @check("slow-axis", "warning")
-def slow_axis(subject: Subject) -> Iterator[Diagnostic]:
+def slow_axis(context: CheckContext) -> Iterator[Diagnostic]:
     """A tensor axis crosses slices or nodes.
 
     Tensor parallelism exchanges activations in every layer, and the network between slices is some
     ten times slower than the links within one. An axis counts as a tensor axis by its name: tensor,
     model, tp, mp and the like.
     """
-    dump = subject.dump
+    dump = context.dump
     mesh = dump.mesh
     slow = _slow_axes(mesh)
     if dump.topology is None or not slow:
@@ -81,13 +85,15 @@ def slow_axis(subject: Subject) -> Iterator[Diagnostic]:
     message = f"{axis}={mesh.sizes[axis]} spans {plural(mesh.dcn(axis), dump.topology.slice_word)}"
     if chip.network and chip.link:
         message += f", where each device has {chip.network:g} GB/s in place of {chip.link:g} GB/s"
-    fast = [other for other in subject.neighbours(slow) if not _slow_axes(other)]
+    fast = [other for other in context.neighbours(slow) if not _slow_axes(other)]
     if fast:
-        fix = subject.best_of(subject.placeable(fast)) or Fix(mesh=fast[0])
-        advice = subject.offer(fix)
+        fix = context.best_of(context.placeable(fast)) or Fix(mesh=fast[0])
+        advice = context.offer(fix)
     else:
         order = sorted(mesh.sizes, key=is_tensor_axis)
-        other = as_given(dump, mesh._replace(sizes={name: mesh.sizes[name] for name in order}))
+        other = as_given(
+            context.launch, mesh._replace(sizes={name: mesh.sizes[name] for name in order})
+        )
         fix = Fix(mesh=other)
         devices = dump.topology.slice_devices
         advice = f"put {axis} last in the mesh, and keep it within {devices} devices"

@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Literal, NamedTuple, ParamSpec, TypeVar
 
-from shardctl.checks.context import Subject
+from shardctl.checks.context import CheckContext
 from shardctl.checks.fix import apply_fix
 from shardctl.core.arrays import Array
 from shardctl.core.diagnostics import Diagnostic, Fix, distinct_origins
 from shardctl.core.dump import Dump
+from shardctl.core.framework import Launch
 from shardctl.core.origin import Origin
 
 
@@ -31,7 +32,7 @@ def finding(
     )
 
 
-Run = Callable[[Subject], Iterator[Diagnostic]]
+Run = Callable[[CheckContext], Iterator[Diagnostic]]
 
 
 class Check(NamedTuple):
@@ -50,10 +51,10 @@ class Check(NamedTuple):
             found = found._replace(severity="warning")
         return found._replace(code=self.code)
 
-    def findings(self, subject: Subject) -> list[Diagnostic]:
+    def findings(self, context: CheckContext) -> list[Diagnostic]:
         if self.run is None:
             return []
-        return [self.labelled(found) for found in self.run(subject)]
+        return [self.labelled(found) for found in self.run(context)]
 
 
 CHECKS: dict[str, Check] = {}
@@ -115,7 +116,7 @@ def source_of(array: Array, dimension: int | None = None) -> Origin | None:
 
 def saving(dump: Dump, arrays: Iterable[Array], fix: Fix) -> int:
     """The bytes per device that a fix frees in these arrays."""
-    few = dump._replace(arrays={array.path: array for array in arrays}, activations=None, step=None)
+    few = dump._replace(arrays={array.path: array for array in arrays}, activations=None)
     before = sum(array.device_bytes for array in few.arrays.values())
-    after = sum(array.device_bytes for array in apply_fix(fix, few).arrays.values())
+    after = sum(array.device_bytes for array in apply_fix(fix, Launch(few)).dump.arrays.values())
     return max(before - after, 0)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from shardctl.core.arguments import mesh_arguments, split_axes_argument, topology_arguments
 from shardctl.core.diagnostics import Diagnostic, Fix
 from shardctl.core.dump import Dump, Layout, place
+from shardctl.core.framework import Launch
 
 _MOST_FAULTS_FIXED = 6  # by one fix
 _MOST_TRIED = 250  # by one search; for a launch, each takes about a millisecond
@@ -21,40 +22,43 @@ def layout_after(fix: Fix, layout: Layout) -> Layout:
     return layout
 
 
-def reconfigure(fix: Fix, dump: Dump) -> Dump:
-    """Return the dump with all that is changed around its arrays, which are not placed again."""
-    layout = layout_after(fix, dump.layout)
-    step = dump.step.changed(fix.settings) if dump.step and fix.settings else dump.step
-    return dump._replace(
-        topology=fix.topology or dump.topology, mesh=fix.mesh or dump.mesh, layout=layout, step=step
+def reconfigure(fix: Fix, launch: Launch) -> Launch:
+    """Return the launch with all that is changed around its arrays, which are not placed again."""
+    dump = launch.dump
+    dump = dump._replace(
+        topology=fix.topology or dump.topology,
+        mesh=fix.mesh or dump.mesh,
+        layout=layout_after(fix, dump.layout),
     )
+    return Launch(dump, launch.framework).with_settings(fix.settings)
 
 
-def apply_fix(fix: Fix, dump: Dump) -> Dump:
-    changed = reconfigure(fix, dump)
+def apply_fix(fix: Fix, launch: Launch) -> Launch:
+    dump, framework = reconfigure(fix, launch)
     arrays = dict(dump.arrays)
     for path, edit in fix.arrays.items():
         if path in arrays:
             arrays[path] = arrays[path]._replace(**edit)
-    placed = place(arrays.values(), changed.layout, changed.mesh)
-    return changed._replace(arrays=placed).with_step_placed()
+    placed = place(arrays.values(), dump.layout, dump.mesh)
+    return Launch(dump._replace(arrays=placed), framework).place_activations()
 
 
 def setting_arguments(fix: Fix) -> str:
     return " ".join(f"{key}={shlex.quote(value)}" for key, value in fix.settings.items())
 
 
-def fix_arguments(fix: Fix, dump: Dump) -> str:
+def fix_arguments(fix: Fix, launch: Launch) -> str:
     """Spell the fix for pasting after the command, where the last value of a key counts."""
+    dump = launch.dump
     words = []
     if fix.topology:
         words.append(topology_arguments(fix.topology, dump.topology))
     if fix.mesh:
-        words.append(mesh_arguments(dump.layout, fix.mesh))
+        words.append(mesh_arguments(launch, fix.mesh))
     if fix.settings:
         words.append(setting_arguments(fix))
     if fix.splits_physical_axes and not dump.layout.allow_split_physical_axes:
-        words.append(split_axes_argument(dump.layout))
+        words.append(split_axes_argument(launch.framework))
     return " ".join(words)
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from shardctl.checks.advice import from_fault
-from shardctl.checks.context import Subject
+from shardctl.checks.context import CheckContext
 from shardctl.checks.finding import check, finding
 from shardctl.core.diagnostics import Diagnostic, Fix
-from shardctl.core.dump import Dump
+from shardctl.core.framework import Launch
 from shardctl.core.mesh import Mesh
 from shardctl.core.origin import Origin
 from shardctl.core.topology import Topology
@@ -22,28 +22,28 @@ if TYPE_CHECKING:
 
 
 @check("exceeds-memory", "error")
-def exceeds_memory(subject: Subject) -> Iterator[Diagnostic]:
+def exceeds_memory(context: CheckContext) -> Iterator[Diagnostic]:
     """The launch needs more memory than a device has, or than its share of the host's.
 
     For a config this is the estimate of `plan` for the whole step, and the fix fits. A preset or a
     Hugging Face config with no batch fails only if no batch fits. RL's sampler counts too. Any
     other MODEL has only a state, so passing says nothing of its step.
     """
-    dump = subject.dump
+    dump = context.dump
     held = dump.bytes_per_device
     if dump.topology is None or held is None:
         return
-    for fault in subject.step_faults:
+    for fault in context.step_faults:
         if fault.code == "exceeds-memory":
-            yield from_fault(subject, fault)
+            yield from_fault(context, fault)
 
     limits = limits_of(dump.topology.chip)
-    launch = subject.usage.launch if subject.usage else None
+    candidate = context.usage.candidate if context.usage else None
     offloaded = sum(array.bytes_per_device or 0 for array in dump.arrays.values() if array.host)
     if held > limits.device:
-        yield _state_is_over(subject, dump.topology, held, limits)
-    elif launch and launch.is_over and not launch.may_yet_fit:
-        yield _step_is_over(subject, launch, limits)
+        yield _state_is_over(context, dump.topology, held, limits)
+    elif candidate and candidate.is_over and not candidate.may_yet_fit:
+        yield _step_is_over(context, candidate, limits)
     elif limits.host and offloaded > limits.host:
         message = f"the offloaded state takes {_past_the_host(offloaded, limits.host)}"
         advice = "offload less, or split it over more devices"
@@ -51,36 +51,36 @@ def exceeds_memory(subject: Subject) -> Iterator[Diagnostic]:
 
 
 @check("tight-memory", "warning")
-def tight_memory(subject: Subject) -> Iterator[Diagnostic]:
+def tight_memory(context: CheckContext) -> Iterator[Diagnostic]:
     """The step's estimate is within its own error of the limit, on either side of it.
 
     Over the limit the launch is `unverified` too. The host is tight above 85% of its memory.
     """
-    if subject.usage is None or subject.faults(Fix()):
+    if context.usage is None or context.faults(Fix()):
         return
-    launch = subject.usage.launch
-    if launch.verdict != "tight" and not launch.may_yet_fit:
+    candidate = context.usage.candidate
+    if candidate.verdict != "tight" and not candidate.may_yet_fit:
         return
-    limits = launch.model.estimator.limits
+    limits = candidate.model.estimator.limits
     message = (
-        f"{_step(subject, launch)} needs {size(launch.needed)} per device, "
+        f"{_step(context, candidate)} needs {size(candidate.needed)} per device, "
         f"which is within the estimate's error of the {_device_limit(limits)}"
     )
-    if limits.host and launch.host_bytes > (limits.host_to_spare or 0):
+    if limits.host and candidate.host_bytes > (limits.host_to_spare or 0):
         message = (
-            f"{_step(subject, launch)} keeps {size(launch.host_bytes)} per device on the host, "
-            f"which has {size(limits.host)} for each and needs some itself"
+            f"{_step(context, candidate)} keeps {size(candidate.host_bytes)} per device "
+            f"on the host, which has {size(limits.host)} for each and needs some itself"
         )
 
-    assert subject.dump.program is not None
-    advice = subject.dump.program.how_to_measure
-    fix = subject.making_room(Fix(), launch, may_grow=False) if subject.wants_advice else None
-    then = subject.launch_after(fix) if fix else None
+    assert context.dump.program is not None
+    advice = context.dump.program.how_to_measure
+    fix = context.making_room(Fix(), candidate, may_grow=False) if context.wants_advice else None
+    then = context.candidate_after(fix) if fix else None
     if fix and then and then.is_settled:
-        advice = f"{subject.offer(fix)}: it then needs {size(then.needed)}; or {advice}"
+        advice = f"{context.offer(fix)}: it then needs {size(then.needed)}; or {advice}"
     else:
         fix = None
-    yield finding(message, advice, (), _batch_origin(subject), fix=fix)
+    yield finding(message, advice, (), _batch_origin(context), fix=fix)
 
 
 def _device_limit(limits: Limits) -> str:
@@ -101,93 +101,98 @@ def _past_the_host(needed: int, host: int) -> str:
     )
 
 
-def _step(subject: Subject, launch: "Candidate") -> str:
-    options = launch.estimate.options
-    work = launch.model.work
-    assert options and work and subject.dump.program
+def _step(context: CheckContext, candidate: "Candidate") -> str:
+    options = candidate.estimate.options
+    work = candidate.model.work
+    assert options and work and context.dump.program
     tokens = f"{options.batch:g} × {work.length:,} tokens per device"
-    if subject.dump.program.has_batch:
+    if context.dump.program.has_batch:
         return f"a step of {tokens}"
     return f"even the smallest step, of {tokens},"
 
 
-def _step_is_over(subject: Subject, launch: "Candidate", limits: Limits) -> Diagnostic:
-    excess = launch.needed - limits.device
+def _step_is_over(context: CheckContext, candidate: "Candidate", limits: Limits) -> Diagnostic:
+    excess = candidate.needed - limits.device
     if excess > 0:
-        message = f"{_step(subject, launch)} needs {_past_the_device(launch.needed, limits)}"
+        message = f"{_step(context, candidate)} needs {_past_the_device(candidate.needed, limits)}"
     else:
         assert limits.host is not None
-        excess = launch.host_bytes - limits.host
-        message = f"{_step(subject, launch)} keeps {_past_the_host(launch.host_bytes, limits.host)}"
+        excess = candidate.host_bytes - limits.host
+        message = (
+            f"{_step(context, candidate)} keeps {_past_the_host(candidate.host_bytes, limits.host)}"
+        )
 
-    advice = f"no {launch.topology.chip.name} topology fits it; shorten the sequences"
+    advice = f"no {candidate.topology.chip.name} topology fits it; shorten the sequences"
     fix = None
-    if subject.faults(Fix()):
+    if context.faults(Fix()):
         advice = "clear the other errors first; their fixes take memory into account"
-    if subject.wants_advice:
-        fix = _room_for_the_step(subject)
+    if context.wants_advice:
+        fix = _room_for_the_step(context)
     if fix:
-        advice = _offered(subject, fix)
-    return finding(message, advice, (), _batch_origin(subject), cost=excess, fix=fix)
+        advice = _offered(context, fix)
+    return finding(message, advice, (), _batch_origin(context), cost=excess, fix=fix)
 
 
-def _batch_origin(subject: Subject) -> Origin | None:
-    return subject.dump.program.batch_origin if subject.dump.program else None
+def _batch_origin(context: CheckContext) -> Origin | None:
+    return context.dump.program.batch_origin if context.dump.program else None
 
 
-def _room_for_the_step(subject: Subject) -> Fix | None:
-    launching = subject.completed(Fix())
-    return None if launching is None else subject.with_room(launching, may_grow=True)
+def _room_for_the_step(context: CheckContext) -> Fix | None:
+    launching = context.completed(Fix())
+    return None if launching is None else context.with_room(launching, may_grow=True)
 
 
-def _offered(subject: Subject, fix: Fix) -> str:
-    then = subject.launch_after(fix)
+def _offered(context: CheckContext, fix: Fix) -> str:
+    then = context.candidate_after(fix)
     assert then is not None
-    return f"{subject.offer(fix)}: it then needs {size(then.needed)}"
+    return f"{context.offer(fix)}: it then needs {size(then.needed)}"
 
 
-def _state_is_over(subject: Subject, topology: Topology, held: int, limits: Limits) -> Diagnostic:
+def _state_is_over(
+    context: CheckContext, topology: Topology, held: int, limits: Limits
+) -> Diagnostic:
     message = f"the state takes {_past_the_device(held, limits)}"
     advice = "shard the largest arrays (`shardctl show --sort bytes`)"
     fix = None
-    if subject.wants_advice and subject.usage:
-        fix = _room_for_the_step(subject)
+    if context.wants_advice and context.usage:
+        fix = _room_for_the_step(context)
     if fix:
-        advice = _offered(subject, fix)
-    elif subject.wants_advice:
-        fix = _room_for_the_state(subject, topology, limits.device)
+        advice = _offered(context, fix)
+    elif context.wants_advice:
+        fix = _room_for_the_state(context, topology, limits.device)
         if fix and fix.mesh:
-            then = size(subject.state_bytes(fix.mesh))
-            advice = f"{subject.offer(fix)}: the state then takes {then}"
-    origin = subject.dump.layout.mesh_origin
+            then = size(context.state_bytes(fix.mesh))
+            advice = f"{context.offer(fix)}: the state then takes {then}"
+    origin = context.dump.layout.mesh_origin
     return finding(message, advice, (), origin, cost=held - limits.device, fix=fix)
 
 
-def _room_for_the_state(subject: Subject, topology: Topology, memory: int) -> Fix | None:
-    copying_axes = [axis for axis in subject.dump.mesh.active if holds_copies(axis)]
+def _room_for_the_state(context: CheckContext, topology: Topology, memory: int) -> Fix | None:
+    copying_axes = [axis for axis in context.dump.mesh.active if holds_copies(axis)]
     roomy = [
-        mesh for mesh in subject.neighbours(copying_axes) if subject.state_bytes(mesh) <= memory
+        mesh for mesh in context.neighbours(copying_axes) if context.state_bytes(mesh) <= memory
     ]
-    fix = subject.best_of(subject.placeable(roomy))
+    fix = context.best_of(context.placeable(roomy))
     if fix:
         return fix
     # A topology on which it launches is better, but there is not always one.
     large_enough = []
-    for larger in larger_topologies(subject.dump, topology):
-        grown = _grown(subject.dump, larger)
-        if grown is None or subject.state_bytes(grown) > memory:
+    for larger in larger_topologies(context.launch, topology):
+        grown = _grown(context.launch, larger)
+        if grown is None or context.state_bytes(grown) > memory:
             continue
         fix = Fix(mesh=grown, topology=larger)
-        if not subject.faults(fix):
+        if not context.faults(fix):
             return fix
         large_enough.append(fix)
     if not large_enough:
         return None
-    return subject.best_of(large_enough) or large_enough[0]
+    return context.best_of(large_enough) or large_enough[0]
 
 
-def _grown(dump: Dump, topology: Topology) -> Mesh | None:
+def _grown(launch: Launch, topology: Topology) -> Mesh | None:
     """The mesh in which FSDP, or else the largest axis of the weights, takes the new devices."""
+    dump, framework = launch
     mesh = dump.mesh
     weight_axes = [axis for axis in mesh.sizes if not holds_copies(axis)]
     if not weight_axes:
@@ -201,4 +206,4 @@ def _grown(dump: Dump, topology: Topology) -> Mesh | None:
         return None
     ici[growing] = rest
     grown = with_sizes(mesh._replace(across_slices={}), ici, {growing: topology.slices})
-    return as_given(dump._replace(topology=topology), grown)
+    return as_given(Launch(dump._replace(topology=topology), framework), grown)

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from shardctl.checks.context import Subject
+from shardctl.checks.context import CheckContext
 from shardctl.checks.finding import by_cause, check, finding, saving, source_of
 from shardctl.checks.waste import Dimension, idle_axes
 from shardctl.core.arrays import Array, owners
@@ -19,13 +19,13 @@ _LAYER = re.compile(r".*\d+(?=/)|.*(?=/[^/]+/[^/]+$)")
 
 
 @check("shifted-names", "warning")
-def shifted_names(subject: Subject) -> Iterator[Diagnostic]:
+def shifted_names(context: CheckContext) -> Iterator[Diagnostic]:
     """Two dimensions are both named as layers, and one is far too long for that.
 
     That happens where a scan adds its name twice, or writes it over another.
     """
-    dump = subject.dump
-    if dump.step is not None or dump.layout.habits.ships_model(dump.model):
+    dump = context.dump
+    if context.framework.has_train_step or context.framework.ships_model(dump.model):
         return
     suspects = []
     for array in dump.arrays.values():
@@ -74,13 +74,13 @@ def _lost_name(dump: Dump, dimension: Dimension) -> str | None:
 
 
 @check("swapped-axes", "warning")
-def swapped_axes(subject: Subject) -> Iterator[Diagnostic]:
+def swapped_axes(context: CheckContext) -> Iterator[Diagnostic]:
     """Within one layer, the heads or the MLP's width are split over two different mesh axes.
 
     The activations between the two products must then be resharded in every step. The usual cause
     is a spec that was written for another order of dimensions.
     """
-    dump = subject.dump
+    dump = context.dump
     splits: dict[tuple[str, str], dict[Axes, list[Dimension]]] = defaultdict(dict)
     for array in dump.arrays.values():
         if array.logical and array.is_parameter and array.given_spec is not None:

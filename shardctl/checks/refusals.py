@@ -4,11 +4,11 @@ import shlex
 from functools import reduce
 
 from shardctl.checks import launch_errors, run_checks
-from shardctl.checks.context import Subject
+from shardctl.checks.context import CheckContext
 from shardctl.checks.fix import FixSearch, fix_arguments, offered
 from shardctl.core.diagnostics import Diagnostic, Fix
-from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
+from shardctl.core.framework import Launch
 from shardctl.core.mesh import spell_sizes
 from shardctl.core.request import Request
 from shardctl.sources.load import load
@@ -18,21 +18,25 @@ def with_all_faults(error: ShardctlError, request: Request, must_fit: bool) -> S
     """The error with a fix that launches and fits, and with the faults that it was hiding."""
     attempts = _Attempts(request, error)
     loading = FixSearch(attempts.diagnose).complete(Fix())
-    dump = attempts.dump
-    if loading is None or dump is None:
+    launch = attempts.launch
+    if loading is None or launch is None:
         return error
 
-    subject = Subject(dump, must_fit=must_fit)
-    launching = subject.completed(Fix())
+    context = CheckContext(launch, must_fit=must_fit)
+    launching = context.completed(Fix())
     if launching is None:
         return error
-    fix = subject.with_room(launching)
-    words = _arguments(loading, fix or launching, dump)
-    advice = offered(words, dump) if fix else f"{words} clears this, but then the step does not fit"
+    fix = context.with_room(launching)
+    words = _arguments(loading, fix or launching, launch)
+    advice = (
+        offered(words, launch.dump)
+        if fix
+        else f"{words} clears this, but then the step does not fit"
+    )
 
     refusals = attempts.refusals
-    codes = {finding.code for finding in launch_errors(dump)} - {"exceeds-memory"}
-    for finding in run_checks(dump, codes):
+    codes = {finding.code for finding in launch_errors(launch)} - {"exceeds-memory"}
+    for finding in run_checks(launch, codes):
         if finding.severity == "error":
             refusals.append(ShardctlError(f"after that, {finding.message}", at=finding.at))
     for refusal in refusals:
@@ -41,14 +45,14 @@ def with_all_faults(error: ShardctlError, request: Request, must_fit: bool) -> S
     return error
 
 
-def _arguments(loading: Fix, launching: Fix, dump: Dump) -> str:
+def _arguments(loading: Fix, launching: Fix, launch: Launch) -> str:
     """The settings that got past the refusals, and then the fix. The last value of a key counts."""
     if loading.mesh:
-        launching = launching._replace(mesh=launching.mesh or dump.mesh)
-    later = fix_arguments(launching, dump)
+        launching = launching._replace(mesh=launching.mesh or launch.dump.mesh)
+    later = fix_arguments(launching, launch)
     repeated = {word.partition("=")[0] for word in shlex.split(later)}
     settings = {key: value for key, value in loading.settings.items() if key not in repeated}
-    return f"{fix_arguments(Fix(settings), dump)} {later}".strip()
+    return f"{fix_arguments(Fix(settings), launch)} {later}".strip()
 
 
 class _Attempts:
@@ -58,7 +62,7 @@ class _Attempts:
         self._request = request
         self._first = error
         self.refusals: list[ShardctlError] = []
-        self.dump: Dump | None = None
+        self.launch: Launch | None = None
 
     def diagnose(self, fix: Fix) -> list[Diagnostic]:
         if fix == Fix():
@@ -68,7 +72,7 @@ class _Attempts:
         if fix.mesh:
             request = request._replace(mesh=spell_sizes(fix.mesh.sizes))
         try:
-            self.dump = load(request)
+            self.launch = load(request)
         except ShardctlError as error:
             return self._refused(error)
         return []

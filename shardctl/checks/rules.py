@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from shardctl.checks.advice import wasteful, with_rules_pasted
-from shardctl.checks.context import Subject
+from shardctl.checks.context import CheckContext
 from shardctl.checks.finding import check, finding, saving
 from shardctl.checks.waste import Dimension, dividing_axes, idle_axes, large_arrays
 from shardctl.core import patterns
@@ -49,13 +49,13 @@ def _is_stack(name: str) -> bool:
 
 
 @check("no-rule", "warning")
-def no_rule(subject: Subject) -> Iterator[Diagnostic]:
+def no_rule(context: CheckContext) -> Iterator[Diagnostic]:
     """A large array has a logical name that no rule mentions, and an axis could split it.
 
     The usual cause is a model that renamed an axis while the rules stayed as they were. To leave a
     name whole on purpose, give it an empty rule.
     """
-    dump = subject.dump
+    dump = context.dump
     rules = dump.layout.rules or ()
     unruled: dict[str, list[Dimension]] = defaultdict(list)
     for array, choice in _unsettled(dump, blocked=False):
@@ -82,7 +82,7 @@ def no_rule(subject: Subject) -> Iterator[Diagnostic]:
         advice = f"add the rule {rule}"
         if similar and axes[0] in similar.axes:
             advice += f", like that of {similar.name}"
-        advice, fix = with_rules_pasted(subject, advice, fix, [rule])
+        advice, fix = with_rules_pasted(context, advice, fix, [rule])
         at = (similar or rules[-1]).origin if rules else None
         yield finding(message, advice, arrays, at, arrays[0].origin, cost=cost, fix=fix)
 
@@ -99,13 +99,13 @@ def _similar_rule(name: str, rules: Sequence[Rule]) -> Rule | None:
 
 
 @check("blocked-rule", "warning")
-def blocked_rule(subject: Subject) -> Iterator[Diagnostic]:
+def blocked_rule(context: CheckContext) -> Iterator[Diagnostic]:
     """A large array loses a split, because every rule for one of its names is blocked.
 
     A rule is taken whole or not at all. If another dimension already has one of its axes, even an
     axis of size 1, the others are lost too. A second rule without that axis is the fallback.
     """
-    dump = subject.dump
+    dump = context.dump
     losses: dict[tuple[str, Axes], list[tuple[Array, Choice]]] = defaultdict(list)
     for array, choice in _unsettled(dump, blocked=True):
         wanted: list[str] = []
@@ -133,23 +133,23 @@ def blocked_rule(subject: Subject) -> Iterator[Diagnostic]:
         message += f"; that costs {size(cost)} per device"
         advice = f"add the fallback rule {fallback} after the others"
         own = [rule for rule in dump.layout.rules or () if rule.name == name]
-        rules_setting = dump.layout.habits.rules_setting
-        if dump.step:
-            advice, fix = with_rules_pasted(subject, advice, fix, [*own, fallback])
+        rules_setting = context.framework.rules_setting([*own, fallback])
+        if context.framework.has_train_step:
+            advice, fix = with_rules_pasted(context, advice, fix, [*own, fallback])
         elif rules_setting:
-            advice += f": `{rules_setting([*own, fallback])}`"
+            advice += f": `{rules_setting}`"
         yield finding(message, advice, arrays, blocked.rule.origin, cost=cost, fix=fix)
 
 
 @check("unused-rule", "warning")
-def unused_rule(subject: Subject) -> Iterator[Diagnostic]:
+def unused_rule(context: CheckContext) -> Iterator[Diagnostic]:
     """A path rule decides nothing, or a rule's name is a near miss of one that arrays have.
 
     Other unused logical rules are not reported, since they may be for another model.
     """
-    yield from _unused_path_rules(subject.dump)
-    yield from _misspelt_names(subject.dump)
-    yield from wasteful(subject, "unused-rule")
+    yield from _unused_path_rules(context.dump)
+    yield from _misspelt_names(context.dump)
+    yield from wasteful(context, "unused-rule")
 
 
 def _unused_path_rules(dump: Dump) -> Iterator[Diagnostic]:

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from shardctl.checks import compiled, findings_of, ignoring
-from shardctl.checks.context import Subject
+from shardctl.checks.context import CheckContext
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError, ShardingTypeError
+from shardctl.core.framework import Launch
 from shardctl.core.origin import COMMAND_LINE, Origin
 from shardctl.core.request import Request
 from shardctl.core.wording import listed
@@ -42,13 +43,17 @@ class Ignores(NamedTuple):
 
 class CheckResult(NamedTuple):
     model: str
-    dump: Dump | None = None  # None where no state could be built
+    launch: Launch | None = None  # None where no state could be built
     findings: Sequence[Diagnostic] = ()
     ignored: Sequence[Diagnostic] = ()
     notes: Sequence[Diagnostic] = ()  # what lies outside the verdict
     usage: "Usage | None" = None  # None where only a state was counted
     restored: "Summary | None" = None
     error: ShardctlError | None = None  # what kept a case of a matrix from being checked
+
+    @property
+    def dump(self) -> Dump | None:
+        return self.launch.dump if self.launch else None
 
     def fails(self, fail_on: str = "error") -> bool:
         """A case with an `error` is no failure, since it has another exit status."""
@@ -59,14 +64,14 @@ def check(request: Request, ignores: Ignores) -> CheckResult:
     """Load a model, and run every check on it."""
     ignores.kept([])  # a misspelt code is refused before any code runs
     try:
-        dump = load_or_advise(request, must_fit=not ignores.covers("exceeds-memory"))
+        launch = load_or_advise(request, must_fit=not ignores.covers("exceeds-memory"))
     except ShardingTypeError as fault:
         # It cannot be ignored, since nothing else could be checked.
         return CheckResult(request.model, None, [compiled.sharding_type(fault.message, fault.at)])
-    return check_dump(dump, request, ignores)
+    return check_launch(launch, request, ignores)
 
 
-def load_or_advise(request: Request, must_fit: bool = True) -> Dump:
+def load_or_advise(request: Request, must_fit: bool = True) -> Launch:
     """Where a config is refused, the error has a fix, and the faults that it was hiding."""
     try:
         return load(request)
@@ -78,29 +83,31 @@ def load_or_advise(request: Request, must_fit: bool = True) -> Dump:
         raise with_all_faults(error, request, must_fit) from None
 
 
-def check_dump(dump: Dump, request: Request, ignores: Ignores) -> CheckResult:
+def check_launch(launch: Launch, request: Request, ignores: Ignores) -> CheckResult:
     """Of `request` only the checkpoint's options count."""
+    dump, framework = launch
     if not dump.mesh.sizes:
         message = "this source has no mesh, so nothing can be checked"
         raise ShardctlError(message, help="add -t, --mesh and --rules")
-    if dump.step and dump.activations is None and dump.step.is_current:  # as under --live
-        dump = dump._replace(activations=dump.step.activations(dump) or None)
+    if framework.shows_activations and dump.activations is None:  # as under --live
+        dump = dump._replace(activations=framework.activations(dump) or None)
+        launch = Launch(dump, framework)
 
-    subject = Subject(dump, must_fit=not ignores.covers("exceeds-memory"))
-    findings = findings_of(subject)
+    context = CheckContext(launch, must_fit=not ignores.covers("exceeds-memory"))
+    findings = findings_of(context)
     notes = [*dump.other_notes, *_skipped(dump)]
     restored = None
-    if request.restore is not None or (dump.loader and dump.loader.wishes(None)):
+    if framework.restore_requests(request.restore):
         from shardctl.checks.restore import check_restore  # it is slow to import
 
-        restore = check_restore(dump, request)
+        restore = check_restore(launch, request)
         findings = sorted([*restore.findings, *findings], key=lambda finding: finding.severity)
         notes += restore.notes
         restored = restore.summary
 
     ignored = [finding for finding in findings if not ignores.kept([finding])]
     kept = ignores.kept(findings)
-    return CheckResult(dump.model, dump, kept, ignored, notes, subject.usage, restored)
+    return CheckResult(dump.model, launch, kept, ignored, notes, context.usage, restored)
 
 
 def _skipped(dump: Dump) -> list[Diagnostic]:

@@ -8,12 +8,13 @@ from itertools import islice
 from typing import NamedTuple
 
 from shardctl.checks.advice import from_fault, with_rules_pasted
-from shardctl.checks.context import Subject
+from shardctl.checks.context import CheckContext
 from shardctl.checks.finding import check, finding, saving, source_of
 from shardctl.checks.waste import Dimension
 from shardctl.core.arrays import Array
 from shardctl.core.diagnostics import Diagnostic, Fix
 from shardctl.core.dump import Dump
+from shardctl.core.framework import Launch
 from shardctl.core.mesh import Mesh, divisors
 from shardctl.core.origin import Origin
 from shardctl.core.rules import Axes, Names, PathRule, Spec, spell_spec
@@ -64,14 +65,14 @@ def _rewriting(dump: Dump, arrays: Sequence[Array], change: Callable[[Spec], Spe
     return Fix(rules=layout.rules, path_rules=tuple(path_rules), arrays=edits)
 
 
-def _pasteable(subject: Subject, advice: str, fix: Fix) -> tuple[str, Fix]:
+def _pasteable(context: CheckContext, advice: str, fix: Fix) -> tuple[str, Fix]:
     """With the arguments for a fix that rewrites rules."""
-    before = subject.dump.layout.rules or ()
+    before = context.dump.layout.rules or ()
     after = fix.rules or ()
     names = {rule.name for rule in after if rule not in before}
     if not names:
         return advice, fix
-    return with_rules_pasted(subject, advice, fix, [rule for rule in after if rule.name in names])
+    return with_rules_pasted(context, advice, fix, [rule for rule in after if rule.name in names])
 
 
 class _Uneven(NamedTuple):
@@ -81,16 +82,16 @@ class _Uneven(NamedTuple):
 
 
 @check("indivisible", "error")
-def indivisible(subject: Subject) -> Iterator[Diagnostic]:
+def indivisible(context: CheckContext) -> Iterator[Diagnostic]:
     """A dimension does not divide by the mesh axes that split it.
 
     Building the state goes well, and the first `jax.jit` then raises. So does an activation that
     enters `shard_map`, and any in explicit mode. The usual causes are fewer KV heads than tensor
     shards, a vocabulary of an odd size, and a batch of less than one sequence for each device.
     """
-    mesh = subject.dump.mesh
+    mesh = context.dump.mesh
     groups: dict[_Uneven, list[Dimension]] = defaultdict(list)
-    for array in subject.dump.arrays.values():
+    for array in context.dump.arrays.values():
         dimensions = zip(array.shape or (), array.spec or (), strict=False)
         for index, (length, axes) in enumerate(dimensions):
             # An axis that is named twice is the business of duplicate-axis.
@@ -98,18 +99,20 @@ def indivisible(subject: Subject) -> Iterator[Diagnostic]:
                 uneven = _Uneven(length, mesh.splitting(axes), array.name_of(index))
                 groups[uneven].append(Dimension(array, index))
     for uneven, members in groups.items():
-        yield _indivisible(subject, uneven, members)
+        yield _indivisible(context, uneven, members)
 
     of_the_state = {(uneven.length, uneven.axes) for uneven in groups}
-    for fault in subject.step_faults:
-        if fault.code == "indivisible" and not _follows_from(subject, fault, of_the_state):
-            yield from_fault(subject, fault)
+    for fault in context.step_faults:
+        if fault.code == "indivisible" and not _follows_from(context, fault, of_the_state):
+            yield from_fault(context, fault)
 
 
-def _follows_from(subject: Subject, fault: Diagnostic, of_the_state: set[tuple[int, Axes]]) -> bool:
+def _follows_from(
+    context: CheckContext, fault: Diagnostic, of_the_state: set[tuple[int, Axes]]
+) -> bool:
     """Whether this is a dimension of the weights over again, as the KV heads are."""
-    array = subject.activations[fault.paths[0]]
-    mesh = subject.dump.mesh
+    array = context.activations[fault.paths[0]]
+    mesh = context.dump.mesh
     for index, (length, axes) in enumerate(zip(array.shape or (), array.spec or (), strict=False)):
         splitting = mesh.splitting(axes)
         is_by_settings = "batch" in array.name_of(index) or "length" in array.name_of(index)
@@ -118,8 +121,8 @@ def _follows_from(subject: Subject, fault: Diagnostic, of_the_state: set[tuple[i
     return False
 
 
-def _indivisible(subject: Subject, uneven: _Uneven, members: list[Dimension]) -> Diagnostic:
-    dump = subject.dump
+def _indivisible(context: CheckContext, uneven: _Uneven, members: list[Dimension]) -> Diagnostic:
+    dump = context.dump
     length, axes, name = uneven
     ways = dump.mesh.ways(axes)
     padded = (length + ways - 1) // ways * ways
@@ -132,14 +135,14 @@ def _indivisible(subject: Subject, uneven: _Uneven, members: list[Dimension]) ->
         edits[array.path] = {"shape": tuple(shape)}
     advice = f"pad {name or 'it'} to {padded}, which adds {size(cost)} per device"
     fix = Fix(arrays=edits)
-    resizing = dump.step.resizing(dump, name, padded) if dump.step else None
-    if resizing and subject.wants_advice:
+    resizing = context.framework.fix_with_size(name, padded)
+    if resizing and context.wants_advice:
         fix = fix.then(resizing)
-        fix = subject.completed(fix) or fix
-        advice += f": {subject.offer(fix)}"
+        fix = context.completed(fix) or fix
+        advice += f": {context.offer(fix)}"
     padding = (advice, fix)
 
-    other_mesh = _mesh_that_divides(subject, uneven, members)
+    other_mesh = _mesh_that_divides(context, uneven, members)
     is_vocabulary = name.split("_")[0] == "vocab" or (not name and length > _LIKE_A_VOCABULARY)
     if other_mesh is None:
         remedies = [padding]
@@ -157,24 +160,24 @@ def _indivisible(subject: Subject, uneven: _Uneven, members: list[Dimension]) ->
         f"{what} ({length}) cannot be split {ways} ways over {sizes}",
         "; or ".join(advice for advice, _ in remedies),
         [member.array for member in members],
-        *_blamed(dump, first),
+        *_blamed(context.launch, first),
         cost=cost,
         fix=remedies[0][1],
     )
 
 
-def _blamed(dump: Dump, dimension: Dimension) -> list[Origin | None]:
+def _blamed(launch: Launch, dimension: Dimension) -> list[Origin | None]:
     """The rule and the mesh, with the one that the user wrote first."""
-    origins = [source_of(dimension.array, dimension.position), dump.layout.mesh_origin]
-    if dump.step and not dimension.array.edited_rules:
+    origins = [source_of(dimension.array, dimension.position), launch.dump.layout.mesh_origin]
+    if launch.framework.has_train_step and not dimension.array.edited_rules:
         origins.reverse()
     return origins
 
 
 def _mesh_that_divides(
-    subject: Subject, uneven: _Uneven, members: list[Dimension]
+    context: CheckContext, uneven: _Uneven, members: list[Dimension]
 ) -> tuple[str, Fix] | None:
-    dump = subject.dump
+    dump = context.dump
     length, axes, _ = uneven
     # An axis of size 1 in the same entry of a spec would inherit the fault.
     entries = {(array.spec or ())[index] for array, index in members}
@@ -182,30 +185,30 @@ def _mesh_that_divides(
     def divides(mesh: Mesh) -> bool:
         return all(length % mesh.ways(entry) == 0 for entry in entries)
 
-    fixes = [subject.on_mesh(mesh) for mesh in subject.neighbours(axes) if divides(mesh)]
-    if not fixes and dump.step is None and subject.wants_advice:
-        meshes = neighbours(dump, axes, takers=tuple(dump.mesh.sizes))
-        fixes = [subject.on_mesh(mesh) for mesh in meshes if divides(mesh)]
-    if not fixes and dump.step:  # no one axis is enough
-        fixes = list(islice(subject.solutions(uneven_state(length, axes, dump.mesh)), 1))
+    fixes = [context.on_mesh(mesh) for mesh in context.neighbours(axes) if divides(mesh)]
+    if not fixes and not context.framework.has_train_step and context.wants_advice:
+        meshes = neighbours(context.launch, axes, takers=tuple(dump.mesh.sizes))
+        fixes = [context.on_mesh(mesh) for mesh in meshes if divides(mesh)]
+    if not fixes and context.framework.has_train_step:  # no one axis is enough
+        fixes = list(islice(context.solutions(uneven_state(length, axes, dump.mesh)), 1))
     if not fixes:
         return None
-    if not dump.layout.habits.split_axes_setting:  # then it takes a change to the user's code
+    if not context.framework.split_axes_setting:  # then it takes a change to the user's code
         fixes.sort(key=lambda fix: fix.splits_physical_axes)
-    fix = subject.best_of(fixes) or subject.completed(fixes[0]) or fixes[0]
+    fix = context.best_of(fixes) or context.completed(fixes[0]) or fixes[0]
     sizes = sorted(divisors(math.gcd(length, dump.mesh.devices)), reverse=True)
     verb = "can" if len(sizes) > 1 else "must"
-    advice = f"{' × '.join(axes)} {verb} be {listed(sizes, 'or')}: {subject.offer(fix)}"
+    advice = f"{' × '.join(axes)} {verb} be {listed(sizes, 'or')}: {context.offer(fix)}"
     return advice, fix
 
 
 @check("duplicate-axis", "error")
-def duplicate_axis(subject: Subject) -> Iterator[Diagnostic]:
+def duplicate_axis(context: CheckContext) -> Iterator[Diagnostic]:
     """A spec names one mesh axis twice.
 
     An axis can split one dimension only, and JAX refuses the spec even where the axis has size 1.
     """
-    dump = subject.dump
+    dump = context.dump
     groups: dict[Spec, list[Array]] = defaultdict(list)
     for array in dump.arrays.values():
         axes = array.axes
@@ -224,7 +227,7 @@ def duplicate_axis(subject: Subject) -> Iterator[Diagnostic]:
             index for index, axes in enumerate(_each_axis_once(whole)) if axes != whole[index]
         ]
         fix = _rewriting(dump, arrays, _each_axis_once)
-        advice, fix = _pasteable(subject, f"write {spell_spec(corrected)}", fix)
+        advice, fix = _pasteable(context, f"write {spell_spec(corrected)}", fix)
         message = f"the spec {spell_spec(spec)} uses {listed(twice)} twice"
         yield finding(message, advice, arrays, source_of(arrays[0], changed[0]), fix=fix)
 
@@ -239,13 +242,13 @@ def _each_axis_once(spec: Spec) -> Spec:
 
 
 @check("unknown-axis", "error or warning")
-def unknown_axis(subject: Subject) -> Iterator[Diagnostic]:
+def unknown_axis(context: CheckContext) -> Iterator[Diagnostic]:
     """A spec or a winning rule names an axis that the mesh does not have.
 
     JAX refuses it. Where the framework drops the axis without a word and leaves the dimension
     whole, it is a warning.
     """
-    dump = subject.dump
+    dump = context.dump
     if not dump.mesh.sizes:
         return
     known: dict[Hashable, list[tuple[str, Origin | None]]] = {}
@@ -265,7 +268,7 @@ def unknown_axis(subject: Subject) -> Iterator[Diagnostic]:
             if at in edited:
                 groups[axis, at].append(array)
     for (axis, at), arrays in groups.items():
-        yield _unknown_axis(subject, axis, at, arrays)
+        yield _unknown_axis(context, axis, at, arrays)
 
 
 def _unknown_axes(dump: Dump, array: Array) -> Iterator[tuple[str, Origin | None]]:
@@ -281,10 +284,10 @@ def _unknown_axes(dump: Dump, array: Array) -> Iterator[tuple[str, Origin | None
 
 
 def _unknown_axis(
-    subject: Subject, axis: str, at: Origin | None, arrays: list[Array]
+    context: CheckContext, axis: str, at: Origin | None, arrays: list[Array]
 ) -> Diagnostic:
-    dump = subject.dump
-    habits = dump.layout.habits
+    dump = context.dump
+    framework = context.framework
     free = set(dump.mesh.sizes)
     for array in arrays:
         if not array.is_in_the_step:  # there a later rule takes an axis that this one has lost
@@ -293,20 +296,20 @@ def _unknown_axis(
     fix = _rewriting(dump, arrays, partial(_replaced, axis, meant))
     cost = saving(dump, arrays, fix)
     message = f"the mesh has no axis {axis}"
-    if habits.drops_unknown_axes:
-        message += f", so {habits.title} drops it in silence"
+    if dump.layout.drops_unknown_axes:
+        message += f", so {framework.title} drops it in silence"
     if cost:
         message += f"; that leaves {size(cost)} too much on each device"
         if all(array.is_in_the_step and is_per_layer(array.path) for array in arrays):
             message += ", in each layer"
     advice = f"remove it, add it to the mesh, or write {listed(dump.mesh.sizes, 'or', 16)}"
     if meant:
-        advice, fix = _pasteable(subject, f"write {meant[0]}", fix)
+        advice, fix = _pasteable(context, f"write {meant[0]}", fix)
     if dump.layout.rules and axis in (arrays[0].logical or ()):
         message = f"{axis} has no rule, so NNX takes it for a mesh axis, and raises"
         advice = f"add a rule for {axis}; ({axis!r}, None) leaves it whole"
     found = finding(message, advice, arrays, at or arrays[0].origin, cost=cost, fix=fix)
-    if habits.drops_unknown_axes:
+    if dump.layout.drops_unknown_axes:
         return found._replace(severity="warning")
     return found
 
@@ -329,13 +332,13 @@ class _Mismatch(NamedTuple):
 
 
 @check("rank-mismatch", "error or warning")
-def rank_mismatch(subject: Subject) -> Iterator[Diagnostic]:
+def rank_mismatch(context: CheckContext) -> Iterator[Diagnostic]:
     """An array has more names or spec entries than dimensions, or is split by too few names.
 
     Too many is an error in JAX. Too few is a warning: names count from the front, so after layers
     are stacked without a name for the new dimension, every name lands one dimension early.
     """
-    dump = subject.dump
+    dump = context.dump
     groups: dict[_Mismatch, list[Array]] = defaultdict(list)
     for array in dump.arrays.values():
         if array.shape is None:

@@ -132,10 +132,10 @@ def double_sum(answer: StepAnswer, fault: FaultEntry, mesh: Mesh) -> Diagnostic:
     first_sum = "autodiff"
     if _cause(fault)["summed_by"] == "user":
         first_sum = "an earlier psum or pmean"
-    subject = "the gradient" if fault["gradient"] else "the value"
+    context = "the gradient" if fault["gradient"] else "the value"
     severity: Severity = "error" if fault["gradient"] else "warning"
     message = (
-        f"{subject} is {count} times too large: {first_sum} has already summed it "
+        f"{context} is {count} times too large: {first_sum} has already summed it "
         f"over {fault['axis']}, so {_effect_of_second_sum(fault)}"
     )
     return _finding(answer, fault, message, _how_to_sum_once(answer, fault, count), severity)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from shardctl.checks.context import Subject
+from shardctl.checks.context import CheckContext
 from shardctl.checks.finding import check, finding
 from shardctl.core.diagnostics import Diagnostic, Fix
 
@@ -10,28 +10,28 @@ _WITHOUT = "--ignore unverified goes on without"
 
 
 @check("unverified", "error", stops_a_launch=False)
-def unverified(subject: Subject) -> Iterator[Diagnostic]:
+def unverified(context: CheckContext) -> Iterator[Diagnostic]:
     """shardctl cannot vouch for this launch, which may well be sound.
 
     The framework at hand is not the built-in release, the config is for another, a setting or a
     trainer has not been held against the real one, or the estimate cannot tell whether the step
     fits. The finding names which, and the command that would tell.
     """
-    program = subject.dump.program
+    program = context.dump.program
     if program is None:
         return
     for note in program.unverified:
         yield finding(note.message, f"{note.help}; {_WITHOUT}", (), note.at)
 
-    if subject.usage is None:
+    if context.usage is None:
         return
-    launch = subject.usage.launch
-    launches = not subject.faults(Fix())  # if not, a fix will change the estimate
-    outlasts_a_fix = launch.model.work is not None and launch.model.work.missing
+    candidate = context.usage.candidate
+    launches = not context.faults(Fix())  # if not, a fix will change the estimate
+    outlasts_a_fix = candidate.model.work is not None and candidate.model.work.missing
     reason = ""
-    if outlasts_a_fix or (launches and launch.verdict == "unknown"):
-        reason = launch.doubt
-    elif launches and launch.may_yet_fit:
+    if outlasts_a_fix or (launches and candidate.verdict == "unknown"):
+        reason = candidate.doubt
+    elif launches and candidate.may_yet_fit:
         reason = "its estimate is over the limit, by less than the estimate's error"
     if reason:
         message = f"shardctl cannot tell whether the step fits: {reason}"

@@ -1,7 +1,7 @@
 """Refuses `--activations` for a source that has none."""
 
-from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
+from shardctl.core.framework import Launch
 from shardctl.core.request import Request
 
 _SOURCES = (
@@ -10,20 +10,20 @@ _SOURCES = (
 )
 
 
-def require_activations(dump: Dump, request: Request) -> None:
-    if dump.activations is None:
-        message = f"there are no activations to show: {_reason(dump, request)}"
+def require_activations(launch: Launch, request: Request) -> None:
+    if launch.dump.activations is None:
+        message = f"there are no activations to show: {_reason(launch, request)}"
         raise ShardctlError(message, help=_SOURCES)
 
 
-def _reason(dump: Dump, request: Request) -> str:
+def _reason(launch: Launch, request: Request) -> str:
     if request.live:
         return "--live builds only the train state"
-    if dump.has_another_kind_of_step:
+    if launch.has_another_kind_of_step:
         return "only those of a train step are modelled, and not those of serving or RL"
-    if dump.step is not None:
+    if launch.framework.has_train_step:
         return "those of an older MaxText are not known"
-    is_from_a_dump = any(is_dump for _, is_dump in dump.inputs)
+    is_from_a_dump = any(is_dump for _, is_dump in launch.dump.inputs)
     is_given_a_target = request.topology or request.slices or request.mesh
     if is_from_a_dump and is_given_a_target:
         return "the dump records none for this mesh and topology"

@@ -100,7 +100,7 @@ def command(
 
 def _model_or_trace(side: Request) -> Dump | Table:
     try:
-        return loaded(side)
+        return loaded(side).dump
     except IsATrace as trace:
         side.reject("a trace", *side.options_given())
         return trace.document

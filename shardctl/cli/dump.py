@@ -43,8 +43,9 @@ def command(
     path = None if output == STDOUT else output
     if format == "maxtext" and path is None:
         raise ShardctlError("--format maxtext writes two files", help="name their folder with -o")
-    dump = loaded(request)
-    terminal.show_notes(launch_warnings(dump))
+    launch = loaded(request)
+    dump = launch.dump
+    terminal.show_notes(launch_warnings(launch))
     if path is None:
         streams.output().write_dump(encode(dump))
     elif format == "maxtext":

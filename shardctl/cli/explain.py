@@ -35,9 +35,10 @@ def command(request: Request, pattern: Pattern, activations: Activations = False
     """
     if "=" in pattern:
         request, pattern = _pattern_after_settings(request, first_setting=pattern)
-    dump = loaded(request)
+    launch = loaded(request)
+    dump = launch.dump
     if activations:
-        require_activations(dump, request)
+        require_activations(launch, request)
     matches = to_explain(dump, pattern, only_activations=activations)
     terminal.show(explain.text(dump, matches, terminal.columns()))
 

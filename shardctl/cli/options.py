@@ -9,8 +9,8 @@ import typer
 
 from shardctl.cli import invocation
 from shardctl.core.chips import CHIPS
-from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
+from shardctl.core.framework import Launch
 from shardctl.core.request import Request
 from shardctl.core.topology import slices_of
 from shardctl.core.wording import listed
@@ -285,9 +285,9 @@ def running(request: Request) -> AbstractContextManager[object]:
     return terminal.spinner("Reading the checkpoint", wanted=is_slow)
 
 
-def loaded(request: Request) -> Dump:
+def loaded(request: Request) -> Launch:
     """Loads a model, and shows its notes."""
     with running(request):
-        dump = load(request)
-    terminal.show_notes(dump.notes)
-    return dump
+        launch = load(request)
+    terminal.show_notes(launch.dump.notes)
+    return launch

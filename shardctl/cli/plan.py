@@ -74,9 +74,9 @@ def command(
       shardctl plan llama3.1-70b -t v5p-128 --compile --python ~/envs/maxtext
     """
     with running(request):
-        dump = load_or_advise(request)
-    terminal.show_notes(dump.other_notes)
-    result = plan(dump, global_batch, ignores_of(ignore, config))
+        launch = load_or_advise(request)
+    terminal.show_notes(launch.dump.other_notes)
+    result = plan(launch, global_batch, ignores_of(ignore, config))
     if compile:
         from shardctl.planning.confirm import confirmed
         from shardctl.report.progress import stages

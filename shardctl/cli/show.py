@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from shardctl.checks import launch_warnings, run_checks
-from shardctl.checks.run import check_dump
+from shardctl.checks.run import check_launch
 from shardctl.cli import invocation
 from shardctl.cli.activations import require_activations
 from shardctl.cli.check import ignores_of
@@ -96,9 +96,10 @@ def command(
             "--layers and --slots do not apply to --activations",
             help="leave them out: the table has one layer of each kind, and no optimizer",
         )
-    dump = loaded(request)
+    launch = loaded(request)
+    dump = launch.dump
     if activations:
-        require_activations(dump, request)
+        require_activations(launch, request)
     view = show.View(
         arrays=_chosen_arrays(dump, pattern, activations),
         layers=layers or everything,
@@ -109,18 +110,18 @@ def command(
         wide=wide,
     )
     ignores = ignores_of(ignore, config)
-    findings = ignores.kept(run_checks(dump))
+    findings = ignores.kept(run_checks(launch))
     if format == "html":
         from shardctl.report.html.show import page
 
         # The page has a verdict, so it is that of `check`.
-        result = check_dump(dump, request, ignores) if dump.mesh.sizes else None
-        write_page(page(dump, view, result, invocation.as_typed(), pattern), output)
+        result = check_launch(launch, request, ignores) if dump.mesh.sizes else None
+        write_page(page(launch, view, result, invocation.as_typed(), pattern), output)
     elif format == "text" and output is None:
         terminal.show(show.text(dump, view, findings, terminal.columns()))
     else:
         write_page(_page(format, dump, view, findings), output)
-    terminal.show_notes(launch_warnings(dump, findings))
+    terminal.show_notes(launch_warnings(launch, findings))
 
 
 def _chosen_arrays(dump: Dump, pattern: str | None, activations: bool) -> list[Array]:

@@ -1,13 +1,14 @@
 """What a checkpoint holds, and how a launch would load one."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from shardctl.core.arrays import Array, Shape
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
 from shardctl.core.rules import Spec
+from shardctl.core.wording import listed, plural
 
 if TYPE_CHECKING:
     from shardctl.core.dump import Dump
@@ -42,7 +43,7 @@ class Checkpoint(NamedTuple):
     steps: int = 0  # how many finished ones its root has
 
 
-class Wish(NamedTuple):
+class RestoreRequest(NamedTuple):
     """A checkpoint that a launch may load."""
 
     path: str
@@ -81,20 +82,97 @@ class Cause(NamedTuple):
     stored: int = 0  # its size in the checkpoint, or where the layers stand there
 
 
-class Loader(Protocol):
-    """A framework's way to restore."""
+_MODEL = ("params", "model")
+_OPTIMIZER = ("opt_state", "optimizer", "learner")
+_NOT_TRAINED = ("batch_stats", "_overwrite_with_gradient", "nnx_aux")
 
-    def wishes(self, given: str | None) -> list[Wish]:
-        """In its order of precedence. `given` is the path of `--restore`."""
 
-    def pair(self, dump: "Dump", wish: Wish, checkpoint: Checkpoint) -> Pairing:
-        """What it would make of this checkpoint."""
+def state_of(checkpoint: Checkpoint) -> list[Array]:
+    """Random streams are left out, as they are of a dump."""
+    stored = [each for each in checkpoint.arrays if not _is_random(each.keys)]
+    if checkpoint.format == "safetensors":
+        return [as_array(each, ("params", *each.keys)) for each in stored]
+    if all(each.keys[-1] == "value" or len(each.keys) == 1 for each in stored):
+        stored = [each._replace(keys=without_value(each.keys)) for each in stored]
 
-    def guess(self, cause: Cause) -> Mapping[str, str]:
-        """Settings that may make the launch agree with the checkpoint in this."""
+    is_of_nnx = any(each.keys[0] == "nnx_aux" for each in checkpoint.arrays)
+    found: dict[str, Array] = {}
+    for array in _as_a_state(stored, is_of_nnx):
+        found.setdefault(array.path, array)
+    return list(found.values())
 
-    def models_like(self, pairing: Pairing) -> list[Mapping[str, str]]:
-        """Settings that name another model, whose checkpoint this may be."""
 
-    def changed(self, settings: Mapping[str, str]) -> "Dump | None":
-        """The same launch with other settings, if it can be built."""
+def as_array(stored: Stored, keys: Keys, trainable: bool = True) -> Array:
+    return Array("/".join(keys), stored.shape, stored.dtype, None, stored.spec, trainable)
+
+
+def without_value(keys: Keys) -> Keys:
+    """NNX stores each variable's array under this key."""
+    return keys[:-1] if keys[-1] == "value" and len(keys) > 1 else keys
+
+
+def _is_random(keys: Keys) -> bool:
+    return any(key.endswith("rngs") for key in keys) or keys[-1].endswith(("prng_key", "rng"))
+
+
+def _as_a_state(stored: Sequence[Stored], is_of_nnx: bool) -> Iterator[Array]:
+    model = next((name for name in _MODEL if any(each.keys[0] == name for each in stored)), None)
+    if model is None:  # it is a model and nothing else
+        yield from (as_array(each, ("params", *each.keys)) for each in stored)
+        return
+
+    has_collections = any(each.keys[:2] == (model, "params") and each.keys[2:] for each in stored)
+    for each in stored:
+        part, *within = each.keys
+        if part == model and has_collections:
+            yield as_array(each, ("params", *within[1:]), trainable=within[0] == "params")
+        elif part == model:
+            yield as_array(each, ("params", *(within or ["array"])))
+        elif part in _NOT_TRAINED:
+            within = within[1:] if part == "nnx_aux" else within
+            yield as_array(each, ("params", *within), trainable=False)
+        elif part in _OPTIMIZER:
+            yield as_array(each, _of_the_optimizer(part, within, has_collections))
+        elif each.keys == ("step",) and is_of_nnx:  # it was cast to be stored as Linen's is
+            yield as_array(each._replace(dtype="uint32"), each.keys)
+        else:
+            yield as_array(each, each.keys)
+
+
+def _of_the_optimizer(part: str, within: list[str], has_collections: bool) -> Keys:
+    if has_collections and "params" in within:  # a slot's path repeats its parameter's collection
+        within.remove("params")
+    if part == "optimizer" and within[:1] in (["opt_state"], ["step"]):  # an nnx.Optimizer
+        return tuple(within)
+    return ("opt_state", *within)
+
+
+def pair_exactly(dump: "Dump", checkpoint: Checkpoint) -> Pairing:
+    """Orbax's standard restore, and AXLearn's, which does not even cast."""
+    stored = {array.path: array for array in state_of(checkpoint)}
+    asked = {_part(path) for path in dump.arrays}
+    offered = {path: array for path, array in stored.items() if _part(path) in asked}
+
+    remarks = []
+    unasked = list(dict.fromkeys(_part(path) for path in stored if path not in offered))
+    if unasked:
+        remarks.append(
+            f"The model has no {listed(unasked, 'or')}, which is not compared; "
+            "Orbax leaves a part out only with partial_restore=True."
+        )
+    pairing = Pairing(dump.arrays, offered, refuses_others=True, remarks=remarks)
+    if checkpoint.format != "AXLearn":
+        return pairing
+
+    cast = [
+        path for path, array in offered.items() if array.dtype != dump.arrays.get(path, array).dtype
+    ]
+    if not cast:
+        return pairing
+    message = f"the dtypes of {plural(len(cast), 'array')} differ, and AXLearn does not cast"
+    advice = f"use {offered[cast[0]].dtype}, or a state builder that converts it"
+    return pairing._replace(problems=[Diagnostic(message, advice, tuple(cast))])
+
+
+def _part(path: str) -> str:
+    return path.partition("/")[0]

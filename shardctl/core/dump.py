@@ -3,22 +3,17 @@
 import math
 from collections.abc import Iterable, Mapping
 from itertools import islice, pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from shardctl.core import limits
 from shardctl.core.arrays import Array, Role, Shape, path_order, role_by_path
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.errors import ShardctlError
-from shardctl.core.habits import Habits
 from shardctl.core.mesh import Mesh, MeshPlan
 from shardctl.core.origin import Origin
 from shardctl.core.program import Program
 from shardctl.core.rules import Choice, Names, PathRule, Rule, Spec, first_matches, resolve
-from shardctl.core.step import Step
 from shardctl.core.topology import Topology
-
-if TYPE_CHECKING:
-    from shardctl.core.checkpoint import Loader
 
 
 class Layout(NamedTuple):
@@ -29,7 +24,8 @@ class Layout(NamedTuple):
     path_rules: tuple[PathRule, ...] = ()
     zero1: bool = False
     allow_split_physical_axes: bool = False
-    habits: Habits = Habits()
+    framework: str | None = None  # its name, as a dump stores it
+    drops_unknown_axes: bool = False  # from a spec, where JAX would refuse them
     omits_size_one_axes: bool = False  # the source has cut them from its specs
     custom_mesh: str = ""  # the framework's own way to lay a mesh on a slice
 
@@ -41,7 +37,7 @@ class Layout(NamedTuple):
 
 
 class Dump(NamedTuple):
-    """A train state, and the arrays of its step, placed on a mesh."""
+    """A train state, and the arrays of its step, placed on a mesh. It is data alone."""
 
     model: str
     topology: Topology | None
@@ -51,8 +47,6 @@ class Dump(NamedTuple):
     notes: tuple[Diagnostic, ...] = ()
     inputs: tuple[tuple[str, bool], ...] = ()  # the files that it was read from
     activations: Mapping[str, Array] | None = None  # None where the source says nothing of them
-    step: Step | None = None  # only a config has one; a stored dump has just the activations
-    loader: "Loader | None" = None  # the framework's way to restore a checkpoint
     program: Program | None = None  # only a config is meant for one
 
     @property
@@ -79,11 +73,6 @@ class Dump(NamedTuple):
             total += size
         return total
 
-    @property
-    def has_another_kind_of_step(self) -> bool:
-        """A config for serving or RL. Its cache, or its share of the devices, follows `-t`."""
-        return self.loader is not None and self.step is None
-
     def copies(self, array: Array) -> int:
         """How many devices hold each shard."""
         if not isinstance(array, Array):
@@ -97,15 +86,6 @@ class Dump(NamedTuple):
         if self.activations and path not in self.arrays:
             return self.activations[path]
         return self.arrays[path]
-
-    def with_step_placed(self) -> "Dump":
-        """After a change to the mesh or the rules, the step's arrays follow it."""
-        if self.activations is None:
-            return self
-        if self.step:
-            return self._replace(activations=self.step.activations(self))
-        layout = self.layout._replace(path_rules=())  # those are written for the state
-        return self._replace(activations=place(self.activations.values(), layout, self.mesh))
 
     @property
     def other_notes(self) -> list[Diagnostic]:
@@ -159,7 +139,7 @@ def place(arrays: Iterable[Array], layout: Layout, mesh: Mesh) -> dict[str, Arra
         is_zero1 = layout.zero1 and role is Role.OPTIMIZER_SLOT
         key = (written, array.shape, is_zero1)
         if key not in fitted:
-            fitted[key] = _fit(written, array.shape, is_zero1, mesh, layout.habits)
+            fitted[key] = _fit(written, array.shape, is_zero1, mesh, layout.drops_unknown_axes)
         spec, shard = fitted[key]
         placed[array.path] = array._replace(
             spec=spec, shard_shape=shard, choices=choices, path_rule=path_rule, role=role
@@ -168,20 +148,33 @@ def place(arrays: Iterable[Array], layout: Layout, mesh: Mesh) -> dict[str, Arra
 
 
 def _fit(
-    spec: Spec, shape: Shape | None, is_zero1: bool, mesh: Mesh, habits: Habits
+    spec: Spec, shape: Shape | None, is_zero1: bool, mesh: Mesh, drops_unknown_axes: bool
 ) -> tuple[Spec | None, Shape | None]:
     """The spec as it stands on this mesh, and the shape of one shard."""
     if not mesh.sizes:
         return None, None
-    if habits.drops_unknown_axes:
+    if drops_unknown_axes:
         spec = tuple(_known(axes, mesh) for axes in spec)
     if shape is None:
         return spec, None
     while len(spec) < len(shape):
         spec = (*spec, ())
     if is_zero1:
-        spec = habits.zero1_spec(spec, shard_shape(shape, spec, mesh), mesh)
+        spec = _zero1_spec(spec, shard_shape(shape, spec, mesh), mesh)
     return spec, shard_shape(shape, spec, mesh)
+
+
+def _zero1_spec(spec: Spec, shard: Shape, mesh: Mesh) -> Spec:
+    """`data` joins the first dimension that it divides and that `tensor` does not split.
+
+    JAX has no ZeRO-1 of its own, so this is MaxText's.
+    """
+    if "data" not in mesh.sizes or any("data" in axes for axes in spec):
+        return spec
+    for index, size in enumerate(shard):
+        if size % mesh.sizes["data"] == 0 and "tensor" not in mesh.splitting(spec[index]):
+            return (*spec[:index], ("data", *spec[index]), *spec[index + 1 :])
+    return spec
 
 
 def _known(axes: tuple[str, ...], mesh: Mesh) -> tuple[str, ...]:

@@ -62,8 +62,8 @@ def _not_one(sizes: Mapping[str, int]) -> dict[str, int]:
 
 def _layout(layout: Layout) -> dict[str, Any]:
     fields: dict[str, Any] = {}
-    if layout.habits.name:
-        fields["framework"] = layout.habits.name
+    if layout.framework:
+        fields["framework"] = layout.framework
     plan = layout.mesh_plan
     if plan is not None:
         if plan.dcn is None:

@@ -12,5 +12,7 @@ class Program(NamedTuple):
     how_to_measure: str  # what would tell whether its step fits
     has_batch: bool  # a preset or a Hub config with none is no launch yet
     batch_origin: Origin | None = None  # where the user has set it
-    faults: tuple[Diagnostic, ...] = ()  # of a launch with no train step; a `Step` reports its own
+    faults: tuple[
+        Diagnostic, ...
+    ] = ()  # of a launch with no train step; else see `Framework.faults`
     is_pasted: bool = False  # then options go before its `--`

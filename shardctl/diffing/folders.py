@@ -44,7 +44,7 @@ def _cases(side: Request) -> dict[str, Path]:
 
 def _compare_case(name: str, before: Request, after: Request) -> Outcome:
     try:
-        outcome = compared(name, load(before), load(after))
+        outcome = compared(name, load(before).dump, load(after).dump)
     except ShardctlError as error:
         return Outcome(name, "broken", error=error)
     return outcome._replace(file=Path(after.model))

@@ -8,6 +8,7 @@ from shardctl.checks import ignoring, launch_errors
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
+from shardctl.core.framework import Launch
 from shardctl.core.origin import COMMAND_LINE, Origin
 from shardctl.core.wording import listed
 from shardctl.diffing.outcomes import Outcome, compared
@@ -47,9 +48,9 @@ def _verify_case(case: Case, project: Project, snapshots: Snapshots, update: boo
     folder = project.file.parent
     try:
         with contextlib.chdir(folder):  # the paths in a config are relative to it
-            dump = load(case.request)
-        notes = (*dump.notes, *_launch_warnings(case, dump, project))
-        outcome = _against_snapshot(case.name, dump, snapshots, update)
+            launch = load(case.request)
+        notes = (*launch.dump.notes, *_launch_warnings(case, launch, project))
+        outcome = _against_snapshot(case.name, launch.dump, snapshots, update)
     except ShardctlError as error:
         for problem in (error, *error.others):
             if problem.at == COMMAND_LINE:
@@ -66,9 +67,9 @@ def _delete_snapshot(name: str, file: Path, snapshots: Snapshots) -> Outcome:
     return Outcome(name, "deleted", file=file)
 
 
-def _launch_warnings(case: Case, dump: Dump, project: Project) -> list[Diagnostic]:
+def _launch_warnings(case: Case, launch: Launch, project: Project) -> list[Diagnostic]:
     """A snapshot of a launch that cannot start would otherwise match for ever."""
-    errors = ignoring(launch_errors(dump), project.ignore, project.origin("ignore"))
+    errors = ignoring(launch_errors(launch), project.ignore, project.origin("ignore"))
     if not errors:
         return []
     codes = listed(dict.fromkeys(error.code for error in errors))

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from shardctl.core import limits
 from shardctl.core.arrays import OPT_STATE, PARAMS, Array, owners, path_order
-from shardctl.core.dump import Dump, Layout, build
+from shardctl.core.dump import Dump, build
 from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import Mesh, MeshPlan, axis_size
 from shardctl.core.origin import Origin
 from shardctl.io import fields, inputs
 from shardctl.io.documents import Table
-from shardctl.maxtext.habits import HABITS
+from shardctl.maxtext.framework import LAYOUT
 
 NAMED = "named_shardings.json"
 LOGICAL = "logical_shardings.json"
@@ -52,9 +52,8 @@ def read(documents: list[Table]) -> Dump:
     if named and _names_only_mesh_axes(logical, mesh):  # as it does under NNX
         logical = {}
     arrays = [_array(path, named.get(path), logical.get(path)) for path in named or logical]
-    layout = Layout(
+    layout = LAYOUT._replace(
         mesh_plan=MeshPlan(mesh.sizes) if named else None,
-        habits=HABITS,
         omits_size_one_axes=_omits_size_one_axes(arrays, mesh),
     )
     return build("MaxText", arrays, layout, None, mesh)

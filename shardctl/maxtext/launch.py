@@ -13,6 +13,7 @@ from shardctl.core.arrays import Array
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump, Layout, build
 from shardctl.core.errors import ShardctlError
+from shardctl.core.framework import Framework, Launch
 from shardctl.core.mesh import Mesh
 from shardctl.core.request import Job, Request
 from shardctl.io import fields
@@ -33,13 +34,13 @@ from shardctl.maxtext.config.unmodelled import unmodelled_settings
 from shardctl.maxtext.config.validate import validate_mesh, validate_model
 from shardctl.maxtext.family import Family
 from shardctl.maxtext.history import Vintage
-from shardctl.maxtext.judge import Built, MaxTextStep
 from shardctl.maxtext.model import Model
 from shardctl.maxtext.report import Report
-from shardctl.maxtext.restore import MaxTextLoader
+from shardctl.maxtext.restore import Config, ConfiguredMaxText
 from shardctl.maxtext.settings import Settings
 from shardctl.maxtext.state import accumulates_in_the_state, train_state, tunix_accumulator
 from shardctl.maxtext.step.trial import Changes
+from shardctl.maxtext.trainer import Built, MaxTextTrainer
 
 
 class ForeignModel(NamedTuple):
@@ -49,16 +50,14 @@ class ForeignModel(NamedTuple):
     adjust: Callable[[Arch], Arch]  # for what MaxText has no key for
 
 
-class Launch(NamedTuple):
-    dump: Dump
+class Loaded(NamedTuple):
+    launch: Launch
     settings: Settings
-    family: Family
-    arch: Arch
 
 
 def load_launch(
     config: Table | None, request: Request, given: Layout, foreign: ForeignModel | None = None
-) -> Launch:
+) -> Loaded:
     """Without `config`, MaxText's own base.yml. `given` holds what `--rules` read."""
     report = Report()
     model_file = foreign.settings if foreign else None
@@ -110,20 +109,18 @@ def load_launch(
     reload = partial(_reloaded, config, request, given, foreign)
     traits = jobs.TRAITS[job]
     may_rename = foreign is None and not presets.has_a_file(request.model.lower())
-    dump = dump._replace(
-        loader=MaxTextLoader(settings, traits.is_pre_training, reload, may_rename),
-        program=program.program_of(config, request, settings, job),
-    )
+    dump = dump._replace(program=program.program_of(config, request, settings, job))
+    loaded = Config(settings, traits.is_pre_training, reload, may_rename)
+    framework = ConfiguredMaxText(loaded)
     if traits.has_a_train_step:
-        origin = Built(mesh, vintage, given.rules is None, reload, _restores(dump, request))
-        step = MaxTextStep(model, origin)
-        dump = dump._replace(step=step)
-        if vintage.is_current:  # the names of older activations have not been compared
-            dump = dump._replace(activations=step.activations(dump) or None)
+        built = Built(mesh, vintage, given.rules is None, reload, _restores(framework, request))
+        framework = MaxTextTrainer(loaded, model, built)
+        if framework.shows_activations:  # the names of older activations have not been compared
+            dump = dump._replace(activations=framework.activations(dump) or None)
     else:
         dump = _judged_without_a_step(dump, model, request)
-    dump = _with_gaps(dump, model, vintage, request)
-    return Launch(dump.noting(*report.notes), settings, family, arch)
+    dump = _with_gaps(Launch(dump, framework), model, vintage, request)
+    return Loaded(Launch(dump.noting(*report.notes), framework), settings)
 
 
 def _changed_keys(settings: Settings, vintage: Vintage) -> tuple[str, ...]:
@@ -133,11 +130,13 @@ def _changed_keys(settings: Settings, vintage: Vintage) -> tuple[str, ...]:
     return tuple(changed)
 
 
-def _restores(dump: Dump, request: Request) -> bool:
+def _restores(framework: Framework, request: Request) -> bool:
     """Whether the launch starts from a checkpoint, whose arrays no advice may then reshape."""
-    assert dump.loader is not None
-    wishes = dump.loader.wishes(request.restore)
-    return any(not wish.is_its_own or os.path.isdir(wish.path) for wish in wishes)
+    restore_requests = framework.restore_requests(request.restore)
+    return any(
+        not restore_request.is_its_own or os.path.isdir(restore_request.path)
+        for restore_request in restore_requests
+    )
 
 
 def _judged_without_a_step(dump: Dump, model: Model, request: Request) -> Dump:
@@ -157,18 +156,18 @@ def _judged_without_a_step(dump: Dump, model: Model, request: Request) -> Dump:
     return dump._replace(program=dump.program._replace(faults=tuple(faults)))
 
 
-def _with_gaps(dump: Dump, model: Model, vintage: Vintage, request: Request) -> Dump:
+def _with_gaps(launch: Launch, model: Model, vintage: Vintage, request: Request) -> Dump:
     """Of another MaxText nothing is known, so its settings need no mention."""
     advice = program.how_to_verify(model.job, request)
     gaps = list(program.other_config(model.settings, vintage, model.job, advice))
-    if not gaps and isinstance(dump.step, MaxTextStep):
-        gaps += dump.step.gaps(dump, advice)
+    if not gaps and isinstance(launch.framework, MaxTextTrainer):
+        gaps += launch.framework.gaps(launch.dump, advice)
     if model.job == "rl":
         message = (
             "RL's steps are not modelled: only the state of its trainer and sampler is counted"
         )
         gaps.append(Diagnostic.warning(message, help=advice))
-    return program.doubting(dump, *gaps, *program.other_command(request))
+    return program.doubting(launch.dump, *gaps, *program.other_command(request))
 
 
 def _set_by(job: Job, settings: Settings) -> list[str]:
@@ -231,7 +230,7 @@ def _second_model(
     report = Report()
     report.gather(jobs.disagreements(settings, teacher.settings))
     report.raise_errors()
-    return jobs.as_a_second_model(teacher.dump.arrays.values(), "teacher")
+    return jobs.as_a_second_model(teacher.launch.dump.arrays.values(), "teacher")
 
 
 def _reloaded(
@@ -240,10 +239,10 @@ def _reloaded(
     given: Layout,
     foreign: ForeignModel | None,
     changes: Changes,
-) -> Dump:
+) -> Launch:
     words = [f"{key}={value}" for key, value in changes.items()]
     request = request._replace(overrides=(*request.overrides, *words), mesh=None)
-    return load_launch(config, request, given, foreign).dump
+    return load_launch(config, request, given, foreign).launch
 
 
 def _checked_model(settings: Settings, job: Job, report: Report) -> tuple[Family, Arch] | None:
@@ -274,8 +273,9 @@ def _checked_mesh(settings: Settings, placement: Placement, report: Report) -> M
     return mesh
 
 
-def with_other_source(launch: Launch, config: Table | None, request: Request) -> Launch:
+def note_other_source(loaded: Loaded, config: Table | None, request: Request) -> Launch:
     """Every command notes a MaxText at hand that is not the built-in one."""
-    advice = program.how_to_verify(jobs.job_of(request, launch.settings), request)
+    advice = program.how_to_verify(jobs.job_of(request, loaded.settings), request)
     notes = list(program.other_source(config, request, advice))
-    return launch._replace(dump=program.doubting(launch.dump, *notes).noting(*notes))
+    dump = program.doubting(loaded.launch.dump, *notes).noting(*notes)
+    return loaded.launch._replace(dump=dump)

@@ -11,7 +11,7 @@ from shardctl.core.request import Job, Request
 from shardctl.io import fields
 from shardctl.maxtext import jobs, lora
 from shardctl.maxtext.config.derive import weight_dtype
-from shardctl.maxtext.habits import is_muon_matrix
+from shardctl.maxtext.framework import is_muon_matrix
 from shardctl.maxtext.history import Vintage
 from shardctl.maxtext.model import Model
 from shardctl.maxtext.report import Report

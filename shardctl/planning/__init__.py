@@ -6,11 +6,12 @@ from typing import NamedTuple
 from shardctl.checks import CHECKS, findings_of, run_checks
 from shardctl.checks.advice import from_fault
 from shardctl.checks.causes import WASTEFUL
-from shardctl.checks.context import Subject
+from shardctl.checks.context import CheckContext
 from shardctl.checks.run import Ignores
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
+from shardctl.core.framework import Launch
 from shardctl.core.limits import require_within
 from shardctl.core.topology import Topology
 from shardctl.core.workload import Workload
@@ -24,7 +25,7 @@ _ON_ANY_MESH = ("duplicate-axis", "rank-mismatch", "unknown-axis")  # faults of 
 
 
 class Plan(NamedTuple):
-    dump: Dump
+    launch: Launch
     topology: Topology
     limits: Limits
     workload: Workload | None  # without one, a peak is the state alone
@@ -43,6 +44,10 @@ class Plan(NamedTuple):
     split: Candidate | None = None  # fits here, given allow_split_physical_axes
 
     @property
+    def dump(self) -> Dump:
+        return self.launch.dump
+
+    @property
     def closest(self) -> Candidate | None:
         return next(search.launching(self.ranked), None)
 
@@ -53,7 +58,7 @@ class Plan(NamedTuple):
             return True
         if self.dump.program and self.dump.program.faults:
             return True
-        if self.launches or self.split or self.dump.step is None:
+        if self.launches or self.split or not self.launch.framework.has_train_step:
             return False
         if not any(error.fix is None or error.fix.settings for error in self.errors):
             return False
@@ -66,18 +71,20 @@ class Plan(NamedTuple):
         return may_fit and not self.errors and not self.unverified
 
 
-def plan(dump: Dump, global_batch: int | None = None, ignores: Ignores | None = None) -> Plan:
+def plan(launch: Launch, global_batch: int | None = None, ignores: Ignores | None = None) -> Plan:
     """Of the `ignores`, only one for `unverified` has an effect."""
     require_within(global_batch or 0, _MOST_SEQUENCES, "sequences in --global-batch")
     is_ignored = ignores is not None and ignores.covers("unverified")
-    unverified = dump.program.unverified if dump.program and not is_ignored else ()
-    result = _searched(dump, global_batch)
+    program = launch.dump.program
+    unverified = program.unverified if program and not is_ignored else ()
+    result = _searched(launch, global_batch)
     if result.errors and not result.launches:  # then their fix is the advice, so it has to fit
         result = result._replace(errors=_launch_errors(result.current, must_fit=True))
     return result._replace(unverified=unverified, ignores_unverified=is_ignored)
 
 
-def _searched(dump: Dump, global_batch: int | None) -> Plan:
+def _searched(launch: Launch, global_batch: int | None) -> Plan:
+    dump = launch.dump
     topology = dump.topology
     if topology is None or dump.bytes_per_device is None:
         raise ShardctlError(
@@ -85,7 +92,7 @@ def _searched(dump: Dump, global_batch: int | None) -> Plan:
             help="add -t, or start from the config",
         )
     limits = limits_of(topology.chip)
-    model = Model(dump, limits)
+    model = Model(launch, limits)
     current, choices = _current(model, topology, global_batch)
     options = current.estimate.options
     may_split = dump.layout.allow_split_physical_axes
@@ -93,14 +100,14 @@ def _searched(dump: Dump, global_batch: int | None) -> Plan:
     if any(error.code in _ON_ANY_MESH for error in errors) or (
         dump.program and dump.program.faults
     ):
-        return Plan(dump, topology, limits, model.work, current, errors, ranked=[], launches=[])
+        return Plan(launch, topology, limits, model.work, current, errors, ranked=[], launches=[])
 
     # No mesh or policy makes up for a kernel that is not split, so the search does without it.
     searched = model.with_the_better_kernel()
     start = searched.candidate(topology, current.mesh, options)
     ranked = searched.ranked(topology, options, may_split)
     result = Plan(
-        dump=dump,
+        launch=launch,
         topology=topology,
         limits=limits,
         workload=model.work,
@@ -110,7 +117,7 @@ def _searched(dump: Dump, global_batch: int | None) -> Plan:
         launches=search.launches(start, ranked, choices, search.pipelines(model)),
     )
     if current.is_over:
-        result = result._replace(waste=_largest_waste(dump))
+        result = result._replace(waste=_largest_waste(launch))
     if result.launches:
         return result
     if not may_split:
@@ -154,21 +161,21 @@ def _current(
 
 def _launch_errors(current: Candidate, must_fit: bool) -> list[Diagnostic]:
     """Those of `check`, less the one on memory, of which a plan knows more."""
-    dump = current.model.dump
-    if dump.step and current.settings:
-        dump = dump._replace(step=dump.step.changed(current.settings)).with_step_placed()
+    launch = current.model.launch
+    if current.settings:
+        launch = launch.with_settings(current.settings).place_activations()
     codes = [code for code, check in CHECKS.items() if check.can_fail_a_launch]
     codes.remove("exceeds-memory")
-    subject = Subject(dump, must_fit=must_fit)
-    errors = [finding for finding in findings_of(subject, codes) if finding.severity == "error"]
-    for fault in subject.step_faults:
+    context = CheckContext(launch, must_fit=must_fit)
+    errors = [finding for finding in findings_of(context, codes) if finding.severity == "error"]
+    for fault in context.step_faults:
         if fault.code == "exceeds-memory":  # of something besides the dump, as RL's sampler is
-            errors.append(from_fault(subject, fault)._replace(code=fault.code))
+            errors.append(from_fault(context, fault)._replace(code=fault.code))
     return sorted(errors, key=lambda error: error.code in _FOR_ANOTHER_MESH)
 
 
-def _largest_waste(dump: Dump) -> Diagnostic | None:
-    for finding in run_checks(dump, WASTEFUL):
+def _largest_waste(launch: Launch) -> Diagnostic | None:
+    for finding in run_checks(launch, WASTEFUL):
         if finding.bytes_per_device and not finding.follows_from:
             return finding
     return None

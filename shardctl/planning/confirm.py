@@ -80,7 +80,7 @@ def _request_for(candidate: Candidate, plan: Plan, request: Request) -> Request:
         return request
     if plan.workload is None:
         return request._replace(mesh=str(candidate.mesh))
-    first, *others = shlex.split(mesh_arguments(plan.dump.layout, candidate.mesh))
+    first, *others = shlex.split(mesh_arguments(plan.launch, candidate.mesh))
     if first == "--mesh":
         return request._replace(mesh=others[0])
     return request._replace(mesh=None, overrides=(*request.overrides, first, *others))

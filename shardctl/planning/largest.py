@@ -57,7 +57,7 @@ def _tried(item: Item, candidate: Candidate) -> Iterator[tuple[Mapping[str, str]
     elif item.part == memory.WORKING:
         changes = model.work.better_kernel
     if changes:
-        result = model.changed(changes).candidate(candidate.topology, candidate.mesh, options)
+        result = model.with_settings(changes).candidate(candidate.topology, candidate.mesh, options)
         yield result.settings, result
     for result in model.on(
         candidate.topology, candidate.mesh, _shrinking(item, options, model.work)

@@ -30,7 +30,7 @@ def report(diff: Diff, fail_on: FailOn) -> Report:
 
 def _item(found: Group, fail_on: FailOn) -> Item:
     item = changes.item(found, fail_on)
-    is_from_a_config = found.diff.after.step is not None  # nobody edits the lines of a dump
+    is_from_a_config = found.diff.after.program is not None  # nobody edits the lines of a dump
     if found.kind == "activation" and is_from_a_config and item.at:
         return item._replace(details=[*item.details, ("at", line(str(item.at)))])
     return item

@@ -73,10 +73,10 @@ def closing(result: CheckResult) -> Line:
 
 def verdict(result: CheckResult) -> str:
     """What it means that there is no error."""
-    dump = result.dump
-    assert dump is not None
+    assert result.launch is not None
+    dump, framework = result.launch
     ignored = ignored_errors(result)
-    if dump.step is None or dump.program is None:
+    if not framework.has_train_step or dump.program is None:
         return _of_the_state(dump, "exceeds-memory" in ignored)
     if ignored:
         return f"With {listed(ignored)} ignored, it may not launch and fit."
@@ -84,11 +84,11 @@ def verdict(result: CheckResult) -> str:
     if result.usage is None:
         return f"{launches}; its memory was not checked."
 
-    launch = result.usage.launch
-    assert launch.estimate.options is not None
-    needs = f"needs {size(launch.needed)} of {size(launch.model.estimator.limits.device)}"
-    batch = f"{dump.layout.habits.batch_key}={launch.estimate.options.batch:g}"
-    fits = "should just fit" if launch.verdict == "tight" else "fits"
+    candidate = result.usage.candidate
+    assert candidate.estimate.options is not None
+    needs = f"needs {size(candidate.needed)} of {size(candidate.model.estimator.limits.device)}"
+    batch = f"{framework.batch_key}={candidate.estimate.options.batch:g}"
+    fits = "should just fit" if candidate.verdict == "tight" else "fits"
     if dump.program.has_batch:
         return f"{launches} and {fits}: the step {needs}."
     if result.usage.is_largest_batch:
@@ -150,12 +150,12 @@ def checked_as_json(result: CheckResult) -> dict[str, Any]:
     described |= dict.fromkeys(["needed_bytes", "allowed_bytes", "host_bytes", "largest_batch"])
     if result.usage is None:
         return described
-    launch = result.usage.launch
+    candidate = result.usage.candidate
     return described | {
-        "needed_bytes": launch.needed,
-        "allowed_bytes": launch.model.estimator.limits.device,
-        "host_bytes": launch.host_bytes,
-        "largest_batch": launch.model.largest_batch(launch),
+        "needed_bytes": candidate.needed,
+        "allowed_bytes": candidate.model.estimator.limits.device,
+        "host_bytes": candidate.host_bytes,
+        "largest_batch": candidate.model.largest_batch(candidate),
     }
 
 

@@ -90,7 +90,7 @@ def _what_passed(cases: Sequence[CheckResult]) -> str:
     kinds: Counter[str] = Counter()
     for checked in cases:
         program = checked.dump.program if checked.dump else None
-        if program is None or checked.dump is None or checked.dump.step is None:
+        if program is None or checked.launch is None or not checked.launch.framework.has_train_step:
             kinds["only the state was checked"] += 1
         elif checked.usage is None or findings.ignored_errors(checked):
             kinds["errors are ignored"] += 1

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from html import escape
 
 from shardctl.checks import run_checks
-from shardctl.core.dump import Dump
+from shardctl.core.framework import Launch
 from shardctl.report import show
 from shardctl.report.spans import FILE_COLUMNS, TIE, Line
 
@@ -27,9 +27,10 @@ def html(lines: Iterable[Line]) -> str:
     return f'<pre style="line-height:1.25;white-space:pre;overflow-x:auto">{body}</pre>'
 
 
-def table_of(dump: Dump) -> str:
+def table_of(launch: Launch) -> str:
+    dump = launch.dump
     view = show.View(list(dump.arrays.values()))
-    return html(show.text(dump, view, run_checks(dump), FILE_COLUMNS))
+    return html(show.text(dump, view, run_checks(launch), FILE_COLUMNS))
 
 
 def _span(text: str, style: str) -> str:

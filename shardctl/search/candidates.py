@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from shardctl.core.diagnostics import Diagnostic
-from shardctl.core.dump import Dump
+from shardctl.core.framework import Launch
 from shardctl.core.mesh import Mesh
 from shardctl.core.topology import Topology
 from shardctl.core.wording import listed
@@ -141,18 +141,21 @@ class Candidate(NamedTuple):
 class Model:
     """A dump whose arrays stay as they are, on any mesh."""
 
-    def __init__(self, dump: Dump, limits: Limits, given: Mapping[str, str] | None = None) -> None:
-        """`given` are the settings by which the dump's step differs from the configured one."""
-        self.dump = dump
+    def __init__(
+        self, launch: Launch, limits: Limits, given: Mapping[str, str] | None = None
+    ) -> None:
+        """`given` are the settings by which the launch differs from the configured one."""
+        self.launch = launch
+        self.dump = launch.dump
         self.given = given or {}
-        self.work = dump.step.workload(dump) if dump.step else None
-        self.estimator = Estimator(dump, self.work, limits)
+        self.work = launch.framework.workload(self.dump)
+        self.estimator = Estimator(self.dump, self.work, limits)
         self._settings: dict[Options, Mapping[str, str]] = {}
         self._largest_batches: dict[tuple[object, ...], float | None] = {}
 
     @cached_property
     def space(self) -> Space:
-        return Space(self.estimator.sample)
+        return Space(self.estimator.sample, self.launch.framework)
 
     def settings_for(self, options: Options | None) -> Mapping[str, str]:
         if options is None or self.work is None:
@@ -161,19 +164,19 @@ class Model:
             self._settings[options] = {**self.given, **self.work.settings_for(options)}
         return self._settings[options]
 
-    def changed(self, settings: Mapping[str, str]) -> "Model":
-        """These must leave the arrays as they are."""
-        if not settings or self.dump.step is None:
+    def with_settings(self, settings: Mapping[str, str]) -> "Model":
+        """Return a copy with these settings overridden. They must not change any array's shape."""
+        if not settings:
             return self
-        dump = self.dump._replace(step=self.dump.step.changed(settings))
-        return Model(dump, self.estimator.limits, {**self.given, **settings})
+        launch = self.launch.with_settings(settings)
+        return Model(launch, self.estimator.limits, {**self.given, **settings})
 
     def with_the_better_kernel(self) -> "Model":
-        return self.changed(self.work.better_kernel) if self.work else self
+        return self.with_settings(self.work.better_kernel) if self.work else self
 
     @cached_property
     def for_split_sequences(self) -> "Model":
-        return self.changed(self.work.for_split_sequences) if self.work else self
+        return self.with_settings(self.work.for_split_sequences) if self.work else self
 
     def on(
         self, topology: Topology, mesh: Mesh, choices: Iterable[Options | None]
@@ -204,7 +207,7 @@ class Model:
         ways = self.estimator.batch_ways(mesh)
         if sequences % ways:
             return False
-        splits_sequences = mesh.splitting(self.dump.layout.habits.sequence_axes)
+        splits_sequences = mesh.splitting(self.launch.framework.sequence_axes)
         if may_split and splits_sequences and mesh != self.dump.mesh:
             return ways >= math.gcd(sequences, mesh.devices)
         return True

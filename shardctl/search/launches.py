@@ -47,13 +47,12 @@ def launching(candidates: Sequence[Candidate]) -> Iterator[Candidate]:
 
 def pipelines(model: Model) -> list[Model]:
     """The model in other numbers of stages. `--optimizer` may have given it a state they lack."""
-    dump = model.dump
-    if dump.step is None:
-        return []
+    dump, framework = model.launch
     found = []
-    for other in dump.step.restaged(dump):
-        if _state_bytes(other) == _state_bytes(dump):
-            staged = Model(other._replace(topology=dump.topology), model.estimator.limits)
+    for other in framework.other_pipelines(dump):
+        if _state_bytes(other.dump) == _state_bytes(dump):
+            launch = other._replace(dump=other.dump._replace(topology=dump.topology))
+            staged = Model(launch, model.estimator.limits)
             found.append(staged.with_the_better_kernel())
     return found
 
@@ -77,7 +76,7 @@ def shortlist(ranked: Sequence[Candidate]) -> list[Candidate]:
 
 def _with_what_its_mesh_needs(candidate: Candidate) -> Candidate:
     model = candidate.model
-    if not candidate.mesh.splitting(model.dump.layout.habits.sequence_axes):
+    if not candidate.mesh.splitting(model.launch.framework.sequence_axes):
         return candidate
     if model.for_split_sequences is model:
         return candidate
@@ -184,7 +183,7 @@ def smallest_that_fits(current: Candidate, may_split: bool) -> Candidate | None:
     whole = sum(array.nbytes or 0 for array in model.dump.arrays.values() if not array.host)
     least = math.inf
     gained_at = current.topology.devices
-    for larger in larger_topologies(model.dump, current.topology):
+    for larger in larger_topologies(model.launch, current.topology):
         if whole / larger.devices > estimator.limits.device:
             gained_at = larger.devices
             continue

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from shardctl.core import limits
-from shardctl.core.dump import Dump, Layout
+from shardctl.core.dump import Layout
+from shardctl.core.framework import Framework, Launch
 from shardctl.core.mesh import Mesh, MeshPlan, divisors
 from shardctl.core.placement import unplaceable_axis
 from shardctl.core.topology import Topology, slices_of
@@ -19,8 +20,8 @@ def is_placeable(topology: Topology | None, mesh: Mesh) -> bool:
     return unplaceable_axis(topology, [mesh.ici(axis) for axis in mesh.sizes]) is None
 
 
-def needs_no_placing(layout: Layout, mesh: Mesh) -> bool:
-    return layout.allow_split_physical_axes or layout.habits.places_mesh_itself(layout, mesh)
+def needs_no_placing(framework: Framework, layout: Layout, mesh: Mesh) -> bool:
+    return layout.allow_split_physical_axes or framework.places_mesh_itself(layout, mesh)
 
 
 def with_sizes(mesh: Mesh, ici: Mapping[str, int], dcn: Mapping[str, int]) -> Mesh:
@@ -31,11 +32,11 @@ def with_sizes(mesh: Mesh, ici: Mapping[str, int], dcn: Mapping[str, int]) -> Me
     return Mesh(sizes, {axis: size for axis, size in dcn.items() if size > 1})
 
 
-def neighbours(dump: Dump, givers: Sequence[str], takers: Sequence[str] = ()) -> Iterator[Mesh]:
+def neighbours(launch: Launch, givers: Sequence[str], takers: Sequence[str] = ()) -> Iterator[Mesh]:
     """Meshes in which a giver hands a factor of its size to another axis; small changes first."""
-    mesh = dump.mesh
+    mesh = launch.dump.mesh
     has_data_axis = any(is_data_axis(axis) for axis in mesh.sizes)
-    if not has_data_axis and not dump.layout.habits.has_fixed_axes:
+    if not has_data_axis and not launch.framework.has_fixed_axes:
         mesh = mesh._replace(sizes={"data": 1, **mesh.sizes})
     takers = takers or _takers(mesh)
     moves = []
@@ -45,7 +46,7 @@ def neighbours(dump: Dump, givers: Sequence[str], takers: Sequence[str] = ()) ->
                 if taker != giver:
                     moves.append((factor, preference, giver, taker))
     for factor, _, giver, taker in sorted(moves):
-        yield as_given(dump, _moved(mesh, factor, giver, taker))
+        yield as_given(launch, _moved(mesh, factor, giver, taker))
 
 
 def _takers(mesh: Mesh) -> list[str]:
@@ -73,19 +74,20 @@ def _moved(mesh: Mesh, factor: int, giver: str, taker: str) -> Mesh:
     return with_sizes(mesh, ici, dcn)
 
 
-def as_given(dump: Dump, mesh: Mesh) -> Mesh:
+def as_given(launch: Launch, mesh: Mesh) -> Mesh:
     """What a mesh becomes when it is asked for. `--mesh` cannot say which axes cross slices."""
+    dump, framework = launch
     if dump.topology is None:
         return mesh
     plan = dump.layout.mesh_plan
-    if dump.layout.habits.mesh_settings and (plan is None or plan.dcn is not None):
+    if framework.has_mesh_settings and (plan is None or plan.dcn is not None):
         return mesh
     return MeshPlan(mesh.sizes).on(dump.topology)
 
 
-def larger_topologies(dump: Dump, topology: Topology) -> Iterator[Topology]:
+def larger_topologies(launch: Launch, topology: Topology) -> Iterator[Topology]:
     """The same chip in larger numbers: bigger slices, then more of the biggest."""
-    if dump.has_another_kind_of_step:  # it would not hold these arrays there
+    if launch.has_another_kind_of_step:  # it would not hold these arrays there
         return
     single_slices = list(slices_of(topology.chip))
     for single in single_slices:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from shardctl.core.dump import Dump
+from shardctl.core.framework import Launch
 from shardctl.cost.limits import limits_of
 from shardctl.search import launches as search
 from shardctl.search.candidates import Candidate, Model
@@ -12,29 +12,30 @@ from shardctl.search.candidates import Candidate, Model
 class Usage(NamedTuple):
     """The estimate that a verdict rests on."""
 
-    launch: Candidate  # with no batch given, at the largest that fits, or else the smallest
+    candidate: Candidate  # with no batch given, at the largest that fits, or else the smallest
     is_largest_batch: bool = False
 
 
-def configured(dump: Dump) -> Candidate | None:
+def configured(launch: Launch) -> Candidate | None:
     """The estimate for the launch as it is, with no search. None where `plan` would refuse."""
+    dump = launch.dump
     if dump.topology is None or dump.bytes_per_device is None:
         return None
-    model = Model(dump, limits_of(dump.topology.chip))
+    model = Model(launch, limits_of(dump.topology.chip))
     return model.candidate(dump.topology, dump.mesh, model.work.options if model.work else None)
 
 
-def usage_of(dump: Dump, has_batch: bool) -> Usage | None:
-    launch = configured(dump)
-    if launch is None or launch.estimate.options is None:
+def usage_of(launch: Launch, has_batch: bool) -> Usage | None:
+    candidate = configured(launch)
+    if candidate is None or candidate.estimate.options is None:
         return None
     if has_batch:
-        return Usage(launch)
+        return Usage(candidate)
 
-    model = launch.model
-    largest = model.largest_batch(launch)
-    options = launch.estimate.options._replace(batch=largest or model.smallest_batch(launch))
-    return Usage(model.candidate(launch.topology, launch.mesh, options), bool(largest))
+    model = candidate.model
+    largest = model.largest_batch(candidate)
+    options = candidate.estimate.options._replace(batch=largest or model.smallest_batch(candidate))
+    return Usage(model.candidate(candidate.topology, candidate.mesh, options), bool(largest))
 
 
 def launch_that_fits(current: Candidate, may_grow: bool) -> Candidate | None:
@@ -51,10 +52,10 @@ def launch_that_fits(current: Candidate, may_grow: bool) -> Candidate | None:
     return search.smallest_that_fits(_with_the_better_kernel(current), may_split)
 
 
-def _with_the_better_kernel(launch: Candidate) -> Candidate:
+def _with_the_better_kernel(candidate: Candidate) -> Candidate:
     """No mesh or policy makes up for a kernel that is not split."""
-    model = launch.model.with_the_better_kernel()
-    return model.candidate(launch.topology, launch.mesh, launch.estimate.options)
+    model = candidate.model.with_the_better_kernel()
+    return model.candidate(candidate.topology, candidate.mesh, candidate.estimate.options)
 
 
 def _changes(current: Candidate) -> Iterator[Candidate | None]:

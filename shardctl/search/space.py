@@ -4,14 +4,14 @@ import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import combinations
 
+from shardctl.core.framework import Framework, Launch
 from shardctl.core.mesh import Mesh, divisors
 from shardctl.core.rules import Axes
 from shardctl.core.sample import Sample
-from shardctl.core.step import Step
 from shardctl.core.topology import Topology
 from shardctl.search.axes import is_tensor_axis
 from shardctl.search.meshes import as_given, is_placeable, needs_no_placing, with_sizes
-from shardctl.search.verdict import activations_of, step_launches
+from shardctl.search.verdict import step_launches
 
 _FEW_AXES = 4  # in a mesh of the user's own with this many, every axis is varied
 _ANY = 0  # the multiple of an axis that splits no weight
@@ -20,18 +20,19 @@ _EXPERT = "expert"
 
 
 class Space:
-    def __init__(self, sample: Sample) -> None:
+    def __init__(self, sample: Sample, framework: Framework) -> None:
+        self._framework = framework
         self.dump = sample.dump
         self._sample = sample
-        self._axes = _varied_axes(sample)
+        self._axes = _varied_axes(sample, framework)
         self._splits = _state_splits(sample)
         self._multiples = dict.fromkeys(self._axes, _ANY)
         for size, axes in self._splits:
             for axis in self._multiples.keys() & axes:
                 self._multiples[axis] = math.gcd(self._multiples[axis], size)
-        self._classes = _interchangeable_axes(sample)
-        self._doubts = self.dump.step.doubts(self.dump) if self.dump.step else set()
-        self._steps: dict[Hashable, Step] = {}
+        self._classes = _interchangeable_axes(sample, framework)
+        self._doubts = framework.doubts(self.dump)
+        self._frameworks: dict[Hashable, Framework] = {}
         self._verdicts: dict[Hashable, bool] = {}
         self._placeable: dict[Hashable, bool] = {}
 
@@ -47,7 +48,7 @@ class Space:
             return
         multiples = self._multiples | self._sequence_multiples(topology, batch)
         crossing = [axis for axis in self._axes if self._may_cross_slices(axis)]
-        there = self.dump._replace(topology=topology)
+        there = Launch(self.dump._replace(topology=topology), self._framework)
         is_free = may_split or not topology.shape  # any sizes can be placed
         inner = list(_factorings(devices, list(multiples.values())))
         for across in _factorings(slices, [multiples[axis] for axis in crossing]):
@@ -66,7 +67,7 @@ class Space:
         if sharing > 1:
             sharing *= _SPARE_SHARING
         multiples = {}
-        for axis in self._multiples.keys() & self.dump.layout.habits.sequence_axes:
+        for axis in self._multiples.keys() & self._framework.sequence_axes:
             useful = math.lcm(sharing, self.dump.mesh.sizes[axis])
             multiples[axis] = math.gcd(self._multiples[axis], useful)
         return multiples
@@ -75,9 +76,9 @@ class Space:
         """The network between slices is too slow for activations, which cannot wait."""
         if self.dump.mesh.dcn(axis) > 1 and not is_tensor_axis(axis):
             return True
-        if self.dump.step is None:
+        if not self._framework.has_train_step:
             return not is_tensor_axis(axis)
-        sequence_axes = self.dump.layout.habits.sequence_axes
+        sequence_axes = self._framework.sequence_axes
         return not (is_tensor_axis(axis) or axis == _EXPERT or axis in sequence_axes)
 
     def _divides_the_state(self, mesh: Mesh) -> bool:
@@ -86,9 +87,9 @@ class Space:
     def is_accepted(self, topology: Topology, mesh: Mesh, may_split: bool) -> bool:
         """By the framework and by JAX, whatever the step is."""
         layout = self.dump.layout
-        if layout.habits.refusal(layout, mesh, self.dump.mesh):
+        if self._framework.mesh_refusal(layout, mesh, self.dump.mesh):
             return False
-        if may_split or needs_no_placing(layout, mesh):
+        if may_split or needs_no_placing(self._framework, layout, mesh):
             return True
         key = (topology, *map(mesh.ici, mesh.active))
         if key not in self._placeable:
@@ -97,18 +98,19 @@ class Space:
 
     def launches(self, topology: Topology, mesh: Mesh, settings: Mapping[str, str]) -> bool:
         """The verdict of `check` on the step, which is the same for many meshes."""
-        if self.dump.step is None:
+        if not self._framework.has_train_step:
             return True
         written = tuple(settings.items())
         sizes = tuple(mesh.ways(axes) for axes in self._classes)
-        crossing = [axis for axis in self.dump.layout.habits.sequence_axes if mesh.dcn(axis) > 1]
+        crossing = [axis for axis in self._framework.sequence_axes if mesh.dcn(axis) > 1]
         key = (written, sizes, tuple(mesh.active), *crossing)
         if key not in self._verdicts:
-            if written not in self._steps:
-                self._steps[written] = self.dump.step.changed(settings)
-            dump = self.dump._replace(topology=topology, mesh=mesh, step=self._steps[written])
-            is_vouched_for = self._steps[written].doubts(dump) <= self._doubts
-            self._verdicts[key] = is_vouched_for and step_launches(dump)
+            if written not in self._frameworks:
+                self._frameworks[written] = self._framework.with_settings(settings)
+            framework = self._frameworks[written]
+            dump = self.dump._replace(topology=topology, mesh=mesh)
+            is_vouched_for = framework.doubts(dump) <= self._doubts
+            self._verdicts[key] = is_vouched_for and step_launches(Launch(dump, framework))
         return self._verdicts[key]
 
 
@@ -133,18 +135,17 @@ def _factorings(number: int, multiples: Sequence[int]) -> Iterator[tuple[int, ..
                 yield first, *rest
 
 
-def _varied_axes(sample: Sample) -> list[str]:
+def _varied_axes(sample: Sample, framework: Framework) -> list[str]:
     mesh = sample.dump.mesh
-    habits = sample.dump.layout.habits
-    if not habits.has_fixed_axes and len(mesh.sizes) <= _FEW_AXES:
+    if not framework.has_fixed_axes and len(mesh.sizes) <= _FEW_AXES:
         return list(mesh.sizes)
     usual = {"data", "fsdp", "tensor", "model"}
-    if sample.dump.step:
-        usual.update(habits.sequence_axes)
+    if framework.has_train_step:
+        usual.update(framework.sequence_axes)
     has_experts = any(
-        habits.expert_names.intersection(each.logical or ()) for each in sample.arrays
+        framework.expert_names.intersection(each.logical or ()) for each in sample.arrays
     )
-    if has_experts or not habits.expert_names:
+    if has_experts or not framework.expert_names:
         usual.add(_EXPERT)
     return [axis for axis in mesh.sizes if axis in usual]
 
@@ -161,10 +162,10 @@ def _state_splits(sample: Sample) -> set[tuple[int, Axes]]:
     return {(size, axes) for axes, size in common.items()}
 
 
-def _interchangeable_axes(sample: Sample) -> list[Axes]:
+def _interchangeable_axes(sample: Sample, framework: Framework) -> list[Axes]:
     """Groups of axes that split the same dimensions of every activation."""
     dimensions: set[Axes] = set()
-    for array in activations_of(sample.dump).values():
+    for array in framework.activations(sample.dump).values():
         dimensions.update(array.spec or ())
     groups: dict[frozenset[Axes], list[str]] = {}
     for axis in sample.dump.mesh.sizes:

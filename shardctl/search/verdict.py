@@ -7,6 +7,7 @@ from typing import NamedTuple
 from shardctl.core.arrays import Array
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
+from shardctl.core.framework import Launch
 from shardctl.core.mesh import Mesh
 from shardctl.core.rules import Axes
 from shardctl.core.sample import Sample
@@ -26,16 +27,17 @@ class Uneven(NamedTuple):
     paths: list[str]
 
 
-def state_faults(dump: Dump, sample: Sample) -> list[Diagnostic]:
+def state_faults(launch: Launch, sample: Sample) -> list[Diagnostic]:
     """These only steer the search for a fix. Their checks say more of each."""
+    dump, framework = launch
     faults = []
     mesh = dump.mesh
-    refusal = dump.layout.habits.refusal(dump.layout, mesh, sample.dump.mesh)
+    refusal = framework.mesh_refusal(dump.layout, mesh, sample.dump.mesh)
     if refusal:
         faults.append(Diagnostic(refusal.message, code="refused-setting", cause="refused mesh"))
     for size, axes in sample.uneven(mesh):
         faults.append(uneven_state(size, axes, mesh))
-    if not needs_no_placing(dump.layout, mesh) and not is_placeable(dump.topology, mesh):
+    if not needs_no_placing(framework, dump.layout, mesh) and not is_placeable(dump.topology, mesh):
         faults.append(
             Diagnostic("", code=UNPLACEABLE, cause=UNPLACEABLE, axes_to_shrink=tuple(mesh.active))
         )
@@ -49,28 +51,16 @@ def uneven_state(size: int, axes: Axes, mesh: Mesh) -> Diagnostic:
     )
 
 
-def activations_of(dump: Dump) -> Mapping[str, Array]:
-    """A stored dump has them for its own mesh only."""
-    if dump.step:
-        return dump.step.activations(dump)
-    return dump.activations or {}
+def step_faults(launch: Launch, activations: Mapping[str, Array]) -> Iterator[Diagnostic]:
+    for uneven in uneven_activations(launch.dump, activations, must_divide=True):
+        yield _indivisible(launch, uneven)
+    yield from launch.framework.faults(launch.dump, activations)
 
 
-def step_faults(dump: Dump, activations: Mapping[str, Array]) -> Iterator[Diagnostic]:
-    for uneven in uneven_activations(dump, activations, must_divide=True):
-        yield _indivisible(dump, uneven)
-    if dump.step:
-        yield from dump.step.faults(dump, activations)
-    elif dump.program:
-        yield from dump.program.faults
-
-
-def step_launches(dump: Dump) -> bool:
-    """On the dump's mesh, whichever one its arrays were placed on. True where it has no step."""
-    if dump.step is None:
-        return True
-    activations = dump.step.activations(dump)
-    faults = chain(step_faults(dump, activations), repeated_axes(dump, activations.values()))
+def step_launches(launch: Launch) -> bool:
+    """On the dump's mesh, whichever one its arrays were placed on."""
+    activations = launch.framework.activations(launch.dump)
+    faults = chain(step_faults(launch, activations), repeated_axes(launch, activations.values()))
     return next(faults, None) is None
 
 
@@ -108,37 +98,37 @@ def describe(dump: Dump, uneven: Uneven) -> str:
     return f"{axes} does not divide the {what} of {title_of(uneven.first.path)}"
 
 
-def _indivisible(dump: Dump, uneven: Uneven) -> Diagnostic:
+def _indivisible(launch: Launch, uneven: Uneven) -> Diagnostic:
     array = uneven.first
     fault = Diagnostic(
-        describe(dump, uneven),
+        describe(launch.dump, uneven),
         code="indivisible",
         cause=f"uneven {array.name_of(uneven.dimension)}",
         axes_to_shrink=uneven.axes,
         paths=tuple(uneven.paths),
     )
-    return explain(dump, uneven, fault, f", and {array.must_divide} needs an even split")
+    return explain(launch, uneven, fault, f", and {array.must_divide} needs an even split")
 
 
-def explain(dump: Dump, uneven: Uneven, fault: Diagnostic, effect: str) -> Diagnostic:
+def explain(launch: Launch, uneven: Uneven, fault: Diagnostic, effect: str) -> Diagnostic:
     """Complete the fault of an uneven dimension with what the step knows, and with its effect."""
-    if dump.step:
-        return dump.step.explained(fault, dump, uneven.first, uneven.dimension, effect)
-    return fault._replace(message=fault.message + effect)
+    dump, framework = launch
+    return framework.explain_uneven(fault, dump, uneven.first, uneven.dimension, effect)
 
 
-def repeated_axes(dump: Dump, arrays: Iterable[Array]) -> Iterator[Diagnostic]:
+def repeated_axes(launch: Launch, arrays: Iterable[Array]) -> Iterator[Diagnostic]:
     """JAX refuses a spec that names an axis twice."""
+    dump, framework = launch
     for array in arrays:
         for choice in array.choices:
             rule = choice.winner
             if rule is None or not has_repeats(rule.axes, array, dump):
                 continue
             once = rule._replace(axes=tuple(dict.fromkeys(rule.axes)))
-            remedy = dump.step.with_rules(dump, [once]) if dump.step else None
-            remedies = (remedy,) if remedy else ()
+            fix = framework.fix_with_rules(dump, [once])
+            fixes = (fix,) if fix else ()
             yield Diagnostic(
-                "", code="duplicate-axis", cause=f"repeats in {rule.name}", fixes=remedies
+                "", code="duplicate-axis", cause=f"repeats in {rule.name}", fixes=fixes
             )
 
 

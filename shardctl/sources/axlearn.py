@@ -52,7 +52,7 @@ def step(request: Request, depth: Depth, progress: Progress) -> RealStep:
 
     found = _found(answer["state"], question["launch"], request)
     try:
-        state = finish(found, request, Layout())
+        state = finish(found, request, Layout()).dump
     except ShardctlError:
         if not answer["step"]["refusals"]:
             raise

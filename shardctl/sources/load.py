@@ -3,12 +3,12 @@
 import os
 import re
 from collections.abc import Callable
-from importlib import import_module
 from typing import NamedTuple, get_args
 
 from shardctl.core import optimizers, secrets
-from shardctl.core.dump import Dump, Layout
+from shardctl.core.dump import Layout
 from shardctl.core.errors import ShardctlError
+from shardctl.core.framework import Launch
 from shardctl.core.request import Job, Request
 from shardctl.core.wording import did_you_mean
 from shardctl.io import inputs
@@ -22,8 +22,9 @@ _MAXTEXT_ONLY = ("overrides", "maxtext", "live", "mesh_selector")
 
 
 class Source(NamedTuple):
+    """A kind of MODEL. Compare them with `is`, since several have one title."""
+
     title: str
-    module: str  # it has `read(Given) -> Found`, and is imported only when it is used
     refuses: tuple[str, ...]  # the options that mean nothing to it
 
 
@@ -36,33 +37,66 @@ class IsATrace(ShardctlError):
         self.document = document
 
 
-_GOLDENS = Source("MaxText's dumps", "goldens", _MAXTEXT_ONLY)
+CODE = Source("Python code", ("maxtext", "mesh_selector"))
+PRESET = Source("a MaxText config", ("mesh_selector",))
+STOCK_CONFIG = Source("a MaxText config", ("mesh_selector",))
+CONFIG = Source("a MaxText config", ("mesh_selector",))
+GOLDENS = Source("MaxText's dumps", _MAXTEXT_ONLY)
+AXLEARN = Source("AXLearn", ("overrides", "maxtext"))
+CHECKPOINT = Source("a checkpoint", _MAXTEXT_ONLY)
+HUB = Source("a Hugging Face config", ("live", "mesh_selector"))
+HUGGING_FACE = Source("a Hugging Face config", ("live", "mesh_selector"))
+DUMP = Source("a dump", _MAXTEXT_ONLY)
+ARRAY_LIST = Source("an array list", _MAXTEXT_ONLY)
 
 # In each table the first test that holds decides. A name comes before a file of that name.
 _BY_NAME: list[tuple[Callable[[Request], bool], Source]] = [
-    (kinds.is_code, Source("Python code", "live.python", ("maxtext", "mesh_selector"))),
-    (kinds.is_preset, Source("a MaxText config", "preset", ("mesh_selector",))),
-    (kinds.is_stock_config, Source("a MaxText config", "stock_config", ("mesh_selector",))),
-    (kinds.is_axlearn, Source("AXLearn", "axlearn", ("overrides", "maxtext"))),
-    (kinds.is_checkpoint, Source("a checkpoint", "checkpoints", _MAXTEXT_ONLY)),
-    (
-        kinds.is_on_the_hub,
-        Source("a Hugging Face config", "huggingface.hub", ("live", "mesh_selector")),
-    ),
+    (kinds.is_code, CODE),
+    (kinds.is_preset, PRESET),
+    (kinds.is_stock_config, STOCK_CONFIG),
+    (kinds.is_axlearn, AXLEARN),
+    (kinds.is_checkpoint, CHECKPOINT),
+    (kinds.is_on_the_hub, HUB),
 ]
 _BY_CONTENT: list[tuple[Callable[[Table], bool], Source]] = [
-    (kinds.is_dump, Source("a dump", "dumps", _MAXTEXT_ONLY)),
-    (kinds.is_array_list, Source("an array list", "array_list", _MAXTEXT_ONLY)),
-    (
-        kinds.is_huggingface,
-        Source("a Hugging Face config", "huggingface", ("live", "mesh_selector")),
-    ),
-    (kinds.is_golden, _GOLDENS),
-    (kinds.is_maxtext_config, Source("a MaxText config", "config", ("mesh_selector",))),
+    (kinds.is_dump, DUMP),
+    (kinds.is_array_list, ARRAY_LIST),
+    (kinds.is_huggingface, HUGGING_FACE),
+    (kinds.is_golden, GOLDENS),
+    (kinds.is_maxtext_config, CONFIG),
 ]
 
 
-def load(request: Request) -> Dump:
+def _reader(source: Source) -> Callable[[Given], Found]:
+    """Only the one that is used is imported, to keep start-up short."""
+    if source is CODE:
+        from shardctl.sources.live.python import read
+    elif source is PRESET:
+        from shardctl.sources.config import read_preset as read
+    elif source is STOCK_CONFIG:
+        from shardctl.sources.config import read_stock_config as read
+    elif source is CONFIG:
+        from shardctl.sources.config import read_config as read
+    elif source is GOLDENS:
+        from shardctl.sources.config import read_goldens as read
+    elif source is AXLEARN:
+        from shardctl.sources.axlearn import read
+    elif source is CHECKPOINT:
+        from shardctl.sources.checkpoints import read
+    elif source is HUB:
+        from shardctl.sources.huggingface.hub import read
+    elif source is HUGGING_FACE:
+        from shardctl.sources.huggingface import read
+    elif source is DUMP:
+        from shardctl.sources.dumps import read
+    elif source is ARRAY_LIST:
+        from shardctl.sources.array_list import read
+    else:
+        raise NotImplementedError(f"no reader for {source.title}")
+    return read
+
+
+def load(request: Request) -> Launch:
     request = checked(request)
     with inputs.recording() as files:
         rules = Layout()
@@ -72,15 +106,14 @@ def load(request: Request) -> Dump:
             rules = read_rules(expanded(request.rules))
         source, documents = identify(request)
         refuse_options(request, source)
-        reader = import_module(f"shardctl.sources.{source.module}")
-        found: Found = reader.read(Given(request, rules, documents))
-        dump = options.finish(found, request, rules)
-    return dump._replace(inputs=tuple(files.items()))
+        found = _reader(source)(Given(request, rules, documents))
+        dump, framework = options.finish(found, request, rules)
+    return Launch(dump._replace(inputs=tuple(files.items())), framework)
 
 
 def refuse_options(request: Request, source: Source) -> None:
     request.reject(source.title, *source.refuses)
-    if source.module != "live.python":
+    if source is not CODE:
         request.reject(source.title, "explicit")
     if "maxtext" in source.refuses:
         request.reject(source.title, "serve", "job")
@@ -138,7 +171,7 @@ def identify(request: Request) -> tuple[Source, list[Table]]:
             return source, []
     documents = kinds.golden_files_in(request.model)
     if documents:
-        return _GOLDENS, documents
+        return GOLDENS, documents
     document = kinds.document_at(request.model)
     if kinds.is_trace(document):
         raise IsATrace(document)

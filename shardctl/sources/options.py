@@ -7,14 +7,15 @@ from shardctl.core.arguments import plan_with
 from shardctl.core.arrays import OPT_STATE, Array, owners, under
 from shardctl.core.dump import Dump, Layout, build, place
 from shardctl.core.errors import ShardctlError
+from shardctl.core.framework import Framework, Launch
 from shardctl.core.mesh import MeshPlan, parse_sizes
 from shardctl.core.request import Request
 from shardctl.core.rules import PathRule, first_matches
 from shardctl.sources.slots import factored_spec
-from shardctl.sources.source import Found, Placing, TracedState
+from shardctl.sources.source import Found, Placing, TracedState, launch_of
 
 
-def finish(found: Found, request: Request, rules: Layout) -> Dump:
+def finish(found: Found, request: Request, rules: Layout) -> Launch:
     """Applies each option that the source has left."""
     if found.took_logical_rules:
         rules = rules._replace(rules=None)
@@ -22,21 +23,24 @@ def finish(found: Found, request: Request, rules: Layout) -> Dump:
         request = request._replace(mesh=None)
     if found.slices is not None:
         request = request._replace(slices=found.slices)
+    framework = found.framework or launch_of(found.dump).framework
     dump = with_rules(found.dump, rules)
+    if dump is not found.dump:
+        dump = Launch(dump, framework).place_activations().dump
     if not found.took_optimizer:
-        dump = with_optimizer(dump, request, found.optimizer_state)
+        dump = with_optimizer(Launch(dump, framework), request, found.optimizer_state)
     is_asked = (request.topology, request.slices, request.mesh) != (None, None, None)
     if found.placing is Placing.NEEDED or (found.placing is Placing.IF_ASKED and is_asked):
-        dump = on_target(dump, request)
+        dump = on_target(Launch(dump, framework), request)
     if request.device_memory is not None:
         topology = request._replace(topology=None, slices=None).target(dump.topology)
         dump = dump._replace(topology=request.with_memory(topology))
-    return dump.noting(*found.notes_once_placed(dump))
+    return Launch(dump.noting(*found.notes_once_placed(dump)), framework)
 
 
 def _rebuilt(dump: Dump, arrays: Iterable[Array], layout: Layout) -> Dump:
     placed = build(dump.model, arrays, layout, dump.topology, dump.mesh).arrays
-    return dump._replace(arrays=placed, layout=layout).with_step_placed()
+    return dump._replace(arrays=placed, layout=layout)
 
 
 def with_rules(dump: Dump, given: Layout) -> Dump:
@@ -76,11 +80,12 @@ def trained(dump: Dump) -> list[Array]:
     return [array for array in dump.arrays.values() if array.is_parameter and array.trainable]
 
 
-def with_optimizer(dump: Dump, request: Request, traced: TracedState | None = None) -> Dump:
+def with_optimizer(launch: Launch, request: Request, traced: TracedState | None = None) -> Dump:
     """Also `--accumulate`, which wraps the new optimizer or the source's own.
 
     `traced` gives the new one's state, where the source has it already.
     """
+    dump = launch.dump
     if not request.optimizer and not request.accumulate:
         return dump
     others = []
@@ -93,7 +98,7 @@ def with_optimizer(dump: Dump, request: Request, traced: TracedState | None = No
 
     state = own_state
     if request.optimizer:
-        state = _new_state(request.optimizer, dump, request, traced)
+        state = _new_state(request.optimizer, launch, request, traced)
     accumulates_already = any(array.path == "mini_step" for array in state)
     if request.accumulate and not accumulates_already:
         if not state and request.optimizer in (None, "none"):
@@ -106,11 +111,14 @@ def with_optimizer(dump: Dump, request: Request, traced: TracedState | None = No
     return _rebuilt(dump, [*others, *under("opt_state", state)], dump.layout)
 
 
-def _new_state(name: str, dump: Dump, request: Request, traced: TracedState | None) -> list[Array]:
+def _new_state(
+    name: str, launch: Launch, request: Request, traced: TracedState | None
+) -> list[Array]:
+    dump = launch.dump
     if name == "none":
         return []
     if name in optimizers.NAMES:
-        is_matrix = dump.layout.habits.is_muon_matrix
+        is_matrix = launch.framework.is_muon_matrix
         return list(optimizers.state(name, trained(dump), is_matrix=is_matrix))
     if traced is not None:
         return traced(trained(dump))
@@ -119,17 +127,18 @@ def _new_state(name: str, dump: Dump, request: Request, traced: TracedState | No
     return optimizer_state(request, trained(dump))
 
 
-def on_target(dump: Dump, request: Request) -> Dump:
+def on_target(launch: Launch, request: Request) -> Dump:
     """Shard afresh on the topology and mesh asked for, keeping the source's own where none is."""
-    if _lacks_rules(dump):
+    dump, framework = launch
+    if _lacks_rules(dump, framework):
         raise ShardctlError(f"{request.model} has no rules to shard it by", help="add --rules FILE")
     topology = dump.topology
     if request.topology is not None or request.slices is not None:
         topology = request.target(topology)
-    plan = _mesh_plan(dump.layout, request)
+    plan = _mesh_plan(dump.layout, framework, request)
     mesh = plan.on(topology) if topology else plan.alone()
     layout = dump.layout._replace(mesh_plan=plan)
-    refusal = layout.habits.refusal(layout, mesh, dump.mesh)
+    refusal = framework.mesh_refusal(layout, mesh, dump.mesh)
     if refusal:
         raise refusal
     arrays = place(dump.arrays.values(), layout, mesh)
@@ -139,20 +148,21 @@ def on_target(dump: Dump, request: Request) -> Dump:
     return dump._replace(topology=topology, mesh=mesh, layout=layout, arrays=arrays)
 
 
-def _lacks_rules(dump: Dump) -> bool:
+def _lacks_rules(dump: Dump, framework: Framework) -> bool:
     layout = dump.layout
     if layout.rules is not None or layout.path_rules:
         return False
-    if layout.habits.needs_rules:
+    if framework.needs_rules:
         return True
     return any(array.logical and array.given_spec is None for array in dump.arrays.values())
 
 
-def _mesh_plan(layout: Layout, request: Request) -> MeshPlan:
+def _mesh_plan(layout: Layout, framework: Framework, request: Request) -> MeshPlan:
     plan = layout.mesh_plan
     if request.mesh is not None:
         ignores_slices = plan is not None and plan.ignores_slices
-        plan = plan_with(layout, parse_sizes(request.mesh))._replace(ignores_slices=ignores_slices)
+        plan = plan_with(layout, parse_sizes(request.mesh), framework.has_fixed_axes)
+        plan = plan._replace(ignores_slices=ignores_slices)
     if plan is None or not plan.sizes:
         advice = "give one, as in --mesh fsdp=-1,tensor=4"
         raise ShardctlError(f"{request.model} has no mesh", help=advice)

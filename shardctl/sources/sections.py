@@ -6,7 +6,6 @@ from shardctl.core import limits
 from shardctl.core.arrays import Array
 from shardctl.core.dump import Layout
 from shardctl.core.errors import ShardctlError
-from shardctl.core.habits import Habits
 from shardctl.core.mesh import MeshPlan, axis_size, parse_sizes
 from shardctl.core.origin import Origin
 from shardctl.core.topology import Topology
@@ -14,7 +13,7 @@ from shardctl.core.topology_names import parse_topology
 from shardctl.core.units import parse_dtype
 from shardctl.io import fields
 from shardctl.io.documents import Table
-from shardctl.maxtext.habits import HABITS as MAXTEXT
+from shardctl.maxtext.framework import LAYOUT as MAXTEXT
 
 
 def model(document: Table) -> str:
@@ -103,20 +102,11 @@ def layout(document: Table) -> Layout:
         mesh_plan=mesh_plan,
         zero1=is_on("zero1"),
         allow_split_physical_axes=is_on("allow_split_physical_axes"),
-        habits=_habits(text("framework")),
+        framework=text("framework") or None,
+        drops_unknown_axes=text("framework") == MAXTEXT.framework,
         omits_size_one_axes=is_on("omits_size_one_axes"),
         custom_mesh=text("custom_mesh"),
     )
-
-
-def _habits(framework: str) -> Habits:
-    if framework == MAXTEXT.name:
-        return MAXTEXT
-    # JAX has no ZeRO-1 of its own, so `zero1: true` asks for MaxText's.
-    habits = Habits(zero1_spec=MAXTEXT.zero1_spec)
-    if framework:
-        return habits._replace(name=framework, has_fixed_axes=True)
-    return habits
 
 
 def _mesh_plan(document: Table, section: dict[str, Any], at: Origin) -> MeshPlan | None:

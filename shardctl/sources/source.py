@@ -7,8 +7,10 @@ from typing import NamedTuple
 from shardctl.core.arrays import Array
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump, Layout
+from shardctl.core.framework import Framework, Launch
 from shardctl.core.request import Request
 from shardctl.io.documents import Table
+from shardctl.maxtext.framework import LAYOUT, MaxText
 
 TracedState = Callable[[list[Array]], list[Array]]  # the slots, given the trained parameters
 
@@ -34,9 +36,25 @@ class Found(NamedTuple):
 
     dump: Dump
     placing: Placing
+    framework: Framework | None = None  # by default, the one that the dump's layout names
     took_logical_rules: bool = False
     took_mesh: bool = False
     took_optimizer: bool = False
     optimizer_state: TracedState | None = None  # of `--optimizer`, if the source traced it too
     slices: int | None = None  # in place of `--slices`
     notes_once_placed: Callable[[Dump], list[Diagnostic]] = _no_notes
+
+
+class _OtherFramework(Framework):
+    """One of which only the name is known."""
+
+    has_fixed_axes = True
+
+
+def launch_of(dump: Dump) -> Launch:
+    """Pair a dump that has no config with the framework that it names."""
+    if dump.layout.framework == LAYOUT.framework:
+        return Launch(dump, MaxText())
+    if dump.layout.framework:
+        return Launch(dump, _OtherFramework())
+    return Launch(dump)

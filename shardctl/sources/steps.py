@@ -1,13 +1,13 @@
 """Works out whose train step a MODEL stands for, and has it lowered and compiled."""
 
 from shardctl.core.diagnostics import Diagnostic
-from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
+from shardctl.core.framework import Launch
 from shardctl.core.mesh import MeshPlan, parse_sizes
 from shardctl.core.request import Request
 from shardctl.io.documents import Table
 from shardctl.probe.protocol import STEP, Depth, StepQuestion
-from shardctl.sources import axlearn, load, preset
+from shardctl.sources import axlearn, config, load
 from shardctl.sources.live import child, code, environment, failures, installing, maxtext, real_step
 from shardctl.sources.live.child import Progress
 from shardctl.sources.live.real_step import RealStep
@@ -32,15 +32,15 @@ def _of_its_source(request: Request, depth: Depth, progress: Progress) -> RealSt
     request = request._replace(live=False)
     load.refuse_options(request, source)
 
-    if source.module == "live.python":
+    if source is load.CODE:
         return _of_python(request, depth, progress)
-    if source.module == "axlearn":
+    if source is load.AXLEARN:
         return axlearn.step(request, depth, progress)
-    if source.module == "preset":
-        return _of_maxtext(None, preset.as_settings(request), depth, progress)
-    if source.module == "config":
+    if source is load.PRESET:
+        return _of_maxtext(None, config.as_settings(request), depth, progress)
+    if source is load.CONFIG:
         return _of_maxtext(documents[0], request, depth, progress)
-    if source.module == "stock_config":
+    if source is load.STOCK_CONFIG:
         message = f"the installed MaxText needs {request.model} as a file"
         raise ShardctlError(message, help="name it by its path in that MaxText's configs")
     raise ShardctlError(
@@ -64,13 +64,13 @@ def _of_python(request: Request, depth: Depth, progress: Progress) -> RealStep:
 
 
 def _of_maxtext(
-    config: Table | None, request: Request, depth: Depth, progress: Progress
+    document: Table | None, request: Request, depth: Depth, progress: Progress
 ) -> RealStep:
-    step = maxtext.step(config, request, depth, progress)
+    step = maxtext.step(document, request, depth, progress)
     return step._replace(built_in=_built_in(request))
 
 
-def _built_in(request: Request) -> Dump | None:
+def _built_in(request: Request) -> Launch | None:
     try:
         return load.load(request)
     except ShardctlError:  # the installed MaxText has had its say

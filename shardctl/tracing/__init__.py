@@ -150,7 +150,7 @@ def _is_as_built_in(step: RealStep) -> bool:
     if step.built_in is None or step.state is None:
         return False
     theirs = {path: array.shard_shape for path, array in step.state.arrays.items()}
-    return theirs == {path: array.shard_shape for path, array in step.built_in.arrays.items()}
+    return theirs == {path: array.shard_shape for path, array in step.built_in.dump.arrays.items()}
 
 
 def _estimate(step: RealStep, limits: Limits) -> Candidate | None:
@@ -159,7 +159,7 @@ def _estimate(step: RealStep, limits: Limits) -> Candidate | None:
     model = Model(step.built_in, limits)
     if model.work is None:
         return None
-    return model.candidate(step.topology, step.built_in.mesh, model.work.options)
+    return model.candidate(step.topology, step.built_in.dump.mesh, model.work.options)
 
 
 def _resharded_state(

@@ -9,6 +9,7 @@ from shardctl.core.dump import Dump, Layout, build, place
 from shardctl.core.mesh import MeshPlan
 from shardctl.sources.live import answers
 from shardctl.sources.live.real_step import RealStep
+from shardctl.sources.source import launch_of
 
 _OF_ANY_INPUT = ["indivisible"]
 
@@ -60,9 +61,10 @@ def findings(arguments: Arguments) -> list[Diagnostic]:
     """Those of `check` on the state, and of the other inputs whether they divide."""
     if not arguments.state.mesh.sizes:
         return []
-    found = run_checks(arguments.state) if arguments.state.arrays else []
+    found = run_checks(launch_of(arguments.state)) if arguments.state.arrays else []
     found += [
-        _of_a_batch(each, arguments.others) for each in run_checks(arguments.others, _OF_ANY_INPUT)
+        _of_a_batch(each, arguments.others)
+        for each in run_checks(launch_of(arguments.others), _OF_ANY_INPUT)
     ]
     renamed = []
     for finding in found:

@@ -8,6 +8,9 @@ from conftest import FIXTURES, cli, write
 import shardctl
 from shardctl.checks import CHECKS
 from shardctl.checks.fix import apply_fix
+from shardctl.checks.run import Ignores, check_launch
+from shardctl.core.framework import Launch
+from shardctl.core.request import Request
 
 MISTAKES = json.loads((FIXTURES / "mistakes/expected.json").read_text())
 ONLY_THESE_RULES = "override_logical_axis_rules=true logical_axis_rules="
@@ -62,9 +65,15 @@ def first_clause(finding):
     return finding.message.split(",")[0]
 
 
+def findings_once_fixed(dump, finding):
+    fixed = apply_fix(finding.fix, Launch(dump, dump._framework))
+    findings = check_launch(fixed, Request(dump.model), Ignores()).findings
+    return [each for each in findings if each.code == finding.code]
+
+
 def assert_fixes_work(dump):
     for finding in shardctl.check(dump):
-        for remaining in findings_of(apply_fix(finding.fix, dump), finding.code):
+        for remaining in findings_once_fixed(dump, finding):
             if finding.code == "no-rule" and first_clause(remaining) != first_clause(finding):
                 continue  # one array can have several such names
             # What remains must be about other arrays.

@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardctl.checks.restore import problems
-from shardctl.checks.restore.plain import PlainLoader
 from shardctl.checks.restore.summary import Summary, summary_of
 from shardctl.checks.restoring import restore_fails, restore_partial
-from shardctl.core.checkpoint import Checkpoint, Loader, NoCheckpoint, Wish
+from shardctl.core.checkpoint import Checkpoint, NoCheckpoint, RestoreRequest
 from shardctl.core.diagnostics import Diagnostic
-from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
+from shardctl.core.framework import Launch
 from shardctl.core.request import Request
 from shardctl.io.paths import expanded
 from shardctl.sources.checkpoints.finding import Nothing, find
@@ -26,46 +25,45 @@ class Restore(NamedTuple):
     is_resumed: bool = False  # from the run's own folder, so that no other path is read
 
 
-def check_restore(dump: Dump, request: Request) -> Restore:
-    loader: Loader = dump.loader or PlainLoader()
-    wishes = loader.wishes(request.restore)
-    restore = _first_read(wishes, dump, loader, request)
-    refused = [_finding(wish.refusal, wish) for wish in wishes if wish.refusal]
+def check_restore(launch: Launch, request: Request) -> Restore:
+    all_asked = launch.framework.restore_requests(request.restore)
+    restore = _first_read(all_asked, launch, request)
+    refused = [_finding(asked.refusal, asked) for asked in all_asked if asked.refusal]
     if refused and not restore.is_resumed:
         return Restore([*refused, *restore.findings], restore.notes)
     return restore
 
 
-def _first_read(wishes: list[Wish], dump: Dump, loader: Loader, request: Request) -> Restore:
-    is_named = any(not wish.is_its_own for wish in wishes)
+def _first_read(all_asked: list[RestoreRequest], launch: Launch, request: Request) -> Restore:
+    is_named = any(not asked.is_its_own for asked in all_asked)
     notes: list[Diagnostic] = []
-    for position, wish in enumerate(wishes):
-        problem = _absent_step(wish, request)
+    for position, asked in enumerate(all_asked):
+        problem = _absent_step(asked, request)
         if problem:
-            return Restore([_finding(problem, wish)], notes)
-        reason = _why_unread(wish, request)
+            return Restore([_finding(problem, asked)], notes)
+        reason = _why_unread(asked, request)
         if reason:
-            if not wish.is_its_own or (is_named and is_remote(wish.path)):
+            if not asked.is_its_own or (is_named and is_remote(asked.path)):
                 notes.append(reason)
             continue
         try:
-            checkpoint = find(expanded(wish.path), request)
+            checkpoint = find(expanded(asked.path), request)
         except NoCheckpoint as error:
-            if wish.is_its_own and isinstance(error, Nothing):
+            if asked.is_its_own and isinstance(error, Nothing):
                 continue
-            message = f"{error.at or wish.path}: {error.message}"
-            return Restore([_finding(Diagnostic(message, error.help), wish)], notes)
-        restore = _with(checkpoint, wish, dump, loader)
-        ignored = list(_passed_over(wishes[position + 1 :], checkpoint))
+            message = f"{error.at or asked.path}: {error.message}"
+            return Restore([_finding(Diagnostic(message, error.help), asked)], notes)
+        restore = _with(checkpoint, asked, launch)
+        ignored = list(_passed_over(all_asked[position + 1 :], checkpoint))
         findings = restore.findings + ignored
-        return restore._replace(findings=findings, notes=notes, is_resumed=wish.is_its_own)
+        return restore._replace(findings=findings, notes=notes, is_resumed=asked.is_its_own)
     return Restore([], notes[-1:])
 
 
-def _absent_step(wish: Wish, request: Request) -> Diagnostic | None:
+def _absent_step(asked: RestoreRequest, request: Request) -> Diagnostic | None:
     """A path that is not here may be on the launch's machine, but not if its run is here."""
-    path = Path(expanded(wish.path))
-    if wish.is_its_own or is_remote(wish.path) or os.path.exists(path):
+    path = Path(expanded(asked.path))
+    if asked.is_its_own or is_remote(asked.path) or os.path.exists(path):
         return None
     above = next((folder for folder in path.parents[:2] if os.path.isdir(folder)), None)
     if above is None or above == Path():
@@ -80,40 +78,41 @@ def _absent_step(wish: Wish, request: Request) -> Diagnostic | None:
     return Diagnostic(f"{above} is here, and has no {path.relative_to(above)}", f"it has {found}")
 
 
-def _why_unread(wish: Wish, request: Request) -> Diagnostic | None:
-    if wish.path == request.restore:
+def _why_unread(asked: RestoreRequest, request: Request) -> Diagnostic | None:
+    if asked.path == request.restore:
         return None
-    what = wish.path
-    if wish.is_its_own:
-        what = f"{wish.path}, where a checkpoint of this run would win,"
-    if is_remote(wish.path) and not request.remote:
+    what = asked.path
+    if asked.is_its_own:
+        what = f"{asked.path}, where a checkpoint of this run would win,"
+    if is_remote(asked.path) and not request.remote:
         message = f"{what} is remote, so the restore was not checked"
-        return Diagnostic.note(message, wish.origin, "--remote reads its metadata")
-    if not is_remote(wish.path) and not os.path.exists(expanded(wish.path)):
+        return Diagnostic.note(message, asked.origin, "--remote reads its metadata")
+    if not is_remote(asked.path) and not os.path.exists(expanded(asked.path)):
         message = f"{what} is not on this machine, so the restore was not checked"
-        return Diagnostic.note(message, wish.origin, "--restore names a copy of it")
+        return Diagnostic.note(message, asked.origin, "--restore names a copy of it")
     return None
 
 
-def _with(checkpoint: Checkpoint, wish: Wish, dump: Dump, loader: Loader) -> Restore:
-    pairing = loader.pair(dump, wish, checkpoint)
-    found = problems.of(pairing, problems.Attempt(loader, wish, checkpoint))
-    if wish.is_its_own:
+def _with(checkpoint: Checkpoint, asked: RestoreRequest, launch: Launch) -> Restore:
+    dump, framework = launch
+    pairing = framework.pair(dump, asked, checkpoint)
+    found = problems.of(pairing, problems.Attempt(framework, asked, checkpoint))
+    if asked.is_its_own:
         lead = f"the run resumes from {checkpoint.location}, and "
         found = [problem._replace(message=lead + problem.message) for problem in found]
-    findings = [_finding(problem, wish) for problem in found]
+    findings = [_finding(problem, asked) for problem in found]
     if any(problem.severity == "error" for problem in found):
         return Restore(findings, [])
     return Restore(findings, [], summary_of(pairing, checkpoint, dump))
 
 
-def _finding(problem: Diagnostic, wish: Wish) -> Diagnostic:
+def _finding(problem: Diagnostic, asked: RestoreRequest) -> Diagnostic:
     make = restore_fails if problem.severity == "error" else restore_partial
-    return make(problem, wish.origin)
+    return make(problem, asked.origin)
 
 
-def _passed_over(wishes: list[Wish], checkpoint: Checkpoint) -> Iterator[Diagnostic]:
-    for wish in wishes:
-        message = f"the run resumes from its own {checkpoint.location}, so {wish.path} is not read"
+def _passed_over(all_asked: list[RestoreRequest], checkpoint: Checkpoint) -> Iterator[Diagnostic]:
+    for asked in all_asked:
+        message = f"the run resumes from its own {checkpoint.location}, so {asked.path} is not read"
         advice = "to start from it, give the run another name; to resume, leave the path out"
-        yield _finding(Diagnostic(message, advice, severity="warning"), wish)
+        yield _finding(Diagnostic(message, advice, severity="warning"), asked)

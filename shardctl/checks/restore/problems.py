@@ -7,8 +7,9 @@ from typing import NamedTuple
 from shardctl.checks.fix import FixSearch, setting_arguments
 from shardctl.checks.restore import causes
 from shardctl.checks.restore.causes import Mismatch
-from shardctl.core.checkpoint import Cause, Checkpoint, Loader, Pairing, Wish
+from shardctl.core.checkpoint import Cause, Checkpoint, Pairing, RestoreRequest
 from shardctl.core.diagnostics import Diagnostic, Fix, Severity
+from shardctl.core.framework import Framework
 
 _WITHOUT_A_SETTING = {
     "stacked": "stack the layers in the model too, or convert the checkpoint",
@@ -18,8 +19,8 @@ _OTHERWISE = "restore a checkpoint of this model, or convert this one"
 
 
 class Attempt(NamedTuple):
-    loader: Loader
-    wish: Wish
+    framework: Framework
+    asked: RestoreRequest
     checkpoint: Checkpoint
 
 
@@ -81,25 +82,26 @@ def _fix_that_pairs_up(pairing: Pairing, attempt: Attempt) -> Fix | None:
 
     def diagnose(fix: Fix) -> list[Diagnostic]:
         if not fix.settings:
-            return _mismatches(pairing, attempt.loader)
-        dump = attempt.loader.changed(fix.settings)
-        if dump is None or dump.loader is None:
+            return _mismatches(pairing, attempt.framework)
+        launch = attempt.framework.rebuild(fix.settings)
+        if launch is None:
             return [Diagnostic("the launch cannot be built so")]
-        return _mismatches(dump.loader.pair(dump, attempt.wish, attempt.checkpoint), attempt.loader)
+        paired = launch.framework.pair(launch.dump, attempt.asked, attempt.checkpoint)
+        return _mismatches(paired, attempt.framework)
 
     search = FixSearch(diagnose)
-    for model in attempt.loader.models_like(pairing):
+    for model in attempt.framework.models_like(pairing):
         if not search.faults(Fix(model)):
             return Fix(model)
     return search.complete(Fix())
 
 
-def _mismatches(pairing: Pairing, loader: Loader) -> list[Diagnostic]:
+def _mismatches(pairing: Pairing, framework: Framework) -> list[Diagnostic]:
     """One diagnostic for all, since the guess for one cause often clears the others."""
     mismatch = causes.mismatch_of(pairing)
     if not any(mismatch):
         return list(pairing.problems)
     found = list(causes.of(mismatch, pairing))
-    guess = reduce(Fix.then, (Fix(loader.guess(cause)) for cause in found), Fix())
+    guess = reduce(Fix.then, (Fix(framework.guess_settings(cause)) for cause in found), Fix())
     message = "; ".join(cause.message for cause in found)
     return [Diagnostic(message, cause=message, fixes=(guess,) if guess.settings else ())]

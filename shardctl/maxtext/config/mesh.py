@@ -21,7 +21,7 @@ from shardctl.io import fields
 from shardctl.io.documents import Table
 from shardctl.maxtext import keys
 from shardctl.maxtext.fp8 import WITH_HISTORIES
-from shardctl.maxtext.habits import HABITS
+from shardctl.maxtext.framework import LAYOUT
 from shardctl.maxtext.keys import NETWORKS, parallelism_key
 from shardctl.maxtext.settings import Settings
 
@@ -44,11 +44,10 @@ def derive_placement(
 ) -> Placement:
     """`given` holds what `--rules` read."""
     notes = check_num_slices(settings, request, topology)
-    layout = Layout(
+    layout = LAYOUT._replace(
         rules=settings.rules if given.rules is None else given.rules,
         zero1=settings.flag("shard_optimizer_over_data"),
         allow_split_physical_axes=settings.flag("allow_split_physical_axes"),
-        habits=HABITS,
         custom_mesh=settings.text("custom_mesh"),
     )
     if request.mesh is None:
@@ -166,7 +165,7 @@ def requested_plan(settings: Settings, text: str, layout: Layout, topology: Topo
 
     def in_order(order: list[str]) -> MeshPlan:
         own = MeshPlan(dict.fromkeys(order, 1))
-        return plan_with(layout._replace(mesh_plan=own), sizes)
+        return plan_with(layout._replace(mesh_plan=own), sizes, has_fixed_axes=True)
 
     plan = in_order(axes)
     if plan.on(topology).ways(["stage"]) > 1:

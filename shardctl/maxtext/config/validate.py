@@ -11,7 +11,7 @@ from shardctl.maxtext import keys
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.config.mesh import written_size
 from shardctl.maxtext.family import EXPERTS, GROUPED_ATTENTION, SWITCHES, Family
-from shardctl.maxtext.habits import uses_custom_mesh
+from shardctl.maxtext.framework import mesh_refusal, uses_custom_mesh
 from shardctl.maxtext.report import ErrorOrWarning, Report
 from shardctl.maxtext.settings import Settings
 from shardctl.maxtext.stacks import Uniform, WholeCycles
@@ -46,7 +46,7 @@ def validate_model(settings: Settings, family: Family, arch: Arch | None, report
 def validate_mesh(
     settings: Settings, layout: Layout, topology: Topology, mesh: Mesh
 ) -> Iterator[ErrorOrWarning]:
-    refusal = layout.habits.refusal(layout, mesh, None)
+    refusal = mesh_refusal(layout, mesh, None)
     if refusal:
         yield refusal
     if not layout.custom_mesh:

@@ -3,58 +3,69 @@
 import os
 import shlex
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
+from shardctl.core.framework import Launch
 from shardctl.core.origin import COMMAND_LINE, Origin
 from shardctl.maxtext.config.refusals import needs_to_be_absolute
+from shardctl.maxtext.framework import MaxText
 from shardctl.maxtext.settings import BOOLEANS, Settings
 
 if TYPE_CHECKING:
-    from shardctl.core.checkpoint import Cause, Checkpoint, Pairing, Wish
+    from shardctl.core.checkpoint import Cause, Checkpoint, Pairing, RestoreRequest
 
 PARAMETERS = "load_parameters_path"
 FULL_STATE = "load_full_state_path"
 
 
-def _wish(path: str, at: Origin | None, is_whole_state: bool, is_its_own: bool = False) -> "Wish":
-    from shardctl.core.checkpoint import Wish  # most launches name no checkpoint
+def _restore_request(
+    path: str, at: Origin | None, is_whole_state: bool, is_its_own: bool = False
+) -> "RestoreRequest":
+    from shardctl.core.checkpoint import RestoreRequest  # most launches name no checkpoint
 
-    return Wish(path, at, is_whole_state, is_its_own)
+    return RestoreRequest(path, at, is_whole_state, is_its_own)
 
 
-class MaxTextLoader:
-    def __init__(
-        self,
-        settings: Settings,
-        is_pretraining: bool,
-        reload: Callable[[Mapping[str, str]], Dump] | None = None,
-        may_rename: bool = False,
-    ) -> None:
-        """`may_rename` is false where MODEL names the model, so that no setting can."""
-        self._may_rename = may_rename
-        self._settings = settings
-        self._is_pretraining = is_pretraining
-        self._reload = reload
+Reload = Callable[[Mapping[str, object]], Launch]  # builds the launch again, with settings on top
 
-    def wishes(self, given: str | None) -> "list[Wish]":
+
+class Config(NamedTuple):
+    """A launch's config as it was loaded, whatever settings a fix has tried on it since."""
+
+    settings: Settings
+    is_pretraining: bool
+    reload: Reload | None = None
+    may_rename: bool = False  # false where MODEL names the model, so that no setting can
+
+
+class ConfiguredMaxText(MaxText):
+    """With a config it is known which checkpoints MaxText would load, and how."""
+
+    has_config = True
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._settings = config.settings
+
+    def restore_requests(self, given: str | None) -> "list[RestoreRequest]":
         named = self._named(given)
         is_off = BOOLEANS.get(self._settings.path("enable_checkpointing").lower()) is False
-        if not self._is_pretraining or is_off:
+        if not self._config.is_pretraining or is_off:
             return named
         return [*self._its_own(), *named]
 
-    def _named(self, given: str | None) -> "list[Wish]":
+    def _named(self, given: str | None) -> "list[RestoreRequest]":
         settings = self._settings
-        is_whole_state = self._is_pretraining and bool(settings.path(FULL_STATE))
+        is_whole_state = self._config.is_pretraining and bool(settings.path(FULL_STATE))
         key = FULL_STATE if is_whole_state else PARAMETERS
         if given is not None:
-            return [_wish(given, COMMAND_LINE, is_whole_state)]
+            return [_restore_request(given, COMMAND_LINE, is_whole_state)]
         if settings.path(key):
-            wish = _wish(settings.path(key), settings.origin(key), is_whole_state)
-            return [wish._replace(refusal=self._relative(key))]
+            request = _restore_request(settings.path(key), settings.origin(key), is_whole_state)
+            return [request._replace(refusal=self._relative(key))]
         return []
 
     def _relative(self, key: str) -> Diagnostic | None:
@@ -67,7 +78,7 @@ class MaxTextLoader:
         message = f"Orbax needs an absolute path, and {path} is relative"
         return Diagnostic(message, f"set {key}={whole}")
 
-    def _its_own(self) -> "list[Wish]":
+    def _its_own(self) -> "list[RestoreRequest]":
         settings = self._settings
         folder = settings.path("checkpoint_dir") if settings.is_set("checkpoint_dir") else ""
         if not folder and settings.path("run_name") and settings.path("base_output_directory"):
@@ -75,22 +86,27 @@ class MaxTextLoader:
             folder = os.path.join(run, "checkpoints")
         if not folder:
             return []
-        return [_wish(folder, settings.origin("run_name"), is_whole_state=True, is_its_own=True)]
+        return [
+            _restore_request(
+                folder, settings.origin("run_name"), is_whole_state=True, is_its_own=True
+            )
+        ]
 
-    def pair(self, dump: Dump, wish: "Wish", checkpoint: "Checkpoint") -> "Pairing":
+    def pair(self, dump: Dump, request: "RestoreRequest", checkpoint: "Checkpoint") -> "Pairing":
         from shardctl.maxtext.restore import pairing
 
-        if self._is_pretraining:
-            return pairing.by_the_trainer(dump, wish, checkpoint, self._settings)
+        if self._config.is_pretraining:
+            return pairing.by_the_trainer(dump, request, checkpoint, self._settings)
 
         # from_pretrained stacks layers as the checkpoint does, unless the command line says how.
         saved = checkpoint.custom.get("scan_layers")
         is_open = isinstance(saved, bool) and not self._settings.is_typed("scan_layers")
         if is_open and saved != self._settings.flag("scan_layers"):
-            dump = self.changed({"scan_layers": str(saved).lower()}) or dump
+            restacked = self.rebuild({"scan_layers": str(saved).lower()})
+            dump = restacked.dump if restacked else dump
         return pairing.by_from_pretrained(dump, checkpoint, self._settings)
 
-    def guess(self, cause: "Cause") -> Mapping[str, str]:
+    def guess_settings(self, cause: "Cause") -> Mapping[str, str]:
         from shardctl.maxtext.restore import guesses
 
         return guesses.for_cause(cause, self._settings)
@@ -98,12 +114,12 @@ class MaxTextLoader:
     def models_like(self, pairing: "Pairing") -> list[Mapping[str, str]]:
         from shardctl.maxtext.restore import guesses
 
-        return guesses.models_like(pairing, self._settings) if self._may_rename else []
+        return guesses.models_like(pairing, self._settings) if self._config.may_rename else []
 
-    def changed(self, settings: Mapping[str, str]) -> Dump | None:
-        if self._reload is None:
+    def rebuild(self, settings: Mapping[str, str]) -> Launch | None:
+        if self._config.reload is None:
             return None
         try:
-            return self._reload(settings)
+            return self._config.reload(settings)
         except ShardctlError:
             return None

@@ -4,10 +4,17 @@ import re
 from collections.abc import Iterable, Iterator
 
 from shardctl.core.arrays import OPT_STATE, PARAMS, Array
-from shardctl.core.checkpoint import Checkpoint, Keys, Pairing, Stretch, Wish
+from shardctl.core.checkpoint import (
+    Checkpoint,
+    Keys,
+    Pairing,
+    RestoreRequest,
+    Stretch,
+    as_array,
+    state_of,
+)
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
-from shardctl.core.stored_paths import as_array, state_of
 from shardctl.core.wording import plural
 from shardctl.maxtext.config.derive import derive_family, router_bias_is_a_buffer
 from shardctl.maxtext.settings import Settings
@@ -19,9 +26,11 @@ _SKIPS_SPIKES = "skip_step_on_spikes=true"
 _PADDED_WITH_ZEROS = ("mlp_moe", "mlp_moe_out", "activation_mlp")
 
 
-def by_the_trainer(dump: Dump, wish: Wish, checkpoint: Checkpoint, settings: Settings) -> Pairing:
+def by_the_trainer(
+    dump: Dump, request: RestoreRequest, checkpoint: Checkpoint, settings: Settings
+) -> Pairing:
     obstacle = _of_another_format(checkpoint, settings)
-    if obstacle is None and not wish.is_its_own:
+    if obstacle is None and not request.is_its_own:
         obstacle = _at_another_level(checkpoint, takes_a_step=True)
     if obstacle is not None:
         return obstacle
@@ -31,7 +40,7 @@ def by_the_trainer(dump: Dump, wish: Wish, checkpoint: Checkpoint, settings: Set
         message = "the checkpoint has nothing under params/params, where the trainer looks"
         advice = "what generate_param_only_checkpoint writes is for decoding; load its source"
         return _failing(message, advice)
-    if wish.is_whole_state:
+    if request.is_whole_state:
         return _whole_state(dump, checkpoint, settings, weights)
     offered = _without_fresh_starts(_apart(checkpoint) | weights)
     return Pairing(_parameters(dump), offered)

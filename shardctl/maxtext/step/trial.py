@@ -1,6 +1,6 @@
 """One launch on one mesh, as each of MaxText's conditions looks at it."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from itertools import takewhile
 from typing import Literal
@@ -24,7 +24,6 @@ STRATEGIES = ("all_gather", "ring", "ulysses", "usp")
 ULYSSES_AXIS = "context_usp_ulysses"
 
 Changes = Mapping[str, object]
-Reload = Callable[[Changes], Dump]  # builds the launch again, with these settings on top
 
 
 class Trial:

@@ -2,27 +2,28 @@
 
 from collections.abc import Iterator
 
-from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
+from shardctl.core.framework import Launch
 from shardctl.core.mesh import FILL, divisors
 from shardctl.maxtext.keys import NETWORKS, parallelism_key
-from shardctl.maxtext.step.trial import Changes, Reload, Trial
+from shardctl.maxtext.restore import Reload
+from shardctl.maxtext.step.trial import Changes, Trial
 
 _MOST_STAGES = 8
 _MOST_PIPELINES = 2  # each takes as long to search as the launch itself
 
 
-def restaged(trial: Trial, reload: Reload) -> Iterator[Dump]:
+def restaged(trial: Trial, reload: Reload) -> Iterator[Launch]:
     if "stage" not in trial.mesh.sizes:
         return
     for network, stages in _choices(trial):
         try:
-            dump = reload(_settings(trial, network, stages))
+            staged = reload(_settings(trial, network, stages))
         except ShardctlError:
             continue
         # In a pipeline MaxText builds some families wrongly, and that would be another model.
-        if dump.parameters == trial.dump.parameters:
-            yield dump
+        if staged.dump.parameters == trial.dump.parameters:
+            yield staged
 
 
 def _choices(trial: Trial) -> list[tuple[str, int]]:

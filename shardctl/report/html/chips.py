@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from shardctl.core import placement
-from shardctl.core.dump import Dump
+from shardctl.core.framework import Launch
 from shardctl.core.mesh import Mesh
 from shardctl.core.shards import devices_at, ends
 from shardctl.core.topology import Topology
@@ -51,7 +51,8 @@ class Picture(NamedTuple):
     slow_links: str
 
 
-def picture(dump: Dump) -> Picture | None:
+def picture(launch: Launch) -> Picture | None:
+    dump, framework = launch
     topology = dump.topology
     mesh = dump.mesh
     if topology is None or not mesh.active:
@@ -61,7 +62,7 @@ def picture(dump: Dump) -> Picture | None:
         return None
 
     sides = None
-    if not dump.layout.habits.places_mesh_itself(dump.layout, mesh):
+    if not framework.places_mesh_itself(dump.layout, mesh):
         sides = placement.sides_of(topology, within.sizes)
     columns, rows = _grid(topology, by_sides=sides is not None)
     panels = []

@@ -9,6 +9,7 @@ from shardctl.core import fold
 from shardctl.core.arrays import PARAMS
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
+from shardctl.core.framework import Launch
 from shardctl.core.units import size
 from shardctl.core.wording import listed
 from shardctl.cost.memory import STATE
@@ -38,9 +39,10 @@ class _Linked(NamedTuple):
 
 
 def page(
-    dump: Dump, view: show.View, result: CheckResult | None, command: str, pattern: str | None
+    launch: Launch, view: show.View, result: CheckResult | None, command: str, pattern: str | None
 ) -> str:
     """With no mesh there is no `result`."""
+    dump = launch.dump
     findings = result.findings if result else []
     entries = show.entries(dump, view, findings)
     position_of = {}
@@ -49,23 +51,25 @@ def page(
             position_of[array.path] = position
     linked = [_linked(finding, dump, entries, position_of) for finding in findings]
 
-    launch = result.usage.launch if result and result.usage else configured(dump)
-    parts = _parts(dump, launch, {path: entries[each].name for path, each in position_of.items()})
+    candidate = result.usage.candidate if result and result.usage else configured(launch)
+    parts = _parts(
+        dump, candidate, {path: entries[each].name for path, each in position_of.items()}
+    )
     axes = by_axis.shown_axes(dump.mesh, view.size_one)
     return filled(
         "show.html",
         name=notation.model_on_topology(dump),
         title=notation.title(dump),
-        verdict=_verdict(launch, findings),
+        verdict=_verdict(candidate, findings),
         tally=finding_items.closing(result) if result else line("There is no mesh to check."),
         command=command,
         notes=result.notes if result else dump.notes,
         facts=show.facts(dump, view),
         parts=parts,
         tiles=list(treemap.tiles(parts)),
-        limit=launch.model.estimator.limits.device if launch else None,
-        caveats=_caveats(dump, launch),
-        picture=chips.picture(dump),
+        limit=candidate.model.estimator.limits.device if candidate else None,
+        caveats=_caveats(dump, candidate),
+        picture=chips.picture(launch),
         findings=linked,
         view=view,
         pattern=pattern,
@@ -88,30 +92,29 @@ def _linked(
     return _Linked(item, [entries[each].name for each in positions[:_MOST_LINKS]], positions)
 
 
-def _verdict(launch: Candidate | None, findings: Sequence[Diagnostic]) -> Line:
+def _verdict(candidate: Candidate | None, findings: Sequence[Diagnostic]) -> Line:
     errors = [finding for finding in findings if finding.severity == "error"]
     if errors:
         lead = _OF_AN_ERROR.get(errors[0].code, "It would not launch")
         return line((lead, "error"), f": {errors[0].message}.")
-    if launch is None:
+    if candidate is None:
         return line("The memory per device is not known, or there is no topology to hold it to.")
 
-    limits = launch.model.estimator.limits
+    limits = candidate.model.estimator.limits
     whose = "that JAX takes of" if limits.share else "on"
-    share = f"{size(launch.needed)} of the {size(limits.device)} {whose} each device"
-    if launch.model.work is not None:
-        words = (_OF_THE_STEP[launch.verdict], advice.STYLES[launch.verdict])
-        assert launch.estimate.options is not None
-        tokens = (
-            f"{launch.estimate.options.batch:g} × {launch.model.work.length:,} tokens per device"
-        )
+    share = f"{size(candidate.needed)} of the {size(limits.device)} {whose} each device"
+    if candidate.model.work is not None:
+        words = (_OF_THE_STEP[candidate.verdict], advice.STYLES[candidate.verdict])
+        assert candidate.estimate.options is not None
+        batch = candidate.estimate.options.batch
+        tokens = f"{batch:g} × {candidate.model.work.length:,} tokens per device"
         return line(words, f": a step of {tokens} needs an estimated {share}.")
-    if launch.is_over:  # and that finding is ignored
+    if candidate.is_over:  # and that finding is ignored
         return line(("It does not fit", "error"), f": the state alone takes {share}.")
     return line(f"The state takes {share}. What a step adds is not known.")
 
 
-def _parts(dump: Dump, launch: Candidate | None, row_of: dict[str, str]) -> list[treemap.Part]:
+def _parts(dump: Dump, candidate: Candidate | None, row_of: dict[str, str]) -> list[treemap.Part]:
     """Those of the whole launch, whatever the table is filtered to."""
     if dump.bytes_per_device is None:
         return []
@@ -124,27 +127,27 @@ def _parts(dump: Dump, launch: Candidate | None, row_of: dict[str, str]) -> list
                 item = treemap.Item(name, count, row_of.get(arrays[0].path, ""))
                 items[memory.part_of(arrays[0])].append(item)
     parts = [treemap.Part(name, count, items[name]) for name, count in memory.state_parts(dump)]
-    if launch is None or launch.model.work is None:
+    if candidate is None or candidate.model.work is None:
         return parts
-    if launch.model.work.adapters:
-        parts.append(treemap.Part("adapters", launch.model.work.adapters))
-    return parts + [part for part in treemap.parts_of(launch) if part.name != STATE]
+    if candidate.model.work.adapters:
+        parts.append(treemap.Part("adapters", candidate.model.work.adapters))
+    return parts + [part for part in treemap.parts_of(candidate) if part.name != STATE]
 
 
-def _caveats(dump: Dump, launch: Candidate | None) -> list[str]:
-    if launch is None:
+def _caveats(dump: Dump, candidate: Candidate | None) -> list[str]:
+    if candidate is None:
         return show.caveats(dump, show.View(arrays=()))
-    share = list(advice.on_the_share(launch.model.estimator.limits))
-    work = launch.model.work
+    share = list(advice.on_the_share(candidate.model.estimator.limits))
+    work = candidate.model.work
     if work is None:
         return show.caveats(dump, show.View(arrays=())) + share
     sentences = ["The state is exact, and the rest an estimate of the step at its peak."]
-    if launch.estimate.peak_bytes > launch.needed:
+    if candidate.estimate.peak_bytes > candidate.needed:
         sentences.append("The compiler does without the slack where it must.")
     if work.missing:
         sentences.append(f"Not counted: {listed(work.missing)}.")
     if work.uncalibrated:
         sentences.append(f"Memory is not calibrated for {listed(work.uncalibrated, 'or')}.")
-    if launch.host_bytes:
-        sentences.append(f"Another {size(launch.host_bytes)} per device is in host memory.")
+    if candidate.host_bytes:
+        sentences.append(f"Another {size(candidate.host_bytes)} per device is in host memory.")
     return sentences + share

@@ -40,14 +40,14 @@ def _spelt(settings: Mapping[str, str]) -> str:
 
 
 def framework_arguments(plan: Plan, candidate: Candidate) -> str:
-    mesh = launch_arguments(plan.dump.layout, candidate.mesh)
+    mesh = launch_arguments(plan.launch, candidate.mesh)
     return f"{mesh} {_spelt(candidate.settings)}".strip()
 
 
 def arguments(plan: Plan, candidate: Candidate) -> str:
     """To be pasted after this command, where `--mesh` beats keys, and a dump takes none."""
-    mesh = mesh_arguments(plan.dump.layout, candidate.mesh)
-    if plan.workload is None and not plan.dump.has_another_kind_of_step:
+    mesh = mesh_arguments(plan.launch, candidate.mesh)
+    if plan.workload is None and not plan.launch.has_another_kind_of_step:
         mesh = f"--mesh {candidate.mesh}"
     return f"{mesh} {_spelt(candidate.settings)}".strip()
 
@@ -138,7 +138,7 @@ def _on_the_configured_launch(plan: Plan) -> Iterator[Advice]:
         yield Advice(line(verdict, f": {plan.errors[0].message}.", _other_errors(plan)))
         fix = plan.errors[0].fix
         if not plan.launches and not plan.split:
-            words = fix_arguments(fix, plan.dump) if fix else ""
+            words = fix_arguments(fix, plan.launch) if fix else ""
             sentence = "To clear that:" if words else f"`{_command(plan)}` has the fix."
             yield Advice(line(sentence), words)
     # Of a step that is refused, only the state is real.
@@ -192,7 +192,7 @@ def _it_may_fit(plan: Plan) -> Advice:
         style = STYLES["unknown"]
     if current.estimate.verdict == "tight":
         verdict = "The configured mesh is tight: it is within the estimate's error of the limit"
-    key = plan.dump.layout.habits.batch_key
+    key = plan.launch.framework.batch_key
     batch = current.model.largest_batch(current)
     room = f". The largest {key} with room to spare is {batch:g}." if batch else "."
     if current.estimate.verdict == "tight":
@@ -272,7 +272,7 @@ def _when_nothing_fits(plan: Plan) -> Iterator[Advice]:
         which = f"the closest mesh, {closest.mesh}," if closest.mesh.active else "one device"
         yield Advice(line(f"Nothing fits; {which} is {excess}."))
     if plan.split:
-        words = f"{arguments(plan, plan.split)} {split_axes_argument(plan.dump.layout)}"
+        words = f"{arguments(plan, plan.split)} {split_axes_argument(plan.launch.framework)}"
         yield Advice(line("A launch fits if physical axes may be split:"), words)
         return
     if plan.smaller:
@@ -284,10 +284,10 @@ def _when_nothing_fits(plan: Plan) -> Iterator[Advice]:
         yield Advice(
             line(f"The smallest topology that fits is {topology}; in place of yours:"), words
         )
-    elif serving.serves(plan.dump) and plan.dump.has_another_kind_of_step:
+    elif serving.serves(plan.dump) and plan.launch.has_another_kind_of_step:
         advice = "Try a smaller batch or context, narrower weights or cache, or a larger topology."
         yield Advice(line(advice))
-    elif plan.dump.has_another_kind_of_step:
+    elif plan.launch.has_another_kind_of_step:
         yield Advice(line("Try a larger topology."))
     elif not plan.waste and not plan.smaller and closest:
         advice = "; lower the batch or the sequence length" if plan.workload else ""

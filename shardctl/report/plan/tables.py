@@ -31,7 +31,7 @@ def step_facts(plan: Plan) -> list[Line]:
         return []
     facts = [
         line(f"{options.batch:g} × {plan.workload.length:,} tokens per device"),
-        line(f"{plan.dump.layout.habits.remat_key}={options.policy.name}"),
+        line(f"{plan.launch.framework.remat_key}={options.policy.name}"),
     ]
     if options.accumulation > 1:
         facts.append(line(f"accumulated {options.accumulation} times"))

@@ -1,11 +1,11 @@
 """A checkpoint as a MODEL. Only its metadata is read."""
 
+from shardctl.core.checkpoint import state_of
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Layout, build
 from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import Mesh, MeshPlan
 from shardctl.core.origin import Origin
-from shardctl.core.stored_paths import state_of
 from shardctl.core.wording import plural
 from shardctl.sources.checkpoints.finding import find
 from shardctl.sources.source import Found, Given, Placing

@@ -32,10 +32,10 @@ def read(given: Given) -> Found:
     limits.require_within(config.layers, limits.LAYERS, "layers", table.origin("num_hidden_layers"))
     model = translator(config)
     foreign = ForeignModel(Table(document.file, model.settings()), model.adjust)
-    launch = load_launch(None, given.request, given.rules, foreign)
+    loaded = load_launch(None, given.request, given.rules, foreign)
     notes = [*_left_out(model_type, document), *model.notes()]
-    dump = launch.dump._replace(model=_name(model_type, document)).noting(*notes)
-    return built_in(launch._replace(dump=dump), None, given.request)
+    dump = loaded.launch.dump._replace(model=_name(model_type, document)).noting(*notes)
+    return built_in(loaded._replace(launch=loaded.launch._replace(dump=dump)), None, given.request)
 
 
 def _not_built_in(model_type: str, document: Table) -> ShardctlError:

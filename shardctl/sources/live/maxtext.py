@@ -7,6 +7,7 @@ from shardctl.core.arrays import Array
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump, Layout, build, place
 from shardctl.core.errors import ShardctlError
+from shardctl.core.framework import Launch
 from shardctl.core.mesh import Mesh, MeshPlan
 from shardctl.core.origin import Origin
 from shardctl.core.request import Request
@@ -18,11 +19,12 @@ from shardctl.maxtext import program
 from shardctl.maxtext.config import mesh as meshes
 from shardctl.maxtext.config.merge import read_config
 from shardctl.maxtext.config.parse import read_chain, swallowed_settings
-from shardctl.maxtext.habits import HABITS
+from shardctl.maxtext.framework import LAYOUT, MaxText, mesh_refusal
 from shardctl.maxtext.launch import load_launch
 from shardctl.maxtext.report import Report
-from shardctl.maxtext.restore import MaxTextLoader
+from shardctl.maxtext.restore import Config, ConfiguredMaxText
 from shardctl.maxtext.settings import Settings
+from shardctl.maxtext.trainer import MaxTextTrainer
 from shardctl.probe.protocol import (
     MAXTEXT,
     MAXTEXT_STEP,
@@ -37,7 +39,7 @@ from shardctl.sources.live.child import Progress
 from shardctl.sources.live.real_step import RealStep
 
 
-class _Launch(NamedTuple):
+class _Prepared(NamedTuple):
     """What is settled before MaxText is asked."""
 
     question: MaxTextQuestion
@@ -48,37 +50,41 @@ class _Launch(NamedTuple):
     notes: list[Diagnostic]
 
 
-def load(config: Table | None, request: Request) -> Dump:
+def load(config: Table | None, request: Request) -> Launch:
     request.reject("--live, which asks the installed MaxText", "maxtext")
-    launch = _launch(config, request)
-    dump = _dump(child.ask(request, MAXTEXT, launch.question, launch.topology.devices), launch)
+    prepared = _prepare(config, request)
+    answer = child.ask(request, MAXTEXT, prepared.question, prepared.topology.devices)
+    dump = _dump(answer, prepared)
 
     # The probe does not run MaxText's placement. ZeRO-1 it has judged itself.
-    refusal = HABITS.refusal(dump.layout._replace(zero1=False), dump.mesh, None)
+    refusal = mesh_refusal(dump.layout._replace(zero1=False), dump.mesh, None)
     if refusal:
         raise refusal
-    dump = dump._replace(loader=MaxTextLoader(launch.settings, is_pretraining=True))
-    return _with_the_built_in_step(dump, config, request, launch.settings)
+    return _add_built_in_step(dump, config, request, prepared.settings)
 
 
-def _with_the_built_in_step(
+def _add_built_in_step(
     dump: Dump, config: Table | None, request: Request, settings: Settings
-) -> Dump:
+) -> Launch:
     """Only the state is MaxText's own, so all that is known of the step still counts."""
+    loaded = Config(settings, is_pretraining=True)
+    framework = ConfiguredMaxText(loaded)
     own = program.program_of(config, request, settings, "train")
     advice = program.how_to_verify("train", request)
     try:
-        built_in = load_launch(config, request._replace(job="train"), Layout()).dump
+        built_in = load_launch(config, request._replace(job="train"), Layout()).launch
     except ShardctlError as error:
         reason = error.message
     else:
-        reason = _why_not_alike(built_in, dump)
-        if not reason:
-            dump = dump._replace(step=built_in.step, program=built_in.program)
+        reason = _why_not_alike(built_in.dump, dump)
+        if not reason and isinstance(built_in.framework, MaxTextTrainer):
+            framework = built_in.framework.with_config(loaded)
+            dump = dump._replace(program=built_in.dump.program)
     if reason:
         note = Diagnostic.warning(f"the step of this launch is not built in: {reason}", help=advice)
         dump = dump._replace(program=own._replace(unverified=(note,)))
-    return program.doubting(dump, *program.other_source(config, request, advice))
+    dump = program.doubting(dump, *program.other_source(config, request, advice))
+    return Launch(dump, framework)
 
 
 def _why_not_alike(built_in: Dump, live: Dump) -> str:
@@ -91,25 +97,25 @@ def _why_not_alike(built_in: Dump, live: Dump) -> str:
 
 
 def step(config: Table | None, request: Request, depth: Depth, progress: Progress) -> RealStep:
-    launch = _launch(config, request)
-    topology = request.with_memory(launch.topology)
-    if topology.chip.platform == "gpu" and not launch.settings.text("hardware").startswith("gpu"):
-        launch.question["overrides"].append("hardware=gpu")
+    prepared = _prepare(config, request)
+    topology = request.with_memory(prepared.topology)
+    if topology.chip.platform == "gpu" and not prepared.settings.text("hardware").startswith("gpu"):
+        prepared.question["overrides"].append("hardware=gpu")
 
     compiling = real_step.compiling(topology, depth)
-    question = MaxTextStepQuestion(launch=launch.question, compiling=compiling)
+    question = MaxTextStepQuestion(launch=prepared.question, compiling=compiling)
     with child.asking(request, MAXTEXT_STEP, question, 1, progress, compiles=True) as answer:
         reports = real_step.reports(answer["step"])
 
     if answer["state"] is None:
-        name = launch.settings.text("model_name")
-        state = build(name, [], Layout(habits=HABITS), topology, Mesh({})).noting(*launch.notes)
+        name = prepared.settings.text("model_name")
+        state = build(name, [], LAYOUT, topology, Mesh({})).noting(*prepared.notes)
     else:
-        state = _dump(answer["state"], launch._replace(topology=topology))
-    return RealStep(answer["step"], reports, topology, state.mesh, HABITS.title, state)
+        state = _dump(answer["state"], prepared._replace(topology=topology))
+    return RealStep(answer["step"], reports, topology, state.mesh, MaxText.title, state)
 
 
-def _launch(config: Table | None, request: Request) -> _Launch:
+def _prepare(config: Table | None, request: Request) -> _Prepared:
     if config is not None and not os.path.isfile(config.file):
         raise ShardctlError(
             "the installed MaxText needs the config as a file",
@@ -123,7 +129,7 @@ def _launch(config: Table | None, request: Request) -> _Launch:
     overrides = list(request.overrides)
     requested = None
     if request.mesh is not None:
-        own_rules = Layout(rules=settings.rules, habits=HABITS)
+        own_rules = LAYOUT._replace(rules=settings.rules)
         requested = meshes.requested_plan(settings, request.mesh, own_rules, topology)
         sizes = meshes.as_keys(requested, topology)
         size_keys = meshes.size_keys_of(list(requested.sizes))
@@ -136,30 +142,29 @@ def _launch(config: Table | None, request: Request) -> _Launch:
         slices=1 if is_flat else topology.slices,
         devices=topology.devices,
     )
-    return _Launch(question, settings, topology, is_flat, requested, notes)
+    return _Prepared(question, settings, topology, is_flat, requested, notes)
 
 
-def _dump(answer: MaxTextAnswer, launch: _Launch) -> Dump:
-    topology = launch.topology
-    requested = launch.requested
-    settings = launch.settings
-    plan = _plan(answer, launch.is_flat)
+def _dump(answer: MaxTextAnswer, prepared: _Prepared) -> Dump:
+    topology = prepared.topology
+    requested = prepared.requested
+    settings = prepared.settings
+    plan = _plan(answer, prepared.is_flat)
     mesh = plan.on(topology)
     if requested:
         if requested.on(topology).active != mesh.active:
             message = f"MaxText made the mesh {mesh}, not that of --mesh"
             raise ShardctlError(message, help="use its ici_* and dcn_* keys")
         plan = requested._replace(sizes={axis: requested.sizes.get(axis, 1) for axis in plan.sizes})
-    layout = Layout(
+    layout = LAYOUT._replace(
         mesh_plan=plan,
         rules=_rules(answer, settings),
         zero1=answer["zero1"],
         allow_split_physical_axes=answer["allow_split_physical_axes"],
-        habits=HABITS,
         custom_mesh=settings.text("custom_mesh"),
     )
     arrays = _arrays(answer, layout, mesh)
-    return build(answer["model"], arrays, layout, topology, mesh).noting(*launch.notes)
+    return build(answer["model"], arrays, layout, topology, mesh).noting(*prepared.notes)
 
 
 def _settings(config: Table | None, request: Request) -> tuple[Settings, list[Diagnostic]]:

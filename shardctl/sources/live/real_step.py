@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from shardctl.core.chips import CHIPS
 from shardctl.core.dump import Dump
+from shardctl.core.framework import Launch
 from shardctl.core.mesh import Mesh
 from shardctl.core.topology import Topology
 from shardctl.probe.protocol import Compiling, Depth, Hardware, StepAnswer
@@ -31,7 +32,7 @@ class RealStep(NamedTuple):
     mesh: Mesh
     framework: str = ""  # whose step it is, if not the user's own
     state: Dump | None = None  # a framework's, which is not among the answer's inputs
-    built_in: Dump | None = None  # the same launch as shardctl models it, where it can
+    built_in: Launch | None = None  # the same launch as shardctl models it, where it can
 
 
 def compiling(topology: Topology, depth: Depth, mesh: Mesh | None = None) -> Compiling:

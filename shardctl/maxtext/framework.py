@@ -2,30 +2,22 @@
 
 from collections.abc import Sequence
 
-from shardctl.core.arrays import Array, Shape
+from shardctl.core.arrays import Array
 from shardctl.core.dump import Layout
 from shardctl.core.errors import ShardctlError
-from shardctl.core.habits import Habits
+from shardctl.core.framework import Framework
 from shardctl.core.mesh import FILL, Mesh, MeshPlan
-from shardctl.core.rules import Rule, Spec
+from shardctl.core.rules import Rule
 from shardctl.core.wording import listed
 from shardctl.maxtext import presets
 from shardctl.maxtext.keys import parallelism_key
+
+LAYOUT = Layout(framework="maxtext", drops_unknown_axes=True)  # what all of its layouts start from
 
 # MaxText builds other arrays when one of these changes, so no dump can follow it there.
 _STRUCTURAL_AXES = ("stage", "context_autoregressive")
 _RINGS = {"hybrid_ring_64x4": [4, 64], "hybrid_ring_32x8": [8, 32]}
 _VECTORS = ("scale", "embedding", "logits_dense", "sinks", "A_log", "conv1d", "shared_expert_gate")
-
-
-def zero1_spec(spec: Spec, shard: Shape, mesh: Mesh) -> Spec:
-    """`data` joins the first dimension that it divides and that `tensor` does not split."""
-    if "data" not in mesh.sizes or any("data" in axes for axes in spec):
-        return spec
-    for index, size in enumerate(shard):
-        if size % mesh.sizes["data"] == 0 and "tensor" not in mesh.splitting(spec[index]):
-            return (*spec[:index], ("data", *spec[index]), *spec[index + 1 :])
-    return spec
 
 
 def is_muon_matrix(param: Array, includes_routers: bool = True) -> bool:
@@ -62,12 +54,6 @@ def _mesh_settings(layout: Layout, mesh: Mesh) -> str:
     return " ".join(words)
 
 
-def _rules_setting(rules: Sequence[Rule]) -> str:
-    """These replace all rules of the names that they mention."""
-    written = ",".join(str(rule).replace(", ", ",") for rule in rules)
-    return f"logical_axis_rules='[{written}]'"
-
-
 def uses_custom_mesh(layout: Layout, mesh: Mesh) -> bool:
     """On one slice MaxText looks at custom_mesh only if physical axes may be split."""
     if not layout.custom_mesh:
@@ -102,7 +88,7 @@ def _without_fsdp(mesh: Mesh) -> dict[str, int]:
     return sizes | {"ici_fsdp_parallelism": 1}
 
 
-def _refusal(layout: Layout, mesh: Mesh, built_on: Mesh | None) -> ShardctlError | None:
+def mesh_refusal(layout: Layout, mesh: Mesh, built_on: Mesh | None) -> ShardctlError | None:
     fsdp = mesh.ways(["fsdp", "fsdp_transpose"])
     if layout.zero1 and fsdp > 1:
         return ShardctlError(
@@ -128,22 +114,37 @@ def _refusal(layout: Layout, mesh: Mesh, built_on: Mesh | None) -> ShardctlError
     return None
 
 
-HABITS = Habits(
-    name="maxtext",
-    title="MaxText",
-    drops_unknown_axes=True,
-    needs_rules=True,
-    zero1_spec=zero1_spec,
-    is_muon_matrix=is_muon_matrix,
-    ships_model=presets.is_built_in,
-    expert_names=frozenset({"exp", "expert_only", "mlp_moe"}),
-    sequence_axes=("context",),
-    has_fixed_axes=True,
-    places_mesh_itself=uses_custom_mesh,
-    refusal=_refusal,
-    mesh_settings=_mesh_settings,
-    rules_setting=_rules_setting,
-    split_axes_setting="allow_split_physical_axes=true",
-    batch_key="per_device_batch_size",
-    remat_key="remat_policy",
-)
+class MaxText(Framework):
+    """What holds with or without a config, and so for a stored dump too."""
+
+    title = "MaxText"
+    needs_rules = True
+    expert_names = frozenset({"exp", "expert_only", "mlp_moe"})
+    sequence_axes = ("context",)
+    has_fixed_axes = True
+    has_mesh_settings = True
+    split_axes_setting = "allow_split_physical_axes=true"
+    batch_key = "per_device_batch_size"
+    remat_key = "remat_policy"
+
+    def is_muon_matrix(self, param: Array) -> bool:
+        return is_muon_matrix(param)
+
+    def ships_model(self, name: str) -> bool:
+        return presets.is_built_in(name)
+
+    def places_mesh_itself(self, layout: Layout, mesh: Mesh) -> bool:
+        return uses_custom_mesh(layout, mesh)
+
+    def mesh_refusal(
+        self, layout: Layout, mesh: Mesh, built_on: Mesh | None
+    ) -> ShardctlError | None:
+        return mesh_refusal(layout, mesh, built_on)
+
+    def mesh_settings(self, layout: Layout, mesh: Mesh) -> str:
+        return _mesh_settings(layout, mesh)
+
+    def rules_setting(self, rules: Sequence[Rule]) -> str:
+        """These replace all rules of the names that they mention."""
+        written = ",".join(str(rule).replace(", ", ",") for rule in rules)
+        return f"logical_axis_rules='[{written}]'"

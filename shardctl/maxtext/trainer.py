@@ -1,4 +1,4 @@
-"""MaxText's step, in the form in which the checks ask about it."""
+"""MaxText with a config whose train step is modelled: the `Framework` that checks ask about it."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -8,6 +8,7 @@ from shardctl.core.arrays import Array
 from shardctl.core.diagnostics import Diagnostic, Fix, distinct_origins
 from shardctl.core.dump import Dump, place
 from shardctl.core.errors import ShardctlError
+from shardctl.core.framework import Launch
 from shardctl.core.mesh import Mesh
 from shardctl.core.origin import COMMAND_LINE
 from shardctl.core.rules import Rule
@@ -20,13 +21,14 @@ from shardctl.maxtext.config.derive import derive_arch
 from shardctl.maxtext.config.merge import with_rules
 from shardctl.maxtext.history import Vintage
 from shardctl.maxtext.model import Model
+from shardctl.maxtext.restore import Config, ConfiguredMaxText, Reload
 from shardctl.maxtext.settings import BadValue
 from shardctl.maxtext.step import tolerance, uneven, verified, waste
 from shardctl.maxtext.step.arrays import step_arrays
 from shardctl.maxtext.step.batch import Batch
 from shardctl.maxtext.step.conditions import CONDITIONS
 from shardctl.maxtext.step.rule_editor import RuleEditor
-from shardctl.maxtext.step.trial import Reload, Trial
+from shardctl.maxtext.step.trial import Trial
 
 if TYPE_CHECKING:
     from shardctl.core.workload import Workload
@@ -57,9 +59,15 @@ class Built(NamedTuple):
     restores: bool  # it starts from a checkpoint
 
 
-class MaxTextStep:
-    def __init__(self, model: Model, built: Built, is_reshaped: bool = False) -> None:
+class MaxTextTrainer(ConfiguredMaxText):
+    has_train_step = True
+
+    def __init__(
+        self, config: Config, model: Model, built: Built, is_reshaped: bool = False
+    ) -> None:
         """`is_reshaped` says that a fix has changed the shapes or the names of the weights."""
+        super().__init__(config)
+        self.shows_activations = built.vintage.is_current
         self._model = model
         self._built = built
         self._vintage = built.vintage
@@ -69,9 +77,9 @@ class MaxTextStep:
         self._arrays: dict[tuple[Batch, Tokens], list[Array]] = {}
         self._weights: tuple[Mapping[str, Array], list[tolerance.Weights]] | None = None
 
-    @property
-    def is_current(self) -> bool:
-        return self._vintage.is_current
+    def with_config(self, config: Config) -> "MaxTextTrainer":
+        """Return the same step, with checkpoints restored as `config` says."""
+        return MaxTextTrainer(config, self._model, self._built)
 
     @cached_property
     def _refusals(self) -> list[Diagnostic]:
@@ -142,7 +150,7 @@ class MaxTextStep:
         if dump.activations:
             yield from waste.faults(self._trial(dump, dump.activations))
 
-    def explained(
+    def explain_uneven(
         self, fault: Diagnostic, dump: Dump, array: Array, dimension: int, effect: str
     ) -> Diagnostic:
         fault = uneven.explained(fault, self._trial(dump), array, dimension)
@@ -152,15 +160,15 @@ class MaxTextStep:
             return fault  # as with the long-standing faults
         return self._with_doubt(fault)
 
-    def with_rules(self, dump: Dump, rules: Sequence[Rule]) -> Fix | None:
+    def fix_with_rules(self, dump: Dump, rules: Sequence[Rule]) -> Fix | None:
         return self._editor.replacing(dump.layout.rules or (), rules)
 
-    def restoring(self, dump: Dump, name: str) -> Fix | None:
+    def fix_with_stock_rules(self, dump: Dump, name: str) -> Fix | None:
         if not self._vintage.is_current:
             return None
         return self._editor.restoring(dump.layout.rules or (), name)
 
-    def resizing(self, dump: Dump, name: str, size: int) -> Fix | None:
+    def fix_with_size(self, name: str, size: int) -> Fix | None:
         if not name.startswith("vocab"):
             return None
         settings = {"vocab_size": str(size)}
@@ -168,7 +176,7 @@ class MaxTextStep:
             settings["override_model_config"] = "true"
         return Fix(settings)
 
-    def changed(self, settings: Mapping[str, str]) -> "MaxTextStep":
+    def with_settings(self, settings: Mapping[str, str]) -> "MaxTextTrainer":
         layer = Table(COMMAND_LINE.file)
         for key, text in settings.items():
             if key != keys.RULES:  # they come with the dump's layout
@@ -180,7 +188,7 @@ class MaxTextStep:
         if _SHAPING_KEYS.intersection(layer):
             model = model._replace(arch=derive_arch(model.settings, model.family))
         is_reshaped = self._is_reshaped or not _RESHAPING_KEYS.isdisjoint(layer)
-        step = MaxTextStep(model, self._built, is_reshaped)
+        step = MaxTextTrainer(self._config, model, self._built, is_reshaped)
         step._weights = self._weights
         return step
 
@@ -189,13 +197,13 @@ class MaxTextStep:
 
         return workload_of(self._trial(dump))
 
-    def restaged(self, dump: Dump) -> Iterator[Dump]:
+    def other_pipelines(self, dump: Dump) -> Iterator[Launch]:
         from shardctl.maxtext.work.stages import restaged
 
         if not self._built.restores:  # a pipeline renames the layers
             known = self.doubts(dump)
             for other in restaged(self._trial(dump), self._built.reload):
-                if other.step and other.step.doubts(other) <= known:
+                if other.framework.doubts(other.dump) <= known:
                     yield other
 
     def doubts(self, dump: Dump) -> set[str]:

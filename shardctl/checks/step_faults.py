@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from shardctl.checks.advice import from_fault, wasteful
-from shardctl.checks.context import Subject
+from shardctl.checks.context import CheckContext
 from shardctl.checks.finding import check
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.step import is_per_layer
@@ -11,23 +11,23 @@ from shardctl.core.units import size
 from shardctl.search import verdict
 
 
-def _reported(subject: Subject, code: str) -> Iterator[Diagnostic]:
-    for fault in subject.step_faults:
+def _reported(context: CheckContext, code: str) -> Iterator[Diagnostic]:
+    for fault in context.step_faults:
         if fault.code == code:
-            yield from_fault(subject, fault)
+            yield from_fault(context, fault)
 
 
 @check("batch-size", "error")
-def batch_size(subject: Subject) -> Iterator[Diagnostic]:
+def batch_size(context: CheckContext) -> Iterator[Diagnostic]:
     """The batch size does not suit the attention kernel, the vocabulary tiles or the ramp-up.
 
     A batch that its own mesh axes do not divide is `indivisible`.
     """
-    return _reported(subject, "batch-size")
+    return _reported(context, "batch-size")
 
 
 @check("attention-kernel", "error or warning")
-def attention_kernel(subject: Subject) -> Iterator[Diagnostic]:
+def attention_kernel(context: CheckContext) -> Iterator[Diagnostic]:
     """The TPU's flash attention cannot take this length, these block sizes or these rules.
 
     Its blocks, 512 tokens by default, must divide the part of the sequence that a device has, and
@@ -35,78 +35,78 @@ def attention_kernel(subject: Subject) -> Iterator[Diagnostic]:
     warning where a kernel launches and is wrong: the TPU's takes a shard of a key for the whole
     key, or cuDNN's leaves out a soft cap.
     """
-    yield from _reported(subject, "attention-kernel")
-    for found in wasteful(subject, "attention-kernel"):
+    yield from _reported(context, "attention-kernel")
+    for found in wasteful(context, "attention-kernel"):
         yield found._replace(severity="warning")
 
 
 @check("context-parallelism", "error")
-def context_parallelism(subject: Subject) -> Iterator[Diagnostic]:
+def context_parallelism(context: CheckContext) -> Iterator[Diagnostic]:
     """The strategy or the load balancing of context parallelism refuses this launch.
 
     Load balancing needs an even context size, and two chunks of the sequence for each device. The
     strategies ring, ulysses and usp each need their kernel, and take only some models and meshes.
     """
-    return _reported(subject, "context-parallelism")
+    return _reported(context, "context-parallelism")
 
 
 @check("pipeline", "error")
-def pipeline(subject: Subject) -> Iterator[Diagnostic]:
+def pipeline(context: CheckContext) -> Iterator[Diagnostic]:
     """The microbatches do not suit the stages or the batch, or a setting cannot be pipelined."""
-    return _reported(subject, "pipeline")
+    return _reported(context, "pipeline")
 
 
 @check("experts", "error")
-def experts(subject: Subject) -> Iterator[Diagnostic]:
+def experts(context: CheckContext) -> Iterator[Diagnostic]:
     """The way through the experts needs an expert axis, another length or another model."""
-    return _reported(subject, "experts")
+    return _reported(context, "experts")
 
 
 @check("explicit-mode", "error")
-def explicit_mode(subject: Subject) -> Iterator[Diagnostic]:
+def explicit_mode(context: CheckContext) -> Iterator[Diagnostic]:
     """In explicit mode two shardings meet that do not agree, or the model has no such mode.
 
     An uneven split, which auto mode pads, is `indivisible` there.
     """
-    return _reported(subject, "explicit-mode")
+    return _reported(context, "explicit-mode")
 
 
 @check("sharding-tolerance", "error")
-def sharding_tolerance(subject: Subject) -> Iterator[Diagnostic]:
+def sharding_tolerance(context: CheckContext) -> Iterator[Diagnostic]:
     """Too many weights are left whole by some axis, and the trainer stops on that.
 
     An ahead-of-time compile skips this test, so it is usually met on the chips.
     """
-    return _reported(subject, "sharding-tolerance")
+    return _reported(context, "sharding-tolerance")
 
 
 @check("refused-setting", "error")
-def refused_setting(subject: Subject) -> Iterator[Diagnostic]:
+def refused_setting(context: CheckContext) -> Iterator[Diagnostic]:
     """The framework refuses a value, or two settings together, on any mesh."""
-    return _reported(subject, "refused-setting")
+    return _reported(context, "refused-setting")
 
 
 @check("copied-activation", "warning")
-def copied_activation(subject: Subject) -> Iterator[Diagnostic]:
+def copied_activation(context: CheckContext) -> Iterator[Diagnostic]:
     """An activation is copied over a mesh axis that could split it.
 
     The launch works, with more memory and with devices that repeat each other's work. The usual
     cause is an edited activation rule; the framework's own rules show what could be split.
     """
-    return wasteful(subject, "copied-activation")
+    return wasteful(context, "copied-activation")
 
 
 @check("padded-activation", "warning")
-def padded_activation(subject: Subject) -> Iterator[Diagnostic]:
+def padded_activation(context: CheckContext) -> Iterator[Diagnostic]:
     """An activation does not divide by its mesh axes, so the compiler pads it.
 
     That is legal outside `shard_map` and explicit mode. The padding takes memory and time.
     """
-    dump = subject.dump
+    dump = context.dump
     activations = dump.activations or {}
     refused = {uneven.size for uneven in verdict.uneven_activations(dump, activations, True)}
     for uneven in verdict.uneven_activations(dump, activations, must_divide=False):
-        if uneven.size in refused or (uneven.size, uneven.axes) in subject.uneven_state:
+        if uneven.size in refused or (uneven.size, uneven.axes) in context.uneven_state:
             continue  # that is an error already
         array = uneven.first
         ways = dump.mesh.ways(uneven.axes)
@@ -122,11 +122,11 @@ def padded_activation(subject: Subject) -> Iterator[Diagnostic]:
             bytes_per_device=cost,
         )
         padding = f"; padding to {padded} wastes {size(cost)}{per_layer} on each device"
-        fault = verdict.explain(dump, uneven, fault, padding)
-        yield from_fault(subject, fault, stops_the_launch=False)
+        fault = verdict.explain(context.launch, uneven, fault, padding)
+        yield from_fault(context, fault, stops_the_launch=False)
 
 
 @check("empty-batch", "warning")
-def empty_batch(subject: Subject) -> Iterator[Diagnostic]:
+def empty_batch(context: CheckContext) -> Iterator[Diagnostic]:
     """The batch per device times the devices is under one, so a step has no rows to train on."""
-    return wasteful(subject, "empty-batch")
+    return wasteful(context, "empty-batch")

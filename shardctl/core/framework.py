@@ -1,0 +1,181 @@
+"""What a source does differently from plain JAX, and the launch that pairs that with a dump."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from shardctl.core.arrays import Array
+from shardctl.core.diagnostics import Diagnostic, Fix
+from shardctl.core.dump import Dump, Layout, place
+from shardctl.core.errors import ShardctlError
+from shardctl.core.mesh import Mesh
+from shardctl.core.optimizers import is_two_dimensional
+from shardctl.core.origin import COMMAND_LINE
+from shardctl.core.rules import Rule
+
+if TYPE_CHECKING:
+    from shardctl.core.checkpoint import Cause, Checkpoint, Pairing, RestoreRequest
+    from shardctl.core.workload import Workload
+
+
+class Framework:
+    """Plain JAX. A framework overrides what it does differently.
+
+    A method that takes a dump may be given one on any mesh, with any rules.
+    """
+
+    title = "JAX"
+    has_config = False  # it was built from one, so its settings can be changed
+    has_train_step = False  # and that config's train step is modelled
+
+    # Specs
+
+    needs_rules = False  # its specs hold for one mesh only, so another needs the rules
+    expert_names: frozenset[str] = frozenset()  # a model with none of these needs no expert axis
+
+    def is_muon_matrix(self, param: Array) -> bool:
+        return is_two_dimensional(param)
+
+    def ships_model(self, name: str) -> bool:
+        """Whether the model is the framework's, whose logical names the user cannot change."""
+        return False
+
+    # Meshes
+
+    sequence_axes: tuple[str, ...] = ()  # for devices that share a sequence, and split its length
+    has_fixed_axes = False  # its code names the mesh axes, so no other can be added
+
+    def places_mesh_itself(self, layout: Layout, mesh: Mesh) -> bool:
+        """Whether it lays this mesh on the devices without JAX's `create_device_mesh`."""
+        return False
+
+    def mesh_refusal(
+        self, layout: Layout, mesh: Mesh, built_on: Mesh | None
+    ) -> ShardctlError | None:
+        """Why it will not take a mesh, given the one that the arrays were built on."""
+        return None
+
+    # How a fix is spelt
+
+    has_mesh_settings = False  # which can say what crosses slices, as `--mesh` cannot
+    split_axes_setting = ""
+    batch_key = "the batch size"
+    remat_key = "the remat policy"
+
+    def mesh_settings(self, layout: Layout, mesh: Mesh) -> str:
+        """The arguments with which its own program would get this mesh."""
+        return f"--mesh {mesh}"
+
+    def rules_setting(self, rules: Sequence[Rule]) -> str:
+        """The argument that gives these rules, if it has one. For a dump without its config."""
+        return ""
+
+    def fix_with_rules(self, dump: Dump, rules: Sequence[Rule]) -> Fix | None:
+        """How to put these rules in place of those of their names, if a setting can."""
+        return None
+
+    def fix_with_stock_rules(self, dump: Dump, name: str) -> Fix | None:
+        """How to give a logical name the framework's own rules again, if a setting can."""
+        return None
+
+    def fix_with_size(self, name: str, size: int) -> Fix | None:
+        """How to give the dimensions of a logical name this size, if that is a harmless change."""
+        return None
+
+    # The train step
+
+    shows_activations = False  # the real program gives them the names that they have here
+
+    def with_settings(self, settings: Mapping[str, str]) -> "Framework":
+        """Return a copy with these settings overridden. The state's arrays are not built again."""
+        return self
+
+    def activations(self, dump: Dump) -> Mapping[str, Array]:
+        """The batch, and one layer's activations of each kind. A stored dump may have its own."""
+        return dump.activations or {}
+
+    def faults(self, dump: Dump, activations: Mapping[str, Array]) -> Iterable[Diagnostic]:
+        """Why it would not launch, beyond "this array must divide"."""
+        return dump.program.faults if dump.program else ()
+
+    def waste(self, dump: Dump) -> Iterable[Diagnostic]:
+        """What it would launch, although nobody could have meant it."""
+        return ()
+
+    def doubts(self, dump: Dump) -> set[str]:
+        """Names for what is unverified in this combination of mesh and settings."""
+        return set()
+
+    def explain_uneven(
+        self, fault: Diagnostic, dump: Dump, array: Array, dimension: int, effect: str
+    ) -> Diagnostic:
+        """Add, to the fault of an uneven dimension, what decides it, its effect, and fixes."""
+        return fault._replace(message=fault.message + effect)
+
+    def workload(self, dump: Dump) -> "Workload | None":
+        """What the step holds, multiplies and sends, on the dump's mesh or any with its stages."""
+        return None
+
+    def other_pipelines(self, dump: Dump) -> Iterable["Launch"]:
+        """The same model in other numbers of pipeline stages, for which it has other arrays."""
+        return ()
+
+    # Restoring a checkpoint. Its modules are imported late, since most launches name none.
+
+    def restore_requests(self, given: str | None) -> "list[RestoreRequest]":
+        """The checkpoints that it may load, in its order of precedence. `given` is `--restore`."""
+        if given is None:
+            return []
+        from shardctl.core.checkpoint import RestoreRequest
+
+        return [RestoreRequest(given, COMMAND_LINE, is_whole_state=True)]
+
+    def pair(self, dump: Dump, request: "RestoreRequest", checkpoint: "Checkpoint") -> "Pairing":
+        """The arrays that its loader would ask for, and those that it would find."""
+        from shardctl.core.checkpoint import pair_exactly
+
+        return pair_exactly(dump, checkpoint)
+
+    def guess_settings(self, cause: "Cause") -> Mapping[str, str]:
+        """Settings that may make the launch agree with a checkpoint in this."""
+        return {}
+
+    def models_like(self, pairing: "Pairing") -> list[Mapping[str, str]]:
+        """Settings that name another model, whose checkpoint this may be."""
+        return []
+
+    def rebuild(self, settings: Mapping[str, str]) -> "Launch | None":
+        """Build the launch again with these settings on top, if it can be."""
+        return None
+
+
+class Launch(NamedTuple):
+    """A dump, and the framework that would run it."""
+
+    dump: Dump
+    framework: Framework = Framework()
+
+    @property
+    def has_another_kind_of_step(self) -> bool:
+        """A config for serving or RL. Its cache, or its share of the devices, follows `-t`."""
+        return self.framework.has_config and not self.framework.has_train_step
+
+    def with_settings(self, settings: Mapping[str, str]) -> "Launch":
+        """Return a copy with these settings overridden. No array is placed again."""
+        if not settings:
+            return self
+        return Launch(self.dump, self.framework.with_settings(settings))
+
+    def place_activations(self) -> "Launch":
+        """Return a copy whose activations follow a change to the mesh, rules or settings."""
+        dump = self.dump
+        if dump.activations is None:
+            return self
+        if self.framework.has_train_step:
+            activations = self.framework.activations(dump)
+        else:
+            layout = dump.layout._replace(path_rules=())  # those are written for the state
+            activations = place(dump.activations.values(), layout, dump.mesh)
+        return Launch(dump._replace(activations=activations), self.framework)
+
+    def noting(self, *notes: Diagnostic) -> "Launch":
+        return Launch(self.dump.noting(*notes), self.framework)
