@@ -14,7 +14,7 @@ from rich.text import Text
 
 from shardctl.checks import CHECKS
 from shardctl.cli.main import application
-from shardctl.cli.options import OPTIONS
+from shardctl.core.request import OPTIONS
 
 DOCS = Path(__file__).parents[1] / "docs"
 GENERATED = "<!-- Written by `make docs`. -->\n"

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
         Array,
         Change,
         Dump,
+        Finding,
         ShardctlError,
         check,
         diff,

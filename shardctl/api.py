@@ -4,9 +4,8 @@ import operator
 import os
 import sys
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
-from shardctl.checks import run_checks
 from shardctl.checks.run import Ignores, check_launch, load_or_advise
 from shardctl.core import dump as core
 from shardctl.core.arrays import Array
@@ -15,13 +14,15 @@ from shardctl.core.dumpfile import encode
 from shardctl.core.errors import ShardctlError
 from shardctl.core.framework import Framework, Launch
 from shardctl.core.mesh import spell_sizes
-from shardctl.core.request import Job, Request
+from shardctl.core.request import OPTIONS, Job, Request
 from shardctl.diffing import Change, compare
 from shardctl.io import inputs
 from shardctl.io.writing import write_files
 
 if TYPE_CHECKING:
+    from shardctl.report.document import Document
     from shardctl.results import Plan, Trace
+
 
 Finding = Diagnostic  # the public name
 
@@ -49,9 +50,9 @@ class Dump(core.Dump):
     _framework: Framework  # held beside the fields, which are data alone
 
     def _repr_html_(self) -> str:
-        from shardctl.report import notebook
+        from shardctl.report.html import write_notebook
 
-        return notebook.table_of(_launch("dump", self))
+        return write_notebook(_show_document(self, None))
 
 
 def _public(launch: Launch) -> Dump:
@@ -83,23 +84,7 @@ def load(
 
     It may also be a pytree, a module or a function that is in memory. Warnings are in `notes`.
     """
-    request = _request(model, overrides, python)._replace(
-        topology=_text("topology", topology, "v5e-16"),
-        slices=_count("slices", slices),
-        mesh=_mesh(mesh),
-        rules=None if rules is None else _path("rules", rules),
-        optimizer=_text("optimizer", optimizer, "adamw"),
-        accumulate=_count("accumulate", accumulate),
-        device_memory=_text("device_memory", device_memory, "60GiB"),
-        maxtext=_text("maxtext", maxtext, "0.2.4"),
-        serve=_switch("serve", serve),
-        job=cast(Job, _text("job", job, "sft")),
-        live=_switch("live", live),
-        mesh_selector=_text("mesh_selector", mesh_selector, "tpu-v5litepod-256"),
-        explicit=_switch("explicit", explicit),
-        timeout=_seconds("timeout", timeout),
-    )
-    return _public(load_or_advise(request))
+    return _public(load_or_advise(_request(locals())))
 
 
 def save(dump: Dump, path: _Path) -> None:
@@ -140,16 +125,19 @@ def check(
 
 def show(dump: Dump, filter: str | None = None) -> None:
     """Print the table of `shardctl show`. In a notebook, a Dump draws it by itself."""
-    from shardctl.core.matching import matching_arrays
-    from shardctl.report import show as table
-    from shardctl.report import terminal
+    from shardctl.report import terminal, text
+
+    terminal.show(text.lines(_show_document(dump, filter), terminal.columns()))
+    terminal.show_notes(dump.notes)
+
+
+def _show_document(dump: Dump, filter: str | None) -> "Document":
+    from shardctl import inspecting
+    from shardctl.report.show import document
 
     launch = _launch("dump", dump)
-    arrays = list(dump.arrays.values())
-    if _text("filter", filter, "mlp"):
-        arrays = matching_arrays(dump, str(filter))
-    terminal.show(table.text(dump, table.View(arrays), run_checks(launch), terminal.columns()))
-    terminal.show_notes(dump.notes)
+    view = inspecting.View(_text("filter", filter, "mlp"))
+    return document(inspecting.show(launch, Request(dump.model), view, Ignores()))
 
 
 def plan(dump: Dump, *, global_batch: int | None = None, ignore: Iterable[str] = ()) -> "Plan":
@@ -164,7 +152,7 @@ def plan(dump: Dump, *, global_batch: int | None = None, ignore: Iterable[str] =
     global_batch = _count("global_batch", global_batch)
     if global_batch is not None and global_batch < 1:
         raise ShardctlError(f"global_batch cannot be {global_batch}", help="give 1 or more")
-    return Plan(make_plan(launch, global_batch, Ignores(_texts("ignore", ignore))))
+    return Plan(make_plan(launch, Ignores(_texts("ignore", ignore)), global_batch))
 
 
 def trace(
@@ -184,33 +172,45 @@ def trace(
     from shardctl.results import Trace
     from shardctl.tracing import trace as make_trace
 
-    request = _request(model, overrides, python)._replace(
-        topology=_text("topology", topology, "v5e-16"),
-        slices=_count("slices", slices),
-        mesh=_mesh(mesh),
-        device_memory=_text("device_memory", device_memory, "60GiB"),
-        mesh_selector=_text("mesh_selector", mesh_selector, "tpu-v5litepod-256"),
-        explicit=_switch("explicit", explicit),
-        timeout=_seconds("timeout", timeout),
-    )
+    request = _request(locals())
     return Trace(make_trace(request, "assigned" if _switch("compile", compile) else "lowered"))
 
 
-def _request(model: object, overrides: tuple[str, ...], python: _Path | None) -> Request:
+def _request(arguments: Mapping[str, Any]) -> Request:
+    """Check the arguments of `load` or `trace`, of which those in OPTIONS go into the request."""
+    model = arguments["model"]
+    overrides = arguments["overrides"]
+    options = {name: _option(name, arguments[name]) for name in OPTIONS if name in arguments}
     for override in overrides:
         if not isinstance(override, str):
             raise _wrong_type("each override", override, 'text such as "weight_dtype=bfloat16"')
     if isinstance(model, str | os.PathLike):
-        interpreter = None if python is None else _path("python", python)
-        return Request(_path("model", model), overrides, python=interpreter)
+        return Request(_path("model", model), overrides, **options)
 
     if model is None or isinstance(model, int | float | bytes | Dump):
         raise _wrong_type("model", model, "text, a path, a pytree, a module or a function")
-    if python is not None:
+    if options["python"] is not None:
         message = "python does not apply to what is in this interpreter's memory"
         raise ShardctlError(message, help='name it, as in "model.py:build"')
     name = getattr(model, "__name__", type(model).__name__)
-    return Request(str(name), overrides, python=sys.executable, in_memory=model)
+    options["python"] = sys.executable
+    return Request(str(name), overrides, in_memory=model, **options)
+
+
+def _option(name: str, value: object) -> Any:
+    match OPTIONS[name].kind:
+        case "text":
+            return _text(name, value, OPTIONS[name].example)
+        case "path":
+            return None if value is None else _path(name, value)
+        case "sizes":
+            return _mesh(value)
+        case "count":
+            return _count(name, value)
+        case "seconds":
+            return _seconds(name, value)
+        case "switch":
+            return _switch(name, value)
 
 
 def _wrong_type(name: str, value: object, wanted: str) -> ShardctlError:

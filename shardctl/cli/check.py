@@ -1,20 +1,33 @@
 import re
-from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
-from shardctl.checks.run import CheckResult, Ignores, check
-from shardctl.cli import status
-from shardctl.cli.options import CaseFilter, Config, Ignore, running, with_request
-from shardctl.cli.output import FailOnFinding, Format, ReportFormat, Severity, print_report
-from shardctl.core.diagnostics import Diagnostic
+from shardctl.checks.run import CheckResult, Ignores, check, check_case
+from shardctl.cli import COULD_NOT_RUN, exit_with
+from shardctl.cli.options import (
+    CaseFilter,
+    Config,
+    Ignore,
+    loading_spinner,
+    read_ignores,
+    takes_request,
+)
+from shardctl.cli.output import (
+    FailOnFinding,
+    Format,
+    ReportFormat,
+    Severity,
+    write_document,
+    write_json,
+)
 from shardctl.core.errors import ShardctlError
-from shardctl.core.request import Request
-from shardctl.report import findings as render
+from shardctl.core.origin import Origin
+from shardctl.core.request import Request, flag
+from shardctl.report import check as report
 from shardctl.report import terminal
 from shardctl.sources.load import is_a_setting
-from shardctl.sources.project import find_project
+from shardctl.sources.project import Project
 
 _NAMES_A_MODEL = r"(model_name|base_\w+_(dim|heads|layers)|global_parameter_scale)="
 
@@ -25,21 +38,14 @@ RestorePath = Annotated[
 Remote = Annotated[
     bool, typer.Option("--remote", help="Also read the gs:// checkpoints that the config names.")
 ]
+_OPTIONS_FOR_ALL_CASES = ("python", "verbose", "remote")
+_MODEL_OR_MATRIX = (
+    "name one, as in `shardctl check llama3.1-8b -t v5e-16`, or write a [[matrix]] in "
+    'shardctl.toml with models = ["llama3.1-8b"] and topologies = ["v5e-16"]'
+)
 
 
-def ignores_of(ignore: Sequence[str] | None, config: str | None) -> Ignores:
-    """Those of `--ignore`, and of the nearest shardctl.toml."""
-    entries = []
-    for text in ignore or ():
-        entries += text.split(",")
-    return Ignores(entries, find_project(config))
-
-
-def exit_status(findings: Sequence[Diagnostic], fail_on: Severity) -> typer.Exit:
-    return status.exit_with(failed=CheckResult("", findings=findings).fails(fail_on))
-
-
-@with_request(needs_model=False)
+@takes_request(needs_model=False)
 def command(
     request: Request,
     pattern: CaseFilter = "",
@@ -67,11 +73,9 @@ def command(
     request = request._replace(restore=restore, remote=remote)
     if restore == "":  # a script's unset variable must not pass for no checkpoint
         raise ShardctlError("--restore is empty", help="name a checkpoint, or leave it out")
-    ignores = ignores_of(ignore, config)
+    ignores = read_ignores(ignore, config)
     if not request.model:
-        from shardctl.cli import check_matrix  # one model starts sooner without it
-
-        raise check_matrix.run(request, pattern, ignores, fail_on, format)
+        raise _check_matrix(request, pattern, ignores, fail_on, format)
     words = [request.model, *request.overrides]
     if is_a_setting(request.model) and not any(re.match(_NAMES_A_MODEL, word) for word in words):
         raise ShardctlError(  # as where a script's variable is unset
@@ -84,8 +88,63 @@ def command(
             help="leave out one of the two",
         )
 
-    with running(request):
+    with loading_spinner(request):
         result = check(request, ignores)
     terminal.show_notes(result.notes)
-    print_report(format, build=lambda: render.report(result), as_json=lambda: render.data(result))
-    raise status.exit_with(failed=result.fails(fail_on))
+    if format == "json":
+        write_json(report.to_json(result, _largest_batch(result)))
+    else:
+        write_document(report.document(result), format)
+    raise exit_with(failed=result.fails(fail_on))
+
+
+def _largest_batch(result: CheckResult) -> float | None:
+    """Search for the largest batch that fits, which only JSON shows."""
+    if result.usage is None:
+        return None
+    return result.usage.candidate.model.largest_batch(result.usage.candidate)
+
+
+def _check_matrix(
+    request: Request, pattern: str, ignores: Ignores, fail_on: Severity, format: ReportFormat
+) -> typer.Exit:
+    from shardctl.sources import matrix  # one model starts sooner without it
+
+    _refuse_model_options(request)
+    project = _require_matrix(ignores.project)
+    ignores.kept([])  # a misspelt code is refused before any case runs
+    cases = [matrix.apply_options(case, request) for case in matrix.cases(project)]
+    is_selected = matrix.selector(pattern)
+    selected = [case for case in cases if is_selected(case.name)]
+    if not selected:
+        raise matrix.nothing_selected(pattern, cases)
+
+    checks = ((case.name, check_case(case, project.file.parent, ignores)) for case in selected)
+    results = terminal.collect_with_progress(checks, len(selected), request.verbose)
+    terminal.show_notes(note for result in results for note in result.notes)
+    if format == "json":
+        write_json(report.matrix_json(results, list(map(_largest_batch, results)), fail_on))
+    else:
+        write_document(report.matrix_document(results), format)
+    if any(result.error for result in results):
+        return typer.Exit(COULD_NOT_RUN)
+    return exit_with(failed=any(result.fails(fail_on) for result in results))
+
+
+def _refuse_model_options(request: Request) -> None:
+    for name in request.options_given():
+        if name not in _OPTIONS_FOR_ALL_CASES:
+            advice = (
+                f"name one, or leave {flag(name)} out to check the matrix in shardctl.toml as it is"
+            )
+            raise ShardctlError(f"{flag(name)} needs a MODEL", help=advice)
+
+
+def _require_matrix(project: Project | None) -> Project:
+    if project is None:
+        message = "there is no MODEL to check, and no shardctl.toml in this folder or above it"
+        raise ShardctlError(message, help=_MODEL_OR_MATRIX)
+    if not project.settings.get("matrix"):
+        message = "there is no MODEL to check, and no [[matrix]]"
+        raise ShardctlError(message, at=Origin(str(project.file)), help=_MODEL_OR_MATRIX)
+    return project

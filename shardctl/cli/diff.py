@@ -1,22 +1,33 @@
+import os
+import re
+import shlex
 from contextlib import ExitStack
 from typing import Annotated
 
 import typer
 
-from shardctl.cli import sides, status
-from shardctl.cli.cases import finish
-from shardctl.cli.options import loaded, with_request
-from shardctl.cli.output import DiffThreshold, FailOnDiff, Format, ReportFormat, print_report
+from shardctl.cli import exit_with
+from shardctl.cli.options import load_with_notes, takes_request
+from shardctl.cli.output import (
+    DiffThreshold,
+    FailOnDiff,
+    Format,
+    ReportFormat,
+    write_document,
+    write_json,
+)
+from shardctl.cli.verify import write_outcomes
 from shardctl.core.diagnostics import Diagnostic
-from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
-from shardctl.core.request import Request
-from shardctl.diffing import compare, fails
-from shardctl.diffing.folders import compare_folders
-from shardctl.io.documents import Table
-from shardctl.report import diff, terminal
-from shardctl.sources import revisions
-from shardctl.sources.load import IsATrace
+from shardctl.core.request import OPTIONS, Request
+from shardctl.diffing.outcomes import fails
+from shardctl.diffing.sides import diff
+from shardctl.diffing.traces import TraceDiff, trace_fails
+from shardctl.report import diff as report
+from shardctl.report import terminal
+from shardctl.sources import revisions, trees
+
+_SHARED_OPTIONS = [name for name in OPTIONS if name not in ("device_memory", "mesh_selector")]
 
 Expected = Annotated[
     str,
@@ -29,26 +40,10 @@ Expected = Annotated[
 Actual = Annotated[
     str, typer.Argument(metavar="B", help="The actual sharding, given in the same way.")
 ]
+_FILE_ENDINGS = (".json", ".gz", ".yml", ".yaml")
 
 
-@with_request(
-    "overrides",
-    "topology",
-    "slices",
-    "mesh",
-    "rules",
-    "optimizer",
-    "accumulate",
-    "maxtext",
-    "serve",
-    "job",
-    "live",
-    "explicit",
-    "python",
-    "timeout",
-    "verbose",
-    once=True,
-)
+@takes_request("overrides", *_SHARED_OPTIONS, once=True)
 def command(
     shared: Request,
     expected: Expected,
@@ -67,43 +62,35 @@ def command(
       shardctl diff HEAD:shardings shardings --format markdown
       shardctl diff main:trace.json trace.json --fail-on memory
     """
-    sides.refuse_a_setting_as_a_side(expected, actual)
+    _refuse_setting_as_side(expected, actual)
     with ExitStack() as scratch:
-        after = sides.request_for(actual, shared, scratch)
+        after = _side_request(actual, shared, scratch)
         try:
-            before = sides.request_for(expected, shared, scratch)
+            before = _side_request(expected, shared, scratch)
         except revisions.NotInRevision:
-            if not sides.is_the_same_folder(expected, actual):
+            if not _is_same_folder(expected, actual):
                 raise
-            # The folder is new since that revision, so all its cases are added.
-            raise finish("diff", compare_folders(None, after), fail_on, format) from None
-        _check_sides(before, after, shared)
-        if sides.is_folder_of_dumps(before) and sides.is_folder_of_dumps(after):
-            raise finish("diff", compare_folders(before, after), fail_on, format)
-        first = _model_or_trace(before)
-        second = _model_or_trace(after)
+            before = None  # the folder is new since that revision, so all its cases are added
+        if before is not None:
+            _check_sides(before, after, shared)
+        result = diff(before, after, load_with_notes)
 
-    if not isinstance(first, Dump) or not isinstance(second, Dump):
-        from shardctl.cli import diff_traces
-
-        raise diff_traces.finish(first, second, fail_on, format)
-
-    result = compare(first, second)
-    failed = fails(result, fail_on.value)  # first, since it may find that it cannot tell
-    print_report(
-        format,
-        build=lambda: diff.report(result, fail_on.value),
-        as_json=lambda: diff.as_json(result),
-    )
-    raise status.exit_with(failed)
-
-
-def _model_or_trace(side: Request) -> Dump | Table:
-    try:
-        return loaded(side).dump
-    except IsATrace as trace:
-        side.reject("a trace", *side.options_given())
-        return trace.document
+    if isinstance(result, list):
+        raise write_outcomes("diff", result, fail_on, format)
+    # Whether it fails is settled first, since the sides may say too little to tell.
+    if isinstance(result, TraceDiff):
+        failed = trace_fails(result, fail_on.value)
+        if format == "json":
+            write_json(report.trace_json(result))
+        else:
+            write_document(report.trace_document(result, fail_on.value), format)
+    else:
+        failed = fails(result, fail_on.value)
+        if format == "json":
+            write_json(report.to_json(result))
+        else:
+            write_document(report.document(result, fail_on.value), format)
+    raise exit_with(failed)
 
 
 def _check_sides(before: Request, after: Request, shared: Request) -> None:
@@ -116,3 +103,83 @@ def _check_sides(before: Request, after: Request, shared: Request) -> None:
             help='to give one side its own, quote it: "MODEL -t v5e-16"',
         )
         terminal.show_notes([note])
+
+
+def _side_request(side: str, shared: Request, scratch: ExitStack) -> Request:
+    """Put a side's own arguments over the shared ones. `scratch` owns any checkout from git."""
+    own = _parse(side)
+    given = {name: getattr(own, name) for name in ("model", *own.options_given())}
+    given["overrides"] = shared.overrides + own.overrides
+    request = shared._replace(**given)
+
+    if revisions.is_revision(request.model):
+        checkout = scratch.enter_context(revisions.checked_out(request.model))
+        return request._replace(model=checkout)
+    return request
+
+
+def _parse(side: str) -> Request:
+    if os.path.exists(side):
+        return Request(side)
+    if " " not in side.strip():
+        return Request(side.strip())
+    try:
+        words = shlex.split(side)
+    except ValueError:
+        raise ShardctlError("a quote is not closed in one side's arguments") from None
+
+    has_arguments = "=" in side or " -" in side
+    if len(words) > 1 and side.endswith(_FILE_ENDINGS) and not has_arguments:
+        return Request(side)  # a path with a space in it, on disk or in git
+    return _parse_words(words)
+
+
+def _parse_words(words: list[str]) -> Request:
+    """Parse words as the arguments of `dump`."""
+    parser = typer.Typer(
+        add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
+    )
+
+    @parser.command(add_help_option=False)
+    @takes_request()
+    def side(request: Request) -> Request:
+        return request
+
+    request: Request = parser(
+        args=words, prog_name="one side of shardctl diff:", standalone_mode=False
+    )
+    return request
+
+
+def _refuse_setting_as_side(expected: str, actual: str) -> None:
+    """Catches `diff MODEL KEY=VALUE`, which would compare that model with the default one."""
+    if _is_only_settings(expected) and not _is_only_settings(actual):
+        raise _missing_side("A", setting=expected, model=actual)
+    if _is_only_settings(actual) and not _is_only_settings(expected):
+        raise _missing_side("B", setting=actual, model=expected)
+
+
+def _is_only_settings(side: str) -> bool:
+    """Whether a side has settings alone, which would mean the default model."""
+    starts_with_a_setting = re.match(r"\s*[\w.]+=", side)
+    if os.path.exists(side) or not starts_with_a_setting:
+        return False
+    names_a_model_or_option = re.search(r"(^|\s)(model_name=|compile_topology=|-)", side)
+    return not names_a_model_or_option
+
+
+def _missing_side(name: str, setting: str, model: str) -> ShardctlError:
+    example = f'shardctl diff {shlex.quote(model)} "{model} {setting}"'
+    return ShardctlError(
+        f"{name} is missing: {setting} is a setting, not a model",
+        help=f"to see what it changes, write: {example}",
+    )
+
+
+def _is_same_folder(in_git: str, on_disk: str) -> bool:
+    """Whether `REV:path` is this very folder of dumps, so that its absence there is no typo."""
+    if not trees.is_tree(on_disk):
+        return False
+    _revision, _, path = in_git.partition(":")
+    folder = revisions.paths_in_repository("./" + os.path.relpath(on_disk))[0]
+    return folder in revisions.paths_in_repository(path)

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from shardctl.checks import launch_warnings
-from shardctl.cli.options import Output, loaded, with_request
+from shardctl.cli.options import Output, load_with_notes, takes_request
 from shardctl.core.dumpfile import encode
 from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request
@@ -23,7 +23,7 @@ Format = Annotated[
 ]
 
 
-@with_request()
+@takes_request()
 def command(
     request: Request,
     output: Output = None,
@@ -43,7 +43,7 @@ def command(
     path = None if output == STDOUT else output
     if format == "maxtext" and path is None:
         raise ShardctlError("--format maxtext writes two files", help="name their folder with -o")
-    launch = loaded(request)
+    launch = load_with_notes(request)
     dump = launch.dump
     terminal.show_notes(launch_warnings(launch))
     if path is None:

@@ -2,12 +2,12 @@ from typing import Annotated
 
 import typer
 
-from shardctl.cli.activations import require_activations
-from shardctl.cli.options import loaded, with_request
+from shardctl.cli.options import load_with_notes, takes_request
+from shardctl.cli.output import write_document
 from shardctl.core.errors import ShardctlError
-from shardctl.core.matching import to_explain
 from shardctl.core.request import Request
-from shardctl.report import explain, terminal
+from shardctl.inspecting import explain
+from shardctl.report.explain import document
 
 Pattern = Annotated[
     str,
@@ -22,7 +22,7 @@ Activations = Annotated[
 ]
 
 
-@with_request()
+@takes_request()
 def command(request: Request, pattern: Pattern, activations: Activations = False) -> None:
     """Say why an array is sharded as it is, and which devices hold each shard.
 
@@ -34,16 +34,13 @@ def command(request: Request, pattern: Pattern, activations: Activations = False
       shardctl explain llama3.1-8b activation_batch -t v5e-16
     """
     if "=" in pattern:
-        request, pattern = _pattern_after_settings(request, first_setting=pattern)
-    launch = loaded(request)
-    dump = launch.dump
-    if activations:
-        require_activations(launch, request)
-    matches = to_explain(dump, pattern, only_activations=activations)
-    terminal.show(explain.text(dump, matches, terminal.columns()))
+        request, pattern = _find_pattern(request, first_setting=pattern)
+    launch = load_with_notes(request)
+    matches = explain(launch, request, pattern, only_activations=activations)
+    write_document(document(launch.dump, matches), "text")
 
 
-def _pattern_after_settings(request: Request, first_setting: str) -> tuple[Request, str]:
+def _find_pattern(request: Request, first_setting: str) -> tuple[Request, str]:
     """Sorts out `explain MODEL KEY=VALUE PATTERN`, where the parser took a setting for PATTERN."""
     words = [first_setting, *request.overrides]
     pattern = next((word for word in words if "=" not in word), "")

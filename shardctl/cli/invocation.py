@@ -1,10 +1,14 @@
-"""The command line of this run, for what has to know more of it than the options say."""
+"""The command line of this run: as it was typed, and with `-- COMMAND...` in place of MODEL."""
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from shardctl.core import secrets
+from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Command
+from shardctl.report import terminal
 
 # A page is passed around, so this hides more than a message does.
 _MAY_BE_SECRET = r"(?i)(^|[_.-])(token|key|secret|pass|passwd|password|credentials?|auth)$"
@@ -12,6 +16,8 @@ _IN_AN_ADDRESS = r"(?P<scheme>\w+://)(?P<user>[^\s/@]*@)?(?P<place>[^\s?]*)(?P<q
 
 _arguments: list[str] = []
 _pasted: list[Command] = []
+_TAKE_A_COMMAND = ("show", "check", "plan", "explain", "dump", "trace")
+_SETTING = r"[\w.]+="
 
 
 def remember(arguments: Sequence[str]) -> None:
@@ -19,17 +25,13 @@ def remember(arguments: Sequence[str]) -> None:
     _pasted.clear()
 
 
-def remember_pasted(command: Command) -> None:
-    _pasted[:] = [command]
-
-
 def pasted_command() -> Command | None:
-    """The one after `--`, which has been rewritten as a MODEL and its settings."""
+    """Return the command after `--`, which has been rewritten as a MODEL and its settings."""
     return _pasted[0] if _pasted else None
 
 
-def as_typed() -> str:
-    """With no credential in it."""
+def typed_command() -> str:
+    """Spell the command line again, with no credential in it."""
     import shlex
 
     from shardctl.maxtext import commands
@@ -46,11 +48,67 @@ def as_typed() -> str:
         if equals and re.search(_MAY_BE_SECRET, key):
             words.append(f"{key}={secrets.HIDDEN}")
         else:
-            words.append(shlex.quote(secrets.redact(re.sub(_IN_AN_ADDRESS, _without_access, word))))
+            words.append(shlex.quote(secrets.redact(re.sub(_IN_AN_ADDRESS, _hide_access, word))))
     return " ".join(words)
 
 
-def _without_access(address: re.Match[str]) -> str:
+def _hide_access(address: re.Match[str]) -> str:
     user = f"{secrets.HIDDEN}@" if address["user"] else ""
     query = f"?{secrets.HIDDEN}" if address["query"] else ""
     return address["scheme"] + user + address["place"] + query
+
+
+@contextmanager
+def rewrite_pasted_command(arguments: Sequence[str]) -> Iterator[list[str]]:
+    """Yield the arguments with a pasted command's config and settings, and set its variables."""
+    if "--" not in arguments:
+        yield list(arguments)
+        return
+    from shardctl.maxtext import commands  # most runs have none
+
+    name, *own = arguments[: arguments.index("--")] or [""]
+    words = arguments[arguments.index("--") + 1 :]
+    is_a_command = commands.is_a_command(words)
+    if name in _TAKE_A_COMMAND and not is_a_command and commands.quotes_a_command(words):
+        advice = "paste the command itself after the --, with no quotes around it"
+        raise ShardctlError("the launch stands in quotes, which only a shell can read", help=advice)
+    if name not in _TAKE_A_COMMAND or not is_a_command:
+        yield list(arguments)
+        return
+
+    command = commands.parse(words)
+    terminal.show_notes(command.notes)
+    _pasted.append(command.runs)
+    job = ["--job", command.job]
+    # The user's own words come last, so that a fix that is pasted before the -- counts.
+    if name == "explain":  # its pattern stands before all settings
+        settings = [
+            word for word in own if re.match(_SETTING, word) and not _is_mesh_value(word, own)
+        ]
+        others = [word for word in own if word not in settings]
+        rewritten = [name, command.model, *job, *others, *command.settings, *settings]
+    else:
+        rewritten = [name, command.model, *command.settings, *job, *own]
+    for word in command.settings:
+        if word.startswith("-"):
+            raise ShardctlError(
+                f"MaxText has no option {word.partition('=')[0]}",
+                help="a setting is KEY=VALUE, with no dashes; shardctl's options go before the --",
+            )
+
+    before = {key: os.environ.get(key) for key in command.variables}
+    os.environ.update(command.variables)
+    try:
+        yield rewritten
+    finally:
+        for key, value in before.items():
+            if value is None:
+                del os.environ[key]
+            else:
+                os.environ[key] = value
+
+
+def _is_mesh_value(word: str, words: Sequence[str]) -> bool:
+    """Whether a word that looks like a setting follows `--mesh`, as `fsdp=4` may."""
+    position = words.index(word)
+    return position > 0 and words[position - 1] == "--mesh"

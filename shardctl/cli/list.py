@@ -3,11 +3,12 @@ from typing import Annotated
 
 import typer
 
+from shardctl.cli.output import write_document
 from shardctl.maxtext import catalog, presets
-from shardctl.report import lists, terminal
+from shardctl.report import lists
 
 
-class Subject(StrEnum):
+class Listing(StrEnum):
     models = "models"
     topologies = "topologies"
     checks = "checks"
@@ -15,7 +16,7 @@ class Subject(StrEnum):
 
 def command(
     what: Annotated[
-        Subject, typer.Argument(metavar="models|topologies|checks", help="What to list.")
+        Listing, typer.Argument(metavar="models|topologies|checks", help="What to list.")
     ],
 ) -> None:
     """List the presets, the topologies or the checks.
@@ -25,10 +26,10 @@ def command(
       shardctl list models
       shardctl list topologies
     """
-    columns = terminal.columns()
     if what == "models":
-        terminal.show(lists.models(catalog.entries(), presets.live_only(), columns))
+        document = lists.models(catalog.entries(), presets.live_only())
     elif what == "topologies":
-        terminal.show(lists.topologies(columns))
+        document = lists.topologies()
     else:
-        terminal.show(lists.checks(columns))
+        document = lists.checks()
+    write_document(document, "text")

@@ -1,18 +1,18 @@
-"""The entry point, and the one place where errors become messages."""
+"""The entry point: sets the process up, runs a command, and turns errors into messages."""
 
 import gc
 import os
+import signal
 import sys
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from importlib import import_module
-from typing import Annotated, Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Any, NoReturn
 
 import typer
 from typer.core import TyperGroup
 
 from shardctl import __version__
-from shardctl.cli import invocation, process, status
+from shardctl.cli import COULD_NOT_RUN, FINE, INTERRUPTED, invocation
 from shardctl.core import secrets
 from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
@@ -28,6 +28,8 @@ _JOBS = {
 COMMANDS = [name for names in _JOBS.values() for name in names]
 
 _LONGEST_BUG_MESSAGE = 200
+# Windows has no SIGHUP.
+_STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 def _print_version(wanted: bool) -> None:
@@ -69,6 +71,31 @@ class _CommandsByJob(TyperGroup):
                 formatter.write_dl(rows)
 
 
+def _import_command(name: str) -> Callable[..., None]:
+    """Import one command alone, which keeps start-up short."""
+    command: Callable[..., None]
+    match name:
+        case "check":
+            from shardctl.cli.check import command
+        case "plan":
+            from shardctl.cli.plan import command
+        case "trace":
+            from shardctl.cli.trace import command
+        case "show":
+            from shardctl.cli.show import command
+        case "explain":
+            from shardctl.cli.explain import command
+        case "list":
+            from shardctl.cli.list import command
+        case "dump":
+            from shardctl.cli.dump import command
+        case "diff":
+            from shardctl.cli.diff import command
+        case "verify":
+            from shardctl.cli.verify import command
+    return command
+
+
 def application(commands: Sequence[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(
         name="shardctl",
@@ -80,7 +107,7 @@ def application(commands: Sequence[str] = COMMANDS) -> typer.Typer:
     )
     app.callback()(_shardctl)
     for name in commands:
-        command = import_module(f"shardctl.cli.{name}").command
+        command = _import_command(name)
         # Left to itself, Click cuts a long summary off in the list of commands.
         summary, _, _ = (command.__doc__ or "").partition("\n")
         app.command(name, short_help=summary)(command)
@@ -88,7 +115,7 @@ def application(commands: Sequence[str] = COMMANDS) -> typer.Typer:
 
 
 def _system_error(error: OSError) -> ShardctlError:
-    """What the system refused is not a bug of ours."""
+    """Describe what the system refused, which is no bug of ours."""
     if working_folder() is None:
         return ShardctlError("the working folder has been deleted", help="change to another one")
     at = None
@@ -98,7 +125,7 @@ def _system_error(error: OSError) -> ShardctlError:
     return ShardctlError(reason.lower(), at=at)
 
 
-def _as_message(error: Exception) -> ShardctlError:
+def _describe_error(error: Exception) -> ShardctlError:
     if isinstance(error, ShardctlError):
         return error
     if isinstance(error, MemoryError):
@@ -117,21 +144,6 @@ def _as_message(error: Exception) -> ShardctlError:
     )
 
 
-def _commands_to_load(arguments: Sequence[str]) -> Sequence[str]:
-    """Loading only the command that was asked for keeps start-up short."""
-    if arguments and arguments[0] in COMMANDS:
-        return [arguments[0]]
-    return COMMANDS
-
-
-def _with_a_pasted_command(arguments: Sequence[str]) -> AbstractContextManager[list[str]]:
-    if "--" not in arguments:
-        return nullcontext(list(arguments))
-    from shardctl.cli import pasted
-
-    return pasted.in_place_of_a_model(arguments)
-
-
 def run(arguments: Sequence[str]) -> int:
     """Runs one command line, and gives its exit status."""
     invocation.remember(arguments)
@@ -139,25 +151,60 @@ def run(arguments: Sequence[str]) -> int:
     secrets.remember_environment()
     with streams.guarded(), inputs.recording(), terminal.each_note_once():
         try:
-            app = application(_commands_to_load(arguments))
-            with _with_a_pasted_command(arguments) as rewritten:
+            asked_for = [name for name in arguments[:1] if name in COMMANDS]
+            app = application(asked_for or COMMANDS)
+            with invocation.rewrite_pasted_command(arguments) as rewritten:
                 app(args=rewritten, prog_name="shardctl")
         except SystemExit as stop:
-            return int(stop.code or status.FINE)
+            return int(stop.code or FINE)
         except Exception as error:
-            terminal.show_error(_as_message(error))
-    return status.COULD_NOT_RUN
+            terminal.show_error(_describe_error(error))
+    return COULD_NOT_RUN
 
 
 def main() -> None:
-    process.use_utf8_for_file_names()
+    _use_utf8_file_names()
     streams.allow_ascii_terminals()
     # A run is short and makes few cycles. Looking for them takes a third of a large dump's time.
     gc.disable()
     try:
-        with process.cleaning_up_when_stopped():
+        with _unwind_when_stopped():
             exit_status = run(sys.argv[1:])
     except KeyboardInterrupt:
-        exit_status = status.INTERRUPTED
+        exit_status = INTERRUPTED
     gc.freeze()  # skips the collection at exit too
     sys.exit(exit_status)
+
+
+class _Stopped(BaseException):
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def _unwind(number: int, _frame: object) -> NoReturn:
+    # A second signal must not cut the clean-up short.
+    for stop_signal in _STOP_SIGNALS:
+        signal.signal(stop_signal, signal.SIG_IGN)
+    raise _Stopped(number)
+
+
+@contextmanager
+def _unwind_when_stopped() -> Iterator[None]:
+    """SIGTERM unwinds the stack as Ctrl-C does, so that no temporary file or child is left."""
+    for number in _STOP_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores one, which stays so
+            signal.signal(number, _unwind)
+    try:
+        yield
+    except _Stopped as stop:
+        # Whoever sent the signal expects to see the process die of it.
+        signal.signal(stop.number, signal.SIG_DFL)
+        signal.raise_signal(stop.number)
+
+
+def _use_utf8_file_names() -> None:
+    """Start again in UTF-8 mode under an ASCII locale, where Python cannot name `café`."""
+    if sys.getfilesystemencoding() != "ascii" or sys.flags.utf8_mode:
+        return
+    os.environ.setdefault("PYTHONIOENCODING", "ascii")  # the terminal is still what it was
+    os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])

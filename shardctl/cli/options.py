@@ -1,9 +1,9 @@
-"""The arguments and options that commands share."""
+"""The arguments and options that commands share, and the loading of what they name."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from inspect import Parameter, Signature, signature
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -11,42 +11,23 @@ from shardctl.cli import invocation
 from shardctl.core.chips import CHIPS
 from shardctl.core.errors import ShardctlError
 from shardctl.core.framework import Launch
-from shardctl.core.request import Request
+from shardctl.core.request import OPTIONS, Request, flag
 from shardctl.core.topology import slices_of
 from shardctl.core.wording import listed
 from shardctl.maxtext import presets
 from shardctl.report import terminal
 from shardctl.sources.load import load, runs_code
 
-Command = Callable[..., Any]
+if TYPE_CHECKING:
+    from shardctl.checks.run import Ignores
 
 
-def _complete_model(incomplete: str) -> list[str]:
-    return [name for name in presets.built_in() if name.startswith(incomplete)]
-
-
-def _complete_topology(incomplete: str) -> list[str]:
-    names = []
-    for chip in CHIPS.values():
-        for topology in slices_of(chip):
-            if topology.name.startswith(incomplete):
-                names.append(topology.name)
-    return names
-
-
-def _option(kind: Any, *flags: str, **settings: Any) -> Any:
-    return Annotated[kind, typer.Option(*flags, show_default=False, **settings)]
-
-
+CommandFunction = Callable[..., Any]
+# An option of one value is parsed as a list, so that a second value can be refused.
+_PARSED_AS = {"count": list[int] | None, "seconds": float, "switch": bool}
 MODEL_HELP = (
     "A preset, MaxText YAML, config.json, dump, array list, file.py:NAME or axlearn:MODULE:CONFIG."
 )
-_MODEL = Annotated[
-    str, typer.Argument(metavar="MODEL", help=MODEL_HELP, autocompletion=_complete_model)
-]
-_OPTIONAL_MODEL = Annotated[
-    str | None, typer.Argument(metavar="[MODEL]", help=MODEL_HELP, autocompletion=_complete_model)
-]
 _OVERRIDES = Annotated[
     list[str] | None,
     typer.Argument(
@@ -54,112 +35,8 @@ _OVERRIDES = Annotated[
     ),
 ]
 
-# An option of one value is parsed as a list, so that a second value can be refused.
-_TEXT = list[str] | None
-_COUNT = list[int] | None
-
 # A fix is pasted after a command's own --mesh, and --job after that of a pasted command.
 _REPLACEABLE = ("mesh", "job")
-
-# One for each option in Request, which has the defaults.
-OPTIONS = {
-    "topology": _option(
-        _TEXT,
-        "-t",
-        "--topology",
-        metavar="NAME",
-        help="The devices to shard on, such as v5e-16 or 8xH100.",
-        autocompletion=_complete_topology,
-    ),
-    "slices": _option(
-        _COUNT,
-        "--slices",
-        metavar="N",
-        help="Use N slices of that topology, joined by the data-center network (DCN).",
-    ),
-    "mesh": _option(
-        _TEXT,
-        "--mesh",
-        metavar="SIZES",
-        help="Mesh axis sizes, such as data=2,fsdp=-1,tensor=4. -1 takes the remaining devices.",
-    ),
-    "rules": _option(
-        _TEXT,
-        "--rules",
-        metavar="FILE",
-        help="A file with sharding rules (rules or path_rules), in place of the model's.",
-    ),
-    "optimizer": _option(
-        _TEXT,
-        "--optimizer",
-        metavar="NAME",
-        help="adamw, adam_pax, sgd, muon, none, or module:NAME for any Optax optimizer.",
-    ),
-    "accumulate": _option(
-        _COUNT,
-        "--accumulate",
-        metavar="N",
-        help="Accumulate gradients over N steps, with optax.MultiSteps.",
-    ),
-    "device_memory": _option(
-        _TEXT,
-        "--device-memory",
-        metavar="SIZE",
-        help="Usable memory (HBM) per device, such as 60GiB, in place of the chip's.",
-    ),
-    "maxtext": _option(
-        _TEXT,
-        "--maxtext",
-        metavar="VERSION",
-        help="The MaxText version whose logical axis names to use, such as 0.2.4 or 2026-01.",
-    ),
-    "serve": _option(
-        bool,
-        "--serve",
-        help="Count the weights and the KV cache of decoding, with no optimizer.",
-    ),
-    "job": _option(
-        _TEXT,
-        "--job",
-        metavar="KIND",
-        help="train, sft, dpo, distill, rl or serve. A pasted command says it by its entry point.",
-    ),
-    "live": _option(
-        bool,
-        "--live",
-        help="Let the installed MaxText build the train state.",
-    ),
-    "mesh_selector": _option(
-        _TEXT,
-        "--mesh-selector",
-        metavar="TEXT",
-        help="AXLearn's mesh selector, in place of the topology's.",
-    ),
-    "explicit": _option(
-        bool,
-        "--explicit",
-        help="Give your function a mesh with Explicit axes, as jax.make_mesh makes them.",
-    ),
-    "python": _option(
-        _TEXT,
-        "--python",
-        metavar="PATH",
-        help="The Python that runs the model's code. Default: the active environment's.",
-    ),
-    "timeout": _option(
-        float,
-        "--timeout",
-        metavar="SECONDS",
-        help="How long the model's code may run. Default: 600.",
-        min=0,
-    ),
-    "verbose": _option(
-        bool,
-        "-v",
-        "--verbose",
-        help="Show what the model's code prints.",
-    ),
-}
 Output = Annotated[
     str | None,
     typer.Option("-o", "--output", metavar="PATH", help="Write here, not to standard output."),
@@ -188,9 +65,30 @@ Config = Annotated[
 ]
 
 
-def with_request(
+def _complete_model(incomplete: str) -> list[str]:
+    return [name for name in presets.built_in() if name.startswith(incomplete)]
+
+
+def _complete_topology(incomplete: str) -> list[str]:
+    names = []
+    for chip in CHIPS.values():
+        for topology in slices_of(chip):
+            if topology.name.startswith(incomplete):
+                names.append(topology.name)
+    return names
+
+
+_MODEL = Annotated[
+    str, typer.Argument(metavar="MODEL", help=MODEL_HELP, autocompletion=_complete_model)
+]
+_OPTIONAL_MODEL = Annotated[
+    str | None, typer.Argument(metavar="[MODEL]", help=MODEL_HELP, autocompletion=_complete_model)
+]
+
+
+def takes_request(
     *names: str, once: bool = False, needs_model: bool = True
-) -> Callable[[Command], Command]:
+) -> Callable[[CommandFunction], CommandFunction]:
     """Turns a function's first parameter, a Request, into arguments and options.
 
     `names` are the fields of Request that the command takes: all of them by default. A second value
@@ -200,7 +98,7 @@ def with_request(
     """
     fields = names or ("model", "overrides", *OPTIONS)
 
-    def decorate(function: Command) -> Command:
+    def decorate(function: CommandFunction) -> CommandFunction:
         def command(**given: Any) -> Any:
             values = {name: given.pop(name) for name in fields}
             if not needs_model:
@@ -217,7 +115,9 @@ def with_request(
     return decorate
 
 
-def _parameters(function: Command, fields: Sequence[str], needs_model: bool) -> list[Parameter]:
+def _parameters(
+    function: CommandFunction, fields: Sequence[str], needs_model: bool
+) -> list[Parameter]:
     """MODEL, the function's own arguments, KEY=VALUE, the shared options, then its own options."""
     _request_parameter, *own = signature(function).parameters.values()
     parameters = []
@@ -230,13 +130,26 @@ def _parameters(function: Command, fields: Sequence[str], needs_model: bool) -> 
             parameters.append(_parameter(parameter.name, parameter.annotation))
     if "overrides" in fields:
         parameters.append(_parameter("overrides", _OVERRIDES, default=None))
-    for name, annotation in OPTIONS.items():
+    for name in OPTIONS:
         if name in fields:
-            parameters.append(_parameter(name, annotation, Request._field_defaults[name]))
+            parameters.append(_parameter(name, _annotation(name), Request._field_defaults[name]))
     for parameter in own:
         if parameter.default is not Parameter.empty:
             parameters.append(_parameter(parameter.name, parameter.annotation, parameter.default))
     return parameters
+
+
+def _annotation(name: str) -> Any:
+    option = OPTIONS[name]
+    declared = typer.Option(
+        *filter(None, [option.short_flag, flag(name)]),
+        metavar=option.metavar,
+        help=option.help,
+        show_default=False,
+        min=0 if option.kind == "seconds" else None,
+        autocompletion=_complete_topology if name == "topology" else None,
+    )
+    return Annotated[_PARSED_AS.get(option.kind, list[str] | None), declared]
 
 
 def _parameter(name: str, annotation: Any, default: Any = Parameter.empty) -> Parameter:
@@ -256,27 +169,26 @@ def _request(values: dict[str, Any], once: bool) -> Request:
         if name == "overrides":
             fields[name] = tuple(value or ())
         elif isinstance(value, list):
-            fields[name] = _last_value(name, value, once)
+            fields[name] = _single_value(name, value, once)
         else:
             fields[name] = value
     return Request(**fields)
 
 
-def _last_value(name: str, values: list[Any], once: bool) -> Any:
+def _single_value(name: str, values: list[Any], once: bool) -> Any:
     if not values:
         return None
     is_replaceable = name in _REPLACEABLE and not once
     if len(set(values)) > 1 and not is_replaceable:
-        flag = "--" + name.replace("_", "-")
         advice = "keep one; a [[matrix]] in shardctl.toml checks several"
         if once:
-            example = f'shardctl diff "MODEL {flag} A" "MODEL {flag} B"'
+            example = f'shardctl diff "MODEL {flag(name)} A" "MODEL {flag(name)} B"'
             advice = f"keep one; to compare two, quote each side: {example}"
-        raise ShardctlError(f"{flag} is given more than once: {listed(values)}", help=advice)
+        raise ShardctlError(f"{flag(name)} is given more than once: {listed(values)}", help=advice)
     return values[-1]
 
 
-def running(request: Request) -> AbstractContextManager[object]:
+def loading_spinner(request: Request) -> AbstractContextManager[object]:
     """A spinner, for a model that runs code or a checkpoint that may be far away."""
     if runs_code(request):
         # With --verbose the code's own output is on the terminal, and a spinner would garble it.
@@ -285,9 +197,18 @@ def running(request: Request) -> AbstractContextManager[object]:
     return terminal.spinner("Reading the checkpoint", wanted=is_slow)
 
 
-def loaded(request: Request) -> Launch:
+def load_with_notes(request: Request) -> Launch:
     """Loads a model, and shows its notes."""
-    with running(request):
+    with loading_spinner(request):
         launch = load(request)
     terminal.show_notes(launch.dump.notes)
     return launch
+
+
+def read_ignores(ignore: Sequence[str] | None, config: str | None) -> "Ignores":
+    """Gather what `--ignore` and the nearest shardctl.toml leave out."""
+    from shardctl.checks.run import Ignores  # `dump` needs neither of these
+    from shardctl.sources.project import find_project
+
+    entries = [entry for text in ignore or () for entry in text.split(",")]
+    return Ignores(entries, find_project(config))

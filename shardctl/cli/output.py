@@ -1,13 +1,14 @@
-"""Prints a report in the format that was asked for."""
+"""Writes a result in the format that was asked for."""
 
-from collections.abc import Callable
 from enum import StrEnum
 from typing import Annotated, Any
 
 import typer
 
-from shardctl.core import jsontext
-from shardctl.report import report, streams, terminal
+from shardctl.core import jsontext, secrets
+from shardctl.io.writing import STDOUT, write_files
+from shardctl.report import streams, terminal, text
+from shardctl.report.document import Document
 
 
 class ReportFormat(StrEnum):
@@ -28,18 +29,12 @@ class Severity(StrEnum):
     warning = "warning"
 
 
-class DataFormat(StrEnum):
-    text = "text"
-    json = "json"
-
-
 Format = Annotated[
     ReportFormat,
     typer.Option(
         "--format", help="markdown is for a pull request, github for GitHub Actions annotations."
     ),
 ]
-TextOrJson = Annotated[DataFormat, typer.Option("--format", help="json is for scripts.")]
 FailOnDiff = Annotated[
     DiffThreshold, typer.Option("--fail-on", help="Which differences give exit status 1.")
 ]
@@ -48,23 +43,28 @@ FailOnFinding = Annotated[
 ]
 
 
-def print_json(data: Any) -> None:
-    streams.output().write_utf8(jsontext.indented(data) + "\n")
-
-
-def print_report(
-    format: ReportFormat, build: Callable[[], report.Report], as_json: Callable[[], Any]
-) -> None:
-    """Takes functions, so that only what this format needs is worked out."""
-    if format == "json":
-        print_json(as_json())
-    elif format == "text":
-        terminal.show(report.text(build(), terminal.columns()))
-    elif format == "markdown":
+def write_document(document: Document, format: str, output: str | None = None) -> None:
+    if format == "markdown":
         from shardctl.report import markdown
 
-        streams.output().write_utf8(markdown.document(build()))
-    else:
+        write_page(markdown.write(document), output)
+    elif format == "github":
         from shardctl.report import github
 
-        streams.output().write_utf8(github.annotations(build()))
+        write_page(github.write(document), output)
+    elif output is None:
+        terminal.show(text.lines(document, terminal.columns()))
+    else:
+        write_page(text.write(document), output)
+
+
+def write_json(data: Any, output: str | None = None) -> None:
+    write_page(jsontext.indented(data) + "\n", output)
+
+
+def write_page(page: str, output: str | None) -> None:
+    """Write to standard output, or to the file that `-o` names."""
+    if output is None or output == STDOUT:
+        streams.output().write_utf8(page)
+    else:
+        write_files({output: secrets.without_known_values(page).encode(errors="replace")})

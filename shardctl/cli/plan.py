@@ -1,27 +1,21 @@
 from enum import StrEnum
+from functools import partial
 from typing import Annotated
 
 import typer
 
 from shardctl.checks.run import load_or_advise
-from shardctl.cli import invocation, status
-from shardctl.cli.check import ignores_of
-from shardctl.cli.options import Config, Output, running, with_request
-from shardctl.cli.pages import as_text, write_page
-from shardctl.core import jsontext
+from shardctl.cli import exit_with, invocation
+from shardctl.cli.options import Config, Output, loading_spinner, read_ignores, takes_request
+from shardctl.cli.output import write_document, write_json, write_page
 from shardctl.core.request import Request
-from shardctl.planning import Plan, plan
+from shardctl.planning import DEFAULT_TOP, Detail, plan
+from shardctl.planning.meshes import Search
 from shardctl.report import terminal
-from shardctl.report.spans import FILE_COLUMNS
+from shardctl.report.plan import document
+from shardctl.report.plan.data import to_json
 
-
-class PlanFormat(StrEnum):
-    text = "text"
-    json = "json"
-    markdown = "markdown"
-    html = "html"
-
-
+_DETAILS: dict[str, Detail] = {"json": "survey", "html": "chart"}
 GlobalBatch = Annotated[
     int | None,
     typer.Option(
@@ -42,6 +36,15 @@ IgnoreUnverified = Annotated[
         "--ignore", metavar="unverified", help="Go on where shardctl cannot vouch for the launch."
     ),
 ]
+
+
+class PlanFormat(StrEnum):
+    text = "text"
+    json = "json"
+    markdown = "markdown"
+    html = "html"
+
+
 Format = Annotated[
     PlanFormat,
     typer.Option(
@@ -50,12 +53,14 @@ Format = Annotated[
 ]
 
 
-@with_request()
+@takes_request()
 def command(
     request: Request,
     global_batch: GlobalBatch = None,
     compile: Compile = False,
-    top: Annotated[int, typer.Option(metavar="N", min=1, help="How many launches to show.")] = 5,
+    top: Annotated[
+        int, typer.Option(metavar="N", min=1, help="How many launches to show.")
+    ] = DEFAULT_TOP,
     ignore: IgnoreUnverified = None,
     config: Config = None,
     format: Format = PlanFormat.text,
@@ -73,38 +78,25 @@ def command(
       shardctl plan mixtral-8x7b -t v6e-64 --slices 2 per_device_batch_size=4 remat_policy=minimal
       shardctl plan llama3.1-70b -t v5p-128 --compile --python ~/envs/maxtext
     """
-    with running(request):
+    with loading_spinner(request):
         launch = load_or_advise(request)
     terminal.show_notes(launch.dump.other_notes)
-    result = plan(launch, global_batch, ignores_of(ignore, config))
-    if compile:
-        from shardctl.planning.confirm import confirmed
-        from shardctl.report.progress import stages
-
-        with stages("Compiling", request.verbose, is_logged=True) as tell:
-            result = confirmed(result, request, tell)
-    if format == "text" and output is None:
-        from shardctl.report.plan.text import text
-
-        terminal.show(text(result, top, terminal.columns()))
-    else:
-        write_page(_page(format, result, top), output)
-    raise status.exit_with(failed=not result.would_run)
-
-
-def _page(format: PlanFormat, result: Plan, top: int) -> str:
+    detail = _DETAILS.get(format, "summary")
+    confirm = partial(_confirm, request) if compile else None
+    result = plan(launch, read_ignores(ignore, config), global_batch, top, detail, confirm)
     if format == "json":
-        from shardctl.report.plan.data import as_json
-
-        return jsontext.indented(as_json(result, top)) + "\n"
-    if format == "markdown":
-        from shardctl.report.plan.markdown import document
-
-        return document(result, top)
-    if format == "html":
+        write_json(to_json(result), output)
+    elif format == "html":
         from shardctl.report.html.plan import page
 
-        return page(result, top, invocation.as_typed())
-    from shardctl.report.plan.text import text
+        write_page(page(result, invocation.typed_command()), output)
+    else:
+        write_document(document(result), format, output)
+    raise exit_with(failed=not result.search.would_run)
 
-    return as_text(text(result, top, FILE_COLUMNS))
+
+def _confirm(request: Request, search: Search) -> Search:
+    from shardctl.planning.confirm import confirm  # it brings all that `trace` needs
+
+    with terminal.stages("Compiling", request.verbose, is_logged=True) as tell:
+        return confirm(search, request, tell)

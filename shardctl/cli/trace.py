@@ -1,19 +1,18 @@
+from enum import StrEnum
 from typing import Annotated
 
 import typer
 
-from shardctl.cli.check import exit_status, ignores_of
-from shardctl.cli.options import Config, Ignore, with_request
-from shardctl.cli.output import DataFormat, FailOnFinding, Severity, TextOrJson, print_json
-from shardctl.cli.pages import write_page
-from shardctl.core import jsontext
+from shardctl.checks.run import CheckResult
+from shardctl.cli import exit_with
+from shardctl.cli.options import Config, Ignore, read_ignores, takes_request
+from shardctl.cli.output import FailOnFinding, Severity, write_document, write_json
 from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request
 from shardctl.io.writing import STDOUT
 from shardctl.probe.protocol import Depth
-from shardctl.report import progress, terminal
-from shardctl.report.trace.data import as_json
-from shardctl.report.trace.text import text
+from shardctl.report import terminal
+from shardctl.report.trace import document, to_json
 from shardctl.sources.kinds import is_python
 from shardctl.tracing import trace
 
@@ -43,7 +42,15 @@ Output = Annotated[
 ]
 
 
-@with_request(
+class DataFormat(StrEnum):
+    text = "text"
+    json = "json"
+
+
+TextOrJson = Annotated[DataFormat, typer.Option("--format", help="json is for scripts.")]
+
+
+@takes_request(
     "overrides",
     "topology",
     "slices",
@@ -81,18 +88,17 @@ def command(
       shardctl trace step.py:build -t v5p-8192 --mesh data=4,fsdp=-1 --no-compile
     """
     depth = _depth(no_compile, full)
-    with progress.stages(f"Tracing {step}", request.verbose, not is_python(step)) as tell:
+    with terminal.stages(f"Tracing {step}", request.verbose, not is_python(step)) as tell:
         result = trace(request._replace(model=step), depth, tell)
     terminal.show_notes(result.dump.notes)
-    findings = ignores_of(ignore, config).kept(result.findings)
+    findings = read_ignores(ignore, config).kept(result.findings)
     if format == "json" or output == STDOUT:
-        print_json(as_json(result, findings))
+        write_json(to_json(result, findings))
     else:
-        ignored = len(result.findings) - len(findings)
-        terminal.show(text(result, findings, ignored, show_all, terminal.columns()))
+        write_document(document(result, findings, in_full=show_all), format)
     if output not in (None, STDOUT):
-        write_page(jsontext.indented(as_json(result, findings)) + "\n", output)
-    raise exit_status(findings, fail_on)
+        write_json(to_json(result, findings), output)
+    raise exit_with(failed=CheckResult(step, findings=findings).fails(fail_on))
 
 
 def _depth(no_compile: bool, full: bool) -> Depth:

@@ -3,19 +3,24 @@ from typing import Annotated
 
 import typer
 
-from shardctl.cli import matrix
-from shardctl.cli.cases import finish
-from shardctl.cli.options import CaseFilter, Config, with_request
-from shardctl.cli.output import DiffThreshold, FailOnDiff, Format, ReportFormat
+from shardctl.cli import COULD_NOT_RUN, exit_with
+from shardctl.cli.options import CaseFilter, Config, takes_request
+from shardctl.cli.output import (
+    DiffThreshold,
+    FailOnDiff,
+    Format,
+    ReportFormat,
+    write_document,
+    write_json,
+)
 from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request
 from shardctl.diffing.outcomes import Outcome
 from shardctl.diffing.verify import verify
 from shardctl.io.writing import write_files
-from shardctl.report import terminal
-from shardctl.sources import project as projects
-from shardctl.sources.matrix import Case
-from shardctl.sources.project import Project
+from shardctl.report import cases, terminal
+from shardctl.sources import matrix
+from shardctl.sources.project import find_project
 
 Update = Annotated[
     bool,
@@ -26,7 +31,7 @@ Update = Annotated[
 JUnit = Annotated[str | None, typer.Option(metavar="PATH", help="Also write JUnit XML here.")]
 
 
-@with_request("python", "verbose")
+@takes_request("python", "verbose")
 def command(
     request: Request,
     update: Update = False,
@@ -36,7 +41,7 @@ def command(
     fail_on: FailOnDiff = DiffThreshold.any,
     format: Format = ReportFormat.text,
 ) -> None:
-    """Check that every model and topology in shardctl.toml still matches its snapshot.
+    """Compare every model and topology in shardctl.toml with its committed snapshot.
 
     A case is one model on one topology. Exit status 1 means that a snapshot is missing, has
     changed, or no longer has a case. 2 means that a case could not run; the others still run.
@@ -46,33 +51,41 @@ def command(
       shardctl verify --update
       shardctl verify -k llama --junit report.xml
     """
-    project = projects.find_project(config)
+    project = find_project(config)
     if project is None:
         advice = 'write one with [[matrix]], models = ["llama3.1-8b"] and topologies = ["v5e-16"]'
         raise ShardctlError("there is no shardctl.toml in this folder or above it", help=advice)
     terminal.show_notes(project.notes)
 
-    cases = matrix.cases_of(project, request)
-    outcomes = _verify_with_progress(project, cases, pattern, update, request.verbose)
+    every_case = [matrix.apply_options(case, request) for case in matrix.cases(project)]
+    is_selected = matrix.selector(pattern)
+    total = sum(is_selected(case.name) for case in every_case)
+    named = ((each.case, each) for each in verify(project, every_case, is_selected, update))
+    outcomes = terminal.collect_with_progress(named, total, request.verbose)
     if not outcomes:
-        raise matrix.nothing_selected(pattern, cases)
+        raise matrix.nothing_selected(pattern, every_case)
 
     if junit is not None:
         from shardctl.report.junit import junit as as_xml  # only this needs the XML library
 
         write_files({junit: as_xml(outcomes, fail_on.value)})
-    raise finish("verify", outcomes, fail_on, format, updated=update)
+    raise write_outcomes("verify", outcomes, fail_on, format, updated=update)
 
 
-def _verify_with_progress(
-    project: Project, cases: Sequence[Case], pattern: str, update: bool, verbose: bool
-) -> list[Outcome]:
-    is_selected = matrix.selector(pattern)
-    total = sum(is_selected(case.name) for case in cases)
-    outcomes = []
-    with terminal.spinner(f"0 of {total} cases", wanted=not verbose) as progress:
-        for outcome in verify(project, cases, is_selected, update):
-            outcomes.append(outcome)
-            done = min(len(outcomes), total)  # orphaned snapshots come after the cases
-            progress(f"{done} of {total} cases: {outcome.case}")
-    return outcomes
+def write_outcomes(
+    command: cases.Command,
+    outcomes: Sequence[Outcome],
+    fail_on: DiffThreshold,
+    format: ReportFormat,
+    updated: bool = False,
+) -> typer.Exit:
+    """Write what became of many cases, and return the exit to raise."""
+    failed = any(outcome.fails(fail_on.value) for outcome in outcomes)
+    terminal.show_notes(note for outcome in outcomes for note in outcome.notes)
+    if format == "json":
+        write_json(cases.to_json(outcomes))
+    else:
+        write_document(cases.document(command, outcomes, fail_on.value, updated), format)
+    if any(outcome.error for outcome in outcomes):
+        return typer.Exit(COULD_NOT_RUN)
+    return exit_with(failed)

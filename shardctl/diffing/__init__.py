@@ -1,11 +1,9 @@
-"""What differs between two dumps, by effect. What only one side says is never compared.
+"""What differs between two dumps or two traces, by effect.
 
-`comparison` finds what changed, `causes` groups the changes by why, and `thresholds` says which
-of them fail. `activations` has what is particular to the arrays of the step.
+`comparison` finds what changed, `causes` groups the changes by why, and `outcomes` says which of
+them fail. `sides` is the command `diff`, and `verify` the one of that name.
 """
 
-from shardctl.diffing.changes import Change, Diff
-from shardctl.diffing.comparison import compare
-from shardctl.diffing.thresholds import FailOn, fails
+from shardctl.diffing.comparison import Change, Diff, compare
 
-__all__ = ["Change", "Diff", "FailOn", "compare", "fails"]
+__all__ = ["Change", "Diff", "compare"]

@@ -11,7 +11,7 @@ from shardctl.core.dump import Dump
 from shardctl.core.mesh import Mesh
 from shardctl.core.origin import Origin
 from shardctl.core.step import BATCH
-from shardctl.diffing.changes import Change, Diff
+from shardctl.diffing.comparison import Change, Diff
 
 # A group is named after its earliest activation that is not this many times below its costliest.
 _NEGLIGIBLE_FACTOR = 10
@@ -27,7 +27,7 @@ class Effect(NamedTuple):
 
     @property
     def has_larger_share(self) -> bool:
-        """A share, unlike bytes, does not grow with the batch."""
+        """Whether a device holds more of it. A share, unlike bytes, ignores the batch size."""
         return _share(self.new, self.diff.after.mesh) > _share(self.old, self.diff.before.mesh)
 
     @property
@@ -76,7 +76,7 @@ def _share(array: Array, mesh: Mesh) -> Fraction:
 
 
 def most_telling(group: Sequence[Effect]) -> Effect:
-    """The one that speaks for the group. A later one mostly follows from an earlier."""
+    """Choose the effect that stands for a group: an early one, since later ones follow from it."""
     candidates = [effect for effect in group if effect.has_larger_share] or group
     costliest = max(candidates, key=lambda effect: abs(effect.growth))
     return next(
@@ -87,12 +87,12 @@ def most_telling(group: Sequence[Effect]) -> Effect:
     )
 
 
-def cause_of(effect: Effect) -> Cause:
+def find_cause(effect: Effect) -> Cause:
     dimensions = _respecified_dimensions(effect)
     if not dimensions:
         return Cause("mesh")
 
-    changed_names = _names_with_changed_rules(effect.diff)
+    changed_names = _changed_rule_names(effect.diff)
     edited_names = {rule.name for rule in effect.diff.after.layout.rules or () if rule.is_edited}
     suspects = [choice for choice in effect.new.choices if choice.name in changed_names]
     if not suspects:
@@ -107,7 +107,7 @@ def cause_of(effect: Effect) -> Cause:
 
 
 def _respecified_dimensions(effect: Effect) -> list[int]:
-    """Those that the two specs would split otherwise, even on one mesh."""
+    """List the dimensions that the two specs would split otherwise, even on one mesh."""
     meshes = (effect.diff.before.mesh, effect.diff.after.mesh)
     entries = zip_longest(effect.change.before, effect.change.after, fillvalue=())
     dimensions = []
@@ -117,20 +117,20 @@ def _respecified_dimensions(effect: Effect) -> list[int]:
     return dimensions
 
 
-def _names_with_changed_rules(diff: Diff) -> set[str]:
+def _changed_rule_names(diff: Diff) -> set[str]:
     for change in diff.changes:
         if change.kind == "rule":
             return set(change.after)
     return set()
 
 
-def origin_of_cause(cause: Cause, diff: Diff) -> Origin | None:
+def cause_origin(cause: Cause, diff: Diff) -> Origin | None:
     if cause.kind == "mesh":
         return diff.after.layout.mesh_origin
-    return origin_of_rules({cause.name}, diff.after)
+    return rules_origin({cause.name}, diff.after)
 
 
-def origin_of_rules(names: Container[str], dump: Dump) -> Origin | None:
+def rules_origin(names: Container[str], dump: Dump) -> Origin | None:
     """Where a rule for one of these names was written: the user's own, if there is one."""
     rules = [rule for rule in dump.layout.rules or () if rule.name in names]
     if not rules:

@@ -11,8 +11,15 @@ from shardctl.core.origin import Origin
 from shardctl.core.rules import Axes, Name, Names, Spec, each_name, spell_spec
 from shardctl.diffing import activations
 from shardctl.diffing.activations import Effect
-from shardctl.diffing.changes import KINDS, MOVING, Change, Diff, Kind, held
-from shardctl.diffing.comparison import host_differs
+from shardctl.diffing.comparison import (
+    KINDS,
+    MOVING,
+    Change,
+    Diff,
+    Kind,
+    device_amount,
+    host_differs,
+)
 
 
 class Group(NamedTuple):
@@ -35,8 +42,8 @@ class Group(NamedTuple):
     def origin(self) -> Origin | None:
         """The line of the new side that is most likely behind the changes."""
         if self.effects:
-            return activations.origin_of_cause(activations.cause_of(self.effects[0]), self.diff)
-        return origin_of(self.example, self.diff.after)
+            return activations.cause_origin(activations.find_cause(self.effects[0]), self.diff)
+        return change_origin(self.example, self.diff.after)
 
 
 class MovedAxes(NamedTuple):
@@ -59,20 +66,20 @@ def renamed(before: Names, after: Names) -> list[tuple[str, str]]:
     """The old and the new logical name of each dimension whose name changed."""
     pairs = []
     for old, new in zip_longest(before, after):
-        old_name = _spelt(old)
-        new_name = _spelt(new)
+        old_name = _spell_name(old)
+        new_name = _spell_name(new)
         if old_name != new_name:
             pairs.append((old_name or "none", new_name or "none"))
     return pairs
 
 
-def _spelt(name: Name) -> str:
+def _spell_name(name: Name) -> str:
     return "+".join(each_name(name))
 
 
 def group(diffs: Mapping[str, Diff]) -> list[Group]:
     """One group per cause, over one case or many. Within a kind, the costliest comes first."""
-    cause_of = _cause if len(diffs) == 1 else _cause_across_cases
+    find_key = _cause if len(diffs) == 1 else _cause_across_cases
     groups: dict[tuple[Kind, Hashable], Group] = {}
     for case, diff in diffs.items():
         unit = diff.unit
@@ -80,7 +87,7 @@ def group(diffs: Mapping[str, Diff]) -> list[Group]:
         for change in diff.changes:
             if change.kind == "activation":
                 continue
-            key = (change.kind, cause_of(change, diff))
+            key = (change.kind, find_key(change, diff))
             if key not in groups:
                 groups[key] = _empty_group(change, diff)
             found = groups[key]
@@ -93,7 +100,7 @@ def group(diffs: Mapping[str, Diff]) -> list[Group]:
                 counted.add(change.path)
                 old = diff.before.arrays.get(change.path)
                 new = diff.after.arrays.get(change.path)
-                found.growth[case] += held(new, unit) - held(old, unit)
+                found.growth[case] += device_amount(new, unit) - device_amount(old, unit)
 
     ordered = sorted([*groups.values(), *_activation_groups(diffs)], key=_report_order)
     # Several cases can have an array of the same path.
@@ -104,7 +111,7 @@ def _activation_groups(diffs: Mapping[str, Diff]) -> Iterator[Group]:
     by_cause: dict[Hashable, list[tuple[str, Effect]]] = defaultdict(list)
     for case, diff in diffs.items():
         for effect in activations.effects(diff):
-            by_cause[activations.cause_of(effect).key].append((case, effect))
+            by_cause[activations.find_cause(effect).key].append((case, effect))
     return map(_activation_group, by_cause.values())
 
 
@@ -158,18 +165,18 @@ def _placement_cause(change: Change, diff: Diff) -> Hashable:
 
 
 def _cause_across_cases(change: Change, diff: Diff) -> Hashable:
-    """Meshes and sizes differ from case to case, so only what was done to them counts."""
+    """Key a change by what was done, since meshes and sizes differ from case to case."""
     if change.kind == "placement":
         old, new = _both_arrays(change, diff)
         return axes_moved(change.before, change.after), host_differs(old, new)
     if change.kind == "mesh":
-        return _changed_parts_of_mesh(change)
+        return _changed_mesh_parts(change)
     if change.kind == "shape":
         return _resized_dimensions(change, diff)
     return _cause(change, diff)
 
 
-def _changed_parts_of_mesh(change: Change) -> Hashable:
+def _changed_mesh_parts(change: Change) -> Hashable:
     old_sizes = change.before["mesh"] or {}
     new_sizes = change.after["mesh"] or {}
     axes = [axis for axis in old_sizes | new_sizes if old_sizes.get(axis) != new_sizes.get(axis)]
@@ -178,7 +185,7 @@ def _changed_parts_of_mesh(change: Change) -> Hashable:
 
 
 def _resized_dimensions(change: Change, diff: Diff) -> Hashable:
-    """Each by its logical name, or by its index where it has none."""
+    """Name each resized dimension by its logical name, or by its index where it has none."""
     _, array = _both_arrays(change, diff)
     resized = set()
     for index, (old, new) in enumerate(zip_longest(change.before, change.after)):
@@ -192,10 +199,10 @@ def _both_arrays(change: Change, diff: Diff) -> tuple[Array, Array]:
     return diff.before.arrays[change.path], diff.after.arrays[change.path]
 
 
-def origin_of(change: Change, dump: Dump) -> Origin | None:
+def change_origin(change: Change, dump: Dump) -> Origin | None:
     """The line of this side's source that is most likely behind the change."""
     if change.kind == "rule":
-        return activations.origin_of_rules(change.after, dump)
+        return activations.rules_origin(change.after, dump)
     if change.kind == "activation":
         assert change.path and dump.activations
         return dump.activations[change.path].origin
@@ -204,7 +211,7 @@ def origin_of(change: Change, dump: Dump) -> Origin | None:
     if change.path is None or change.path not in dump.arrays:
         return None
     array = dump.arrays[change.path]
-    return array.origin or _origin_of_rule(array, _respecified_dimensions(change))
+    return array.origin or _rule_origin(array, _respecified_dimensions(change))
 
 
 def _respecified_dimensions(change: Change) -> list[int]:
@@ -214,7 +221,7 @@ def _respecified_dimensions(change: Change) -> list[int]:
     return [index for index, (old, new) in enumerate(entries) if old != new]
 
 
-def _origin_of_rule(array: Array, changed: Sequence[int]) -> Origin | None:
+def _rule_origin(array: Array, changed: Sequence[int]) -> Origin | None:
     """Where a rule of this array was written: that of a changed dimension, if one has a rule."""
     changed_first = sorted(array.choices, key=lambda choice: choice.dimension not in changed)
     for choice in changed_first:

@@ -1,14 +1,111 @@
-"""Finds what changed: in the mesh, in each array and activation, and in the rules."""
+"""Finds what changed between two dumps: the mesh, each array and activation, and the rules.
 
+What only one side says is never compared.
+"""
+
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple, get_args
 
 from shardctl.core.arrays import Array, path_order
 from shardctl.core.dump import Dump
 from shardctl.core.rules import Axes, Rule
-from shardctl.diffing.changes import PATH_RULES, RULE_ORDER, Change, Diff
 from shardctl.diffing.placement import Placements, trimmed
+
+# `latent` is a changed spec that moves nothing on this mesh, as when an axis of size 1 joins it.
+Kind = Literal[
+    "mesh", "added", "removed", "shape", "dtype", "placement", "activation", "latent", "logical",
+    "rule",
+]  # fmt: skip
+KINDS: tuple[Kind, ...] = get_args(Kind)  # in the order of a report
+# The kinds that change what some device holds of the state.
+MOVING = frozenset({"added", "removed", "shape", "dtype", "placement"})
+
+# A `rule` change is keyed by logical name, and by these two.
+RULE_ORDER = "(order)"
+PATH_RULES = "(path rules)"
+
+Unit = Literal["bytes", "values"]
+
+
+class Change(NamedTuple):
+    """One difference.
+
+    `path` is None for `mesh` and `rule`. `before` and `after` are as in the JSON.
+    """
+
+    kind: Kind
+    path: str | None
+    before: Any
+    after: Any
+
+
+class PerDevice(NamedTuple):
+    """How much one device holds, before and after."""
+
+    unit: Unit
+    before: int
+    after: int
+
+    @property
+    def growth(self) -> int:
+        return self.after - self.before
+
+
+class Diff(NamedTuple):
+    before: Dump
+    after: Dump
+    changes: tuple[Change, ...]
+
+    @property
+    def has_both_meshes(self) -> bool:
+        """Without a mesh a side has logical names only, and nothing is known of its placement."""
+        return bool(self.before.mesh.sizes and self.after.mesh.sizes)
+
+    @property
+    def unit(self) -> Unit | None:
+        """What memory can be measured in: nothing without shards, and values without dtypes."""
+        arrays = [*self.before.arrays.values(), *self.after.arrays.values()]
+        if any(array.shard_shape is None for array in arrays):
+            return None
+        if any(array.dtype is None for array in arrays):
+            return "values"
+        return "bytes"
+
+    @property
+    def per_device(self) -> PerDevice | None:
+        unit = self.unit
+        if unit is None:
+            return None
+        return PerDevice(
+            unit=unit,
+            before=sum(device_amount(array, unit) for array in self.before.arrays.values()),
+            after=sum(device_amount(array, unit) for array in self.after.arrays.values()),
+        )
+
+    @property
+    def overflows(self) -> bool:
+        """Whether the state fitted in a device's memory before, and does not after."""
+        if not _exceeds_memory(self.after):
+            return False
+        return self.before.bytes_per_device is not None and not _exceeds_memory(self.before)
+
+
+def _exceeds_memory(dump: Dump) -> bool:
+    if dump.topology is None:
+        return False
+    needed = dump.bytes_per_device
+    return needed is not None and needed > dump.topology.chip.memory
+
+
+def device_amount(array: Array | None, unit: Unit | None) -> int:
+    """How much of this array is in one device's memory."""
+    if array is None or array.host or unit is None:
+        return 0
+    if unit == "bytes":
+        return array.device_bytes
+    return math.prod(array.shard_shape or ())
 
 
 def compare(before: Dump, after: Dump) -> Diff:
@@ -22,7 +119,7 @@ def compare(before: Dump, after: Dump) -> Diff:
 
 
 def _differs(old: object, new: object) -> bool:
-    """None is "not said", which differs from nothing."""
+    """Whether two facts differ. None is "not said", which differs from nothing."""
     return old is not None and new is not None and old != new
 
 
@@ -40,7 +137,7 @@ def _mesh_change(before: Dump, after: Dump) -> Iterator[Change]:
 
 
 def _is_reordered(before: Dump, after: Dump) -> bool:
-    """Dictionaries are equal in any order, but the order of a mesh's axes moves its devices."""
+    """Whether the order of the mesh's axes changed, which moves its devices."""
     if not before.mesh.sizes or not after.mesh.sizes:
         return False
     return list(before.mesh.active) != list(after.mesh.active)
@@ -79,17 +176,17 @@ def _array_changes(before: Dump, after: Dump) -> Iterator[Change]:
         old = before.arrays.get(path)
         new = after.arrays.get(path)
         if old is None:
-            yield Change("added", path, None, _described(after.arrays[path]))
+            yield Change("added", path, None, _describe(after.arrays[path]))
             continue
         if new is None:
-            yield Change("removed", path, _described(old), None)
+            yield Change("removed", path, _describe(old), None)
             continue
         if _differs(old.shape, new.shape):
             yield Change("shape", path, old.shape, new.shape)
         if _differs(old.dtype, new.dtype):
             yield Change("dtype", path, old.dtype, new.dtype)
         if old.spec is not None and new.spec is not None:
-            has_moved = old_placements.of(old.spec) != new_placements.of(new.spec)
+            has_moved = old_placements.walks(old.spec) != new_placements.walks(new.spec)
             if has_moved or host_differs(old, new):
                 yield Change("placement", path, old.spec, new.spec)
             elif sees_size_one and trimmed(old.spec) != trimmed(new.spec):
@@ -99,7 +196,7 @@ def _array_changes(before: Dump, after: Dump) -> Iterator[Change]:
 
 
 def _activation_changes(before: Dump, after: Dump) -> Iterator[Change]:
-    """Only how they are split counts. Their sizes follow the batch, and their number the kernel."""
+    """Compare only how activations are split, since their sizes follow the batch."""
     if before.activations is None or after.activations is None:
         return
     old_placements, new_placements = _placements(before, after)
@@ -107,11 +204,11 @@ def _activation_changes(before: Dump, after: Dump) -> Iterator[Change]:
         old = before.activations.get(path)
         if old is None or old.spec is None or new.spec is None:
             continue
-        if old_placements.of(old.spec) != new_placements.of(new.spec):
+        if old_placements.walks(old.spec) != new_placements.walks(new.spec):
             yield Change("activation", path, old.spec, new.spec)
 
 
-def _described(array: Array) -> dict[str, Any]:
+def _describe(array: Array) -> dict[str, Any]:
     return {"shape": array.shape, "dtype": array.dtype, "spec": array.spec}
 
 

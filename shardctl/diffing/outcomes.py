@@ -1,4 +1,4 @@
-"""What became of one case, in `verify` or in a `diff` of two folders."""
+"""Which differences fail for each `--fail-on`, and what became of one case among many."""
 
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -6,9 +6,39 @@ from typing import Literal, NamedTuple
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
 from shardctl.core.errors import ShardctlError
-from shardctl.diffing import Diff, FailOn, compare, fails
+from shardctl.diffing.activations import effects
+from shardctl.diffing.comparison import MOVING, Diff, compare
 
+FailOn = Literal["any", "placement", "memory"]
 Status = Literal["same", "changed", "missing", "orphaned", "broken", "written", "deleted"]
+
+
+def fails(diff: Diff, fail_on: FailOn) -> bool:
+    """Whether a diff fails. Raises where the sides say too little, which must not pass."""
+    if fail_on == "placement":
+        return _moves_arrays(diff)
+    if fail_on == "memory":
+        return _takes_more_memory(diff)
+    return bool(diff.changes)
+
+
+def _moves_arrays(diff: Diff) -> bool:
+    if not diff.has_both_meshes:
+        raise ShardctlError(
+            "one side has only logical axis names, so placement cannot be compared",
+            help="give its named_shardings.json, or the folder with both files",
+        )
+    return any(change.kind in MOVING or change.kind == "activation" for change in diff.changes)
+
+
+def _takes_more_memory(diff: Diff) -> bool:
+    per_device = diff.per_device
+    if per_device is None:
+        raise ShardctlError(
+            "one side has no shapes or no mesh, so memory cannot be compared",
+            help="use --fail-on any",
+        )
+    return per_device.growth > 0 or any(effect.has_larger_share for effect in effects(diff))
 
 
 class Outcome(NamedTuple):
@@ -36,7 +66,7 @@ class Outcome(NamedTuple):
         return False
 
 
-def compared(case: str, before: Dump, after: Dump) -> Outcome:
+def compare_case(case: str, before: Dump, after: Dump) -> Outcome:
     diff = compare(before, after)
     status: Status = "changed" if diff.changes else "same"
     return Outcome(case, status, diff=diff, notes=before.notes + after.notes)

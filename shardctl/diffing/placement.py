@@ -20,7 +20,7 @@ class Walk(NamedTuple):
 
 
 def trimmed(entries: Sequence[Entry]) -> Sequence[Entry]:
-    """Without the empty entries at the end, as `P("x")` means the same as `P("x", None)`."""
+    """Drop the empty entries at the end, since `P("x")` means the same as `P("x", None)`."""
     while entries and not entries[-1]:
         entries = entries[:-1]
     return entries
@@ -33,12 +33,12 @@ class Placements:
         self._walks = _walks_by_axis(mesh, by_slice)
         self._known: dict[Spec, Sequence[list[Walk]]] = {}
 
-    def of(self, spec: Spec) -> Sequence[list[Walk]]:
+    def walks(self, spec: Spec) -> Sequence[list[Walk]]:
         if spec not in self._known:
-            self._known[spec] = trimmed([self._of_dimension(axes) for axes in spec])
+            self._known[spec] = trimmed([self._dimension_walks(axes) for axes in spec])
         return self._known[spec]
 
-    def _of_dimension(self, axes: Axes) -> list[Walk]:
+    def _dimension_walks(self, axes: Axes) -> list[Walk]:
         walks: list[Walk] = []
         for axis in axes:
             for walk in self._walks.get(axis, ()):

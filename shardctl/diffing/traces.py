@@ -1,25 +1,16 @@
-"""What differs between two traces: the traffic, the memory, and how the arguments are split."""
+"""What differs between two traces: their arrays, as between two dumps, then traffic and memory."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
-from shardctl.core.rules import Axes
-from shardctl.diffing import FailOn
-from shardctl.sources.traces import StoredArray, StoredCollective, StoredTrace
+from shardctl.diffing.comparison import MOVING, Diff, compare
+from shardctl.diffing.outcomes import FailOn
+from shardctl.sources.traces import Route, StoredCollective, StoredTrace
 
 _NOISE = 0.001  # a compiler's figures move by this much when only a name changes
-_STOPPING = ("refused", "does-not-compile", "sharding-type", "indivisible")
-
-
-class Route(NamedTuple):
-    """Collectives are matched by this, and not by their lines, which any edit moves."""
-
-    kind: str
-    axes: Axes
-    crosses_slices: bool
 
 
 class Traffic(NamedTuple):
@@ -49,53 +40,50 @@ class MemoryChange(NamedTuple):
         return self.after - self.before
 
 
-class ArrayChange(NamedTuple):
-    path: str
-    before: StoredArray | None
-    after: StoredArray | None
-
-
 class TraceDiff(NamedTuple):
     before: StoredTrace
     after: StoredTrace
     new_errors: list[str]
-    traffic: list[TrafficChange]
-    memory: list[MemoryChange]
-    arrays: list[ArrayChange]
+    arrays: Diff
+    traffic: Sequence[TrafficChange] = ()
+    memory: Sequence[MemoryChange] = ()
 
     @property
     def has_both_peaks(self) -> bool:
         return self.before.peak is not None and self.after.peak is not None
 
+    @property
+    def changed_paths(self) -> list[str]:
+        changed = {change.path for change in self.arrays.changes}
+        return [
+            path
+            for path in {**self.after.dump.arrays, **self.before.dump.arrays}
+            if path in changed
+        ]
 
-def compare(before: StoredTrace, after: StoredTrace) -> TraceDiff:
+
+def compare_traces(before: StoredTrace, after: StoredTrace) -> TraceDiff:
     new_errors = sorted(after.errors - before.errors)
-    if _was_stopped(before) or _was_stopped(after):  # it says nothing of the step
-        return TraceDiff(before, after, new_errors, [], [], [])
+    if before.was_stopped or after.was_stopped:
+        return TraceDiff(before, after, new_errors, Diff(before.dump, after.dump, ()))
     _require_one_compiler(before, after)
+    arrays = compare(before.dump, after.dump)
+    moving = tuple(change for change in arrays.changes if change.kind in MOVING)
     return TraceDiff(
         before=before,
         after=after,
         new_errors=new_errors,
+        arrays=arrays._replace(changes=moving),
         traffic=sorted(_traffic(before, after), key=lambda change: -change.growth),
         memory=list(_memory(before, after)),
-        arrays=list(_arrays(before, after)),
     )
 
 
-def _was_stopped(trace: StoredTrace) -> bool:
-    return trace.collectives is None and not trace.errors.isdisjoint(_STOPPING)
-
-
-def is_comparable(diff: TraceDiff) -> bool:
-    return not _was_stopped(diff.before) and not _was_stopped(diff.after)
-
-
-def fails(diff: TraceDiff, fail_on: FailOn) -> bool:
-    """Raises where the traces do not say enough to tell, since that must not look like a pass."""
-    if diff.new_errors or _was_stopped(diff.after):
+def trace_fails(diff: TraceDiff, fail_on: FailOn) -> bool:
+    """Whether a diff fails. Raises where the traces say too little, which must not pass."""
+    if diff.new_errors or diff.after.was_stopped:
         return True
-    if _was_stopped(diff.before):
+    if diff.before.was_stopped:
         raise ShardctlError(
             "the step did not compile, so there is nothing to compare with",
             at=Origin(diff.before.file),
@@ -109,8 +97,8 @@ def fails(diff: TraceDiff, fail_on: FailOn) -> bool:
             )
         return any(change.growth > 0 for change in diff.memory)
     if fail_on == "placement":
-        return bool(diff.arrays) or any(change.growth > 0 for change in diff.traffic)
-    return bool(diff.arrays or diff.traffic or diff.memory)
+        return bool(diff.arrays.changes) or any(change.growth > 0 for change in diff.traffic)
+    return bool(diff.arrays.changes or diff.traffic or diff.memory)
 
 
 def _require_one_compiler(before: StoredTrace, after: StoredTrace) -> None:
@@ -138,7 +126,7 @@ def _bytes(traffic: Traffic | None) -> int:
 def _by_route(trace: StoredTrace) -> dict[Route, list[StoredCollective]]:
     routes = defaultdict(list)
     for each in trace.collectives or ():
-        routes[Route(each.kind, each.axes, each.crosses_slices)].append(each)
+        routes[each.route].append(each)
     return routes
 
 
@@ -161,7 +149,7 @@ def _traffic(before: StoredTrace, after: StoredTrace) -> Iterator[TrafficChange]
 
 
 def _most_grown(earlier: list[StoredCollective], later: list[StoredCollective]) -> Origin | None:
-    """A collective that has only moved to another line is known by its size."""
+    """Find the line whose traffic grew most. A collective that only moved keeps its size."""
     unmatched = Counter((each.calls, each.bytes) for each in earlier)
     was_at = Counter[Origin | None]()
     for each in earlier:
@@ -195,22 +183,3 @@ def _buffers_behind(before: StoredTrace, after: StoredTrace) -> list[tuple[str, 
     if (after.peak or 0) > (before.peak or 0):
         return [(title, count) for title, count in growth.most_common() if count > 0]
     return [(title, count) for title, count in reversed(growth.most_common()) if count < 0]
-
-
-def _arrays(before: StoredTrace, after: StoredTrace) -> Iterator[ArrayChange]:
-    for path in dict.fromkeys([*after.arrays, *before.arrays]):
-        was = before.arrays.get(path)
-        now = after.arrays.get(path)
-        if was is None or now is None or _as_held(was) != _as_held(now):
-            yield ArrayChange(path, was, now)
-
-
-def _as_held(array: StoredArray) -> StoredArray:
-    """The axes on a dimension that is not split all have size 1, and make no difference."""
-    if array.spec is None or array.shard_shape is None:
-        return array
-    spec = []
-    for axes, whole, held in zip(array.spec, array.shape, array.shard_shape, strict=False):
-        if held != whole:
-            spec.append(axes)
-    return array._replace(spec=tuple(spec))

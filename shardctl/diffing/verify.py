@@ -1,4 +1,4 @@
-"""Checks that each case of a matrix still matches its snapshot."""
+"""`verify`: compares each case of a matrix with its committed snapshot."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +11,7 @@ from shardctl.core.errors import ShardctlError
 from shardctl.core.framework import Launch
 from shardctl.core.origin import COMMAND_LINE, Origin
 from shardctl.core.wording import listed
-from shardctl.diffing.outcomes import Outcome, compared
+from shardctl.diffing.outcomes import Outcome, compare_case
 from shardctl.io.writing import write_files
 from shardctl.sources.dumps import NewerFormat
 from shardctl.sources.load import load
@@ -23,7 +23,7 @@ from shardctl.sources.snapshots import Snapshots
 def verify(
     project: Project, cases: Sequence[Case], is_selected: Callable[[str], object], update: bool
 ) -> Iterator[Outcome]:
-    """The outcome of each selected case, then of each selected snapshot that has no case."""
+    """Yield the outcome of each selected case, then of each selected snapshot that has no case."""
     snapshots = Snapshots(project)
     may_delete = update
     for case in cases:
@@ -50,7 +50,7 @@ def _verify_case(case: Case, project: Project, snapshots: Snapshots, update: boo
         with contextlib.chdir(folder):  # the paths in a config are relative to it
             launch = load(case.request)
         notes = (*launch.dump.notes, *_launch_warnings(case, launch, project))
-        outcome = _against_snapshot(case.name, launch.dump, snapshots, update)
+        outcome = _compare_with_snapshot(case.name, launch.dump, snapshots, update)
     except ShardctlError as error:
         for problem in (error, *error.others):
             if problem.at == COMMAND_LINE:
@@ -68,7 +68,7 @@ def _delete_snapshot(name: str, file: Path, snapshots: Snapshots) -> Outcome:
 
 
 def _launch_warnings(case: Case, launch: Launch, project: Project) -> list[Diagnostic]:
-    """A snapshot of a launch that cannot start would otherwise match for ever."""
+    """Warn of a launch that cannot start, whose snapshot would otherwise match for ever."""
     errors = ignoring(launch_errors(launch), project.ignore, project.origin("ignore"))
     if not errors:
         return []
@@ -77,14 +77,14 @@ def _launch_warnings(case: Case, launch: Launch, project: Project) -> list[Diagn
     return [Diagnostic.warning(message, help="`shardctl check` has the fix")]
 
 
-def _against_snapshot(name: str, dump: Dump, snapshots: Snapshots, update: bool) -> Outcome:
+def _compare_with_snapshot(name: str, dump: Dump, snapshots: Snapshots, update: bool) -> Outcome:
     file = snapshots.file_of(name)
     data = snapshots.encode(name, dump)
     if snapshots.holds(file, data):  # the same bytes, so there is no need to parse them
         return Outcome(name, "same")
 
     stored = _read_snapshot(file, snapshots, update)
-    outcome = Outcome(name, "missing") if stored is None else compared(name, stored, dump)
+    outcome = Outcome(name, "missing") if stored is None else compare_case(name, stored, dump)
     if not update:
         return outcome
 

@@ -1,181 +1,155 @@
-"""Will it fit, and what should be launched?"""
+"""`plan`: will it fit, and what should be launched?"""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Literal, NamedTuple
 
-from shardctl.checks import CHECKS, findings_of, run_checks
-from shardctl.checks.advice import from_fault
-from shardctl.checks.causes import WASTEFUL
-from shardctl.checks.context import CheckContext
+from shardctl.checks.fix import fix_arguments
 from shardctl.checks.run import Ignores
-from shardctl.core.diagnostics import Diagnostic
-from shardctl.core.dump import Dump
-from shardctl.core.errors import ShardctlError
 from shardctl.core.framework import Launch
-from shardctl.core.limits import require_within
-from shardctl.core.topology import Topology
-from shardctl.core.workload import Workload
-from shardctl.cost.limits import Limits, limits_of
-from shardctl.search import launches as search
-from shardctl.search.candidates import Candidate, Model
+from shardctl.planning.meshes import Search, find_launches
+from shardctl.planning.peak import Peak, Suggestion, measure_peak, suggest_shrinking
+from shardctl.planning.serving import Room, has_kv_cache, measure_room
+from shardctl.search.candidates import Candidate
+from shardctl.search.launches import launching
 
-_MOST_SEQUENCES = 2**32
-_FOR_ANOTHER_MESH = ("indivisible", "unplaceable")  # the search may well clear these
-_ON_ANY_MESH = ("duplicate-axis", "rank-mismatch", "unknown-axis")  # faults of the specs themselves
+# Each costs time, so only one is worked out: for a reader, for the chart of a page, or for JSON.
+Detail = Literal["summary", "chart", "survey"]
+DEFAULT_TOP = 5
+_MOST_OTHERS = 40
+_FARTHEST = 2.5  # times the limit, or the best time: such a launch would squash the chart
+
+
+class Assessment(NamedTuple):
+    """One launch, with all that a report says of it."""
+
+    candidate: Candidate
+    verdict: str
+    is_configured: bool
+    peak: Peak
+    largest_batch: float | None = None
+
+
+class Survey(NamedTuple):
+    launches: list[Assessment]
+    rejected: list[Assessment]
+    meshes: list[Assessment]  # each that holds the state and launches with the configured options
+    larger: Assessment | None
 
 
 class Plan(NamedTuple):
-    launch: Launch
-    topology: Topology
-    limits: Limits
-    workload: Workload | None  # without one, a peak is the state alone
-    current: Candidate
-    errors: list[Diagnostic]  # why the configured mesh would not launch, memory aside
-    ranked: list[Candidate]  # every mesh with the configured options, whether it launches or not
-    launches: list[Candidate]  # the best that fit, each mesh with its own options
-    unverified: Sequence[Diagnostic] = ()  # why the built-in model may not be what runs
-    ignores_unverified: bool = False
-    waste: Diagnostic | None = None  # a fault of the rules that costs the configured mesh memory
-    rejected: Sequence[Candidate] = ()  # by the compiler, although they came first
-
-    # These are sought only if nothing fits.
-    smaller: Candidate | None = None  # in its batch
-    larger: Candidate | None = None
-    split: Candidate | None = None  # fits here, given allow_split_physical_axes
-
-    @property
-    def dump(self) -> Dump:
-        return self.launch.dump
-
-    @property
-    def closest(self) -> Candidate | None:
-        return next(search.launching(self.ranked), None)
-
-    @property
-    def is_refused_on_any_mesh(self) -> bool:
-        """Then the settings are at fault, and more devices would not help."""
-        if any(error.code in _ON_ANY_MESH for error in self.errors):
-            return True
-        if self.dump.program and self.dump.program.faults:
-            return True
-        if self.launches or self.split or not self.launch.framework.has_train_step:
-            return False
-        if not any(error.fix is None or error.fix.settings for error in self.errors):
-            return False
-        return self.closest is None
-
-    @property
-    def would_run(self) -> bool:
-        is_undecided = self.current.verdict == "unknown" or self.current.may_yet_fit
-        may_fit = self.current.fits or (self.ignores_unverified and is_undecided)
-        return may_fit and not self.errors and not self.unverified
+    search: Search
+    configured: Assessment
+    listed: list[Assessment]  # the best few, with the configured one
+    has_more: bool
+    fix: str  # the arguments that clear the first error
+    is_serving: bool
+    room: Room | None  # for the KV cache, on the best mesh
+    suggestion: Suggestion | None = None  # in a summary
+    others: Sequence[Assessment] = ()  # in a chart
+    survey: Survey | None = None
 
 
-def plan(launch: Launch, global_batch: int | None = None, ignores: Ignores | None = None) -> Plan:
-    """Of the `ignores`, only one for `unverified` has an effect."""
-    require_within(global_batch or 0, _MOST_SEQUENCES, "sequences in --global-batch")
-    is_ignored = ignores is not None and ignores.covers("unverified")
-    program = launch.dump.program
-    unverified = program.unverified if program and not is_ignored else ()
-    result = _searched(launch, global_batch)
-    if result.errors and not result.launches:  # then their fix is the advice, so it has to fit
-        result = result._replace(errors=_launch_errors(result.current, must_fit=True))
-    return result._replace(unverified=unverified, ignores_unverified=is_ignored)
+def plan(
+    launch: Launch,
+    ignores: Ignores,
+    global_batch: int | None = None,
+    top: int = DEFAULT_TOP,
+    detail: Detail = "summary",
+    confirm: Callable[[Search], Search] | None = None,
+) -> Plan:
+    """Estimate a launch and find better ones. `confirm` puts them to the real compiler."""
+    search = find_launches(launch, global_batch, ignores)
+    if confirm:
+        search = confirm(search)
+    return complete(search, top, detail)
 
 
-def _searched(launch: Launch, global_batch: int | None) -> Plan:
-    dump = launch.dump
-    topology = dump.topology
-    if topology is None or dump.bytes_per_device is None:
-        raise ShardctlError(
-            "plan needs a topology, and every array's shape and dtype",
-            help="add -t, or start from the config",
-        )
-    limits = limits_of(topology.chip)
-    model = Model(launch, limits)
-    current, choices = _current(model, topology, global_batch)
-    options = current.estimate.options
-    may_split = dump.layout.allow_split_physical_axes
-    errors = _launch_errors(current, must_fit=False)
-    if any(error.code in _ON_ANY_MESH for error in errors) or (
-        dump.program and dump.program.faults
-    ):
-        return Plan(launch, topology, limits, model.work, current, errors, ranked=[], launches=[])
-
-    # No mesh or policy makes up for a kernel that is not split, so the search does without it.
-    searched = model.with_the_better_kernel()
-    start = searched.candidate(topology, current.mesh, options)
-    ranked = searched.ranked(topology, options, may_split)
+def complete(search: Search, top: int = DEFAULT_TOP, detail: Detail = "summary") -> Plan:
+    """Work out all that a report in this detail says of a search."""
+    current = search.current
+    has_room = current.fits and not current.compiled and not search.errors
+    configured = _assess(search, current, buffers=True, batch=has_room or detail == "survey")
+    listed = _listed(search, top)
+    fix = search.errors[0].fix if search.errors else None
+    is_serving = has_kv_cache(search.dump)
     result = Plan(
-        launch=launch,
-        topology=topology,
-        limits=limits,
-        workload=model.work,
-        current=current,
-        errors=errors,
-        ranked=ranked,
-        launches=search.launches(start, ranked, choices, search.pipelines(model)),
+        search=search,
+        configured=configured,
+        listed=[_assess(search, each, buffers=detail == "chart") for each in listed],
+        has_more=len(search.launches) > top,
+        fix=fix_arguments(fix, search.launch) if fix else "",
+        is_serving=is_serving,
+        room=measure_room(search.launches[0]) if is_serving and search.launches else None,
     )
-    if current.is_over:
-        result = result._replace(waste=_largest_waste(launch))
-    if result.launches:
+    if detail == "survey":
+        return result._replace(survey=_survey(search, top))
+    if detail == "chart":
+        others = [_assess(search, each, buffers=True) for each in _others(search, listed)]
+        return result._replace(others=others)
+    if search.errors:
         return result
-    if not may_split:
-        split = search.launches(
-            start, searched.ranked(topology, options, may_split=True), choices, []
+    return result._replace(suggestion=suggest_shrinking(current, configured.peak))
+
+
+def _assess(
+    search: Search, candidate: Candidate, buffers: bool = False, batch: bool = False
+) -> Assessment:
+    """Give a launch its verdict, and if they are asked for its buffers and its largest batch."""
+    is_configured = candidate.is_same_launch(search.current)
+    verdict = candidate.verdict
+    if is_configured and search.errors:
+        verdict = "fails"
+    elif search.unverified and candidate.fits:
+        verdict = "unknown"
+    largest_batch = candidate.model.largest_batch(candidate) if batch else None
+    return Assessment(
+        candidate, verdict, is_configured, measure_peak(candidate, buffers), largest_batch
+    )
+
+
+def _listed(search: Search, top: int) -> list[Candidate]:
+    candidates = [*search.rejected, *search.launches[:top]]
+    if search.workload is None:  # no time has put the rejected ones first
+        candidates = [*search.launches[:top], *search.rejected]
+    if not candidates and (closest := search.closest):
+        candidates = [search.current if closest.is_same_launch(search.current) else closest]
+    if not any(candidate.is_same_launch(search.current) for candidate in candidates):
+        candidates.append(search.current)
+    return candidates
+
+
+def _others(search: Search, listed: list[Candidate]) -> list[Candidate]:
+    """List the next best launches, and the meshes that launch with the configured options."""
+    if search.workload is None:
+        return []
+    fastest = min(candidate.seconds for candidate in listed)
+    near = []
+    for candidate in (*search.launches, *search.ranked):
+        is_near = candidate.needed < _FARTHEST * search.limits.device
+        if is_near and candidate.seconds < _FARTHEST * fastest:
+            near.append(candidate)
+    others: list[Candidate] = []
+    for candidate in islice(launching(near), _MOST_OTHERS):
+        if not any(candidate.is_same_launch(other) for other in (*listed, *others)):
+            others.append(candidate)
+    return others
+
+
+def _survey(search: Search, top: int) -> Survey:
+    usable = search.topology.chip.memory
+    compiled = [
+        each for each in (search.current, *search.launches, *search.rejected) if each.compiled
+    ]
+    meshes = []
+    for candidate in launching([each for each in search.ranked if each.estimate.state <= usable]):
+        # No launch is listed with two verdicts.
+        meshes.append(
+            next((each for each in compiled if each.is_same_launch(candidate)), candidate)
         )
-        result = result._replace(split=next(iter(split), None))
-    if result.split or result.is_refused_on_any_mesh:
-        return result
-    return result._replace(
-        smaller=None if global_batch else search.with_a_smaller_batch(start, may_split),
-        larger=search.smallest_that_fits(start, may_split),
+    return Survey(
+        launches=[_assess(search, each, batch=True) for each in search.launches[:top]],
+        rejected=[_assess(search, each, batch=True) for each in search.rejected],
+        meshes=[_assess(search, each, batch=True) for each in meshes],
+        larger=_assess(search, search.larger) if search.larger else None,
     )
-
-
-def _current(
-    model: Model, topology: Topology, global_batch: int | None
-) -> tuple[Candidate, Sequence[search.Batching]]:
-    """The configured launch, and the ways to spread its batch that the search may choose from."""
-    mesh = model.dump.mesh
-    if model.work is None:
-        if global_batch:
-            raise ShardctlError(
-                "--global-batch needs a train step, and this MODEL has only a state",
-                help="start from a preset or a config, for training",
-            )
-        return model.candidate(topology, mesh, None), []
-    options = model.work.options
-    if global_batch is None:
-        return model.candidate(topology, mesh, options), [(options.batch, options.accumulation)]
-    choices = search.batchings(global_batch, topology.devices)
-    if (options.batch, options.accumulation) in choices:  # the config has spread it already
-        return model.candidate(topology, mesh, options), search.around(options, choices)
-    batched = [search.batched(options, each) for each in choices]
-    spread = list(model.with_the_better_kernel().on(topology, mesh, batched))
-    roomy = (each for each in spread if each.estimate.verdict == "fits" and each.launches())
-    chosen = next(roomy, spread[-1]).estimate.options
-    assert chosen is not None
-    return model.candidate(topology, mesh, chosen), search.around(chosen, choices)
-
-
-def _launch_errors(current: Candidate, must_fit: bool) -> list[Diagnostic]:
-    """Those of `check`, less the one on memory, of which a plan knows more."""
-    launch = current.model.launch
-    if current.settings:
-        launch = launch.with_settings(current.settings).place_activations()
-    codes = [code for code, check in CHECKS.items() if check.can_fail_a_launch]
-    codes.remove("exceeds-memory")
-    context = CheckContext(launch, must_fit=must_fit)
-    errors = [finding for finding in findings_of(context, codes) if finding.severity == "error"]
-    for fault in context.step_faults:
-        if fault.code == "exceeds-memory":  # of something besides the dump, as RL's sampler is
-            errors.append(from_fault(context, fault)._replace(code=fault.code))
-    return sorted(errors, key=lambda error: error.code in _FOR_ANOTHER_MESH)
-
-
-def _largest_waste(launch: Launch) -> Diagnostic | None:
-    for finding in run_checks(launch, WASTEFUL):
-        if finding.bytes_per_device and not finding.follows_from:
-            return finding
-    return None

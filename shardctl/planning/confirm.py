@@ -7,7 +7,7 @@ from shardctl import tracing
 from shardctl.core.arguments import mesh_arguments
 from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request
-from shardctl.planning import Plan
+from shardctl.planning.meshes import Search
 from shardctl.search.candidates import Candidate, Compiled
 from shardctl.sources import steps
 from shardctl.sources.live.child import Progress
@@ -18,34 +18,34 @@ _FEW_BEST = 3
 Compiler = Callable[[Candidate], Candidate]
 
 
-def confirmed(plan: Plan, request: Request, progress: Progress) -> Plan:
+def confirm(search: Search, request: Request, progress: Progress) -> Search:
     def compile_here(candidate: Candidate) -> Candidate:
-        return _compiled(candidate, _request_for(candidate, plan, request), progress)
+        return _compile(candidate, _request_for(candidate, search, request), progress)
 
-    return with_compiler(plan, compile_here)
+    return apply_compiler(search, compile_here)
 
 
-def with_compiler(plan: Plan, compiler: Compiler) -> Plan:
-    current = compiler(plan.current)
+def apply_compiler(search: Search, compiler: Compiler) -> Search:
+    current = compiler(search.current)
     assert current.compiled is not None
     # The real program has now been asked, so nothing is left unverified.
-    plan = plan._replace(current=current, errors=current.compiled.errors, unverified=())
+    search = search._replace(current=current, errors=current.compiled.errors, unverified=())
 
     def once(candidate: Candidate) -> Candidate:
         return current if candidate.is_same_launch(current) else compiler(candidate)
 
-    if plan.workload is None:
-        return _of_the_few_best(plan, once)
-    return _until_one_fits(plan, once)
+    if search.workload is None:
+        return _compile_best_few(search, once).find_closest()
+    return _compile_until_one_fits(search, once).find_closest()
 
 
-def _of_the_few_best(plan: Plan, compiler: Compiler) -> Plan:
-    """Only the state has ranked them, so that order says little of the step."""
-    tried = [compiler(candidate) for candidate in plan.launches[:_FEW_BEST]]
-    if not any(candidate is plan.current for candidate in tried):
-        tried.append(plan.current)
+def _compile_best_few(search: Search, compiler: Compiler) -> Search:
+    """Compile the first few meshes, since a ranking by state says little of the step."""
+    tried = [compiler(candidate) for candidate in search.launches[:_FEW_BEST]]
+    if not any(candidate is search.current for candidate in tried):
+        tried.append(search.current)
     fitting = sorted((each for each in tried if each.fits), key=_traffic_and_peak)
-    return plan._replace(launches=fitting, rejected=[each for each in tried if not each.fits])
+    return search._replace(launches=fitting, rejected=[each for each in tried if not each.fits])
 
 
 def _traffic_and_peak(candidate: Candidate) -> tuple[float, int]:
@@ -53,13 +53,13 @@ def _traffic_and_peak(candidate: Candidate) -> tuple[float, int]:
     return candidate.compiled.traffic_seconds, candidate.needed
 
 
-def _until_one_fits(plan: Plan, compiler: Compiler) -> Plan:
-    current = plan.current
-    waiting = [current if each.is_same_launch(current) else each for each in plan.launches]
+def _compile_until_one_fits(search: Search, compiler: Compiler) -> Search:
+    current = search.current
+    waiting = [current if each.is_same_launch(current) else each for each in search.launches]
     if current.fits and not any(each is current for each in waiting):
         waiting = sorted([*waiting, current], key=Candidate.rank)
-    if not waiting and plan.closest and plan.closest.may_yet_fit:
-        waiting = [plan.closest]
+    if not waiting and search.closest and search.closest.may_yet_fit:
+        waiting = [search.closest]
 
     rejected: list[Candidate] = []
     while waiting and len(rejected) < _MOST_TRIES:
@@ -70,23 +70,23 @@ def _until_one_fits(plan: Plan, compiler: Compiler) -> Plan:
             break
         rejected.append(waiting.pop(0))
     launches = [each for each in waiting if each.fits or not each.compiled]
-    return plan._replace(launches=launches, rejected=rejected)
+    return search._replace(launches=launches, rejected=rejected)
 
 
-def _request_for(candidate: Candidate, plan: Plan, request: Request) -> Request:
+def _request_for(candidate: Candidate, search: Search, request: Request) -> Request:
     settings = [f"{key}={value}" for key, value in candidate.settings.items()]
     request = request._replace(overrides=(*request.overrides, *settings))
-    if candidate.mesh == plan.dump.mesh:
+    if candidate.mesh == search.dump.mesh:
         return request
-    if plan.workload is None:
+    if search.workload is None:
         return request._replace(mesh=str(candidate.mesh))
-    first, *others = shlex.split(mesh_arguments(plan.launch, candidate.mesh))
+    first, *others = shlex.split(mesh_arguments(search.launch, candidate.mesh))
     if first == "--mesh":
         return request._replace(mesh=others[0])
     return request._replace(mesh=None, overrides=(*request.overrides, first, *others))
 
 
-def _compiled(candidate: Candidate, request: Request, progress: Progress) -> Candidate:
+def _compile(candidate: Candidate, request: Request, progress: Progress) -> Candidate:
     def tell(stage: str) -> None:
         progress(f"{candidate.mesh}: {stage}")
 

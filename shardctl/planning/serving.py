@@ -1,4 +1,4 @@
-"""How large a batch and a context the cache may grow to, on one mesh."""
+"""How large a batch and a context the KV cache may grow to, on one mesh."""
 
 import math
 from typing import NamedTuple
@@ -20,13 +20,13 @@ class Room(NamedTuple):
     largest_context: int | None
 
 
-def serves(dump: Dump) -> bool:
-    """Flax has a collection called cache too, which need not grow with a batch."""
+def has_kv_cache(dump: Dump) -> bool:
+    """Whether a state has a cache that grows with the batch, as not every one in Flax does."""
     cache = (array for array in dump.arrays.values() if array.role is Role.CACHE)
     return any(_size(array, "batch") and array.device_bytes for array in cache)
 
 
-def room_of(candidate: Candidate) -> Room:
+def measure_room(candidate: Candidate) -> Room:
     dump = candidate.model.dump
     cache = [array for array in dump.arrays.values() if array.role is Role.CACHE]
     placed = list(place(cache, dump.layout, candidate.mesh).values())
@@ -57,7 +57,7 @@ def _size(array: Array, word: str) -> int:
 
 
 def _context(cache: list[Array]) -> int:
-    """One attention keeps its keys in several arrays, one after the other."""
+    """Add up the lengths of the arrays in which one attention layer keeps its keys."""
     lengths: dict[str, int] = {}
     for array in cache:
         if array.path.endswith("_key"):
@@ -67,7 +67,7 @@ def _context(cache: list[Array]) -> int:
 
 
 def _largest(cache: list[Array], word: str, now: int, free: float, candidate: Candidate) -> int:
-    """The cache grows evenly with it, in steps that every split of it divides."""
+    """Find the largest size of a dimension that fits, and that every split of it divides."""
     growing = 0
     fixed = 0
     step = 1

@@ -1,1 +1,16 @@
-"""Formatting only. A report is built once, as lines of styled spans, which each format draws."""
+"""Results as documents, and documents as text, Markdown, annotations and HTML.
+
+`document` has the tree. `text`, `markdown`, `github` and `html` write it, and each command has a
+module that builds it. Nothing here loads a model, runs a check or searches for a launch.
+"""
+
+from collections.abc import Iterator
+
+from shardctl.core.errors import ShardctlError
+
+
+def each_problem(error: ShardctlError) -> Iterator[ShardctlError]:
+    """Yield an error, and then the others that were found in the same run."""
+    yield error
+    for other in error.others:
+        yield from each_problem(other)

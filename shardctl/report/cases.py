@@ -1,4 +1,4 @@
-"""The outcomes of many cases, from `verify` or a `diff` of two folders, as a report and as JSON."""
+"""The outcomes of many cases, from `verify` or a `diff` of two folders."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -6,13 +6,13 @@ from typing import Any, Literal, NamedTuple
 
 from shardctl.core.origin import Origin
 from shardctl.core.wording import plural
-from shardctl.diffing import Change, Diff, FailOn
 from shardctl.diffing.activations import Mention, mentions
-from shardctl.diffing.causes import Group, group, origin_of
-from shardctl.diffing.outcomes import Outcome, Status
-from shardctl.report import activation_changes, changes
-from shardctl.report.case_items import case_details, error_items
-from shardctl.report.report import Item, Report
+from shardctl.diffing.causes import Group, change_origin, group
+from shardctl.diffing.comparison import Change, Diff
+from shardctl.diffing.outcomes import FailOn, Outcome, Status
+from shardctl.report.changes import change_item, mention_item
+from shardctl.report.document import Document, Item, item_document
+from shardctl.report.findings import case_details, error_items
 from shardctl.report.spans import Line, dim, joined, line
 
 Command = Literal["verify", "diff"]
@@ -44,9 +44,9 @@ _UNPAIRED: dict[Command, dict[Status, _Unpaired]] = {
 }
 
 
-def report(
+def document(
     command: Command, outcomes: Sequence[Outcome], fail_on: FailOn, updated: bool = False
-) -> Report:
+) -> Document:
     change_items = list(_change_items(command, outcomes, fail_on))
     if updated:  # the changes have been accepted
         change_items = [item._replace(level="note") for item in change_items]
@@ -57,11 +57,11 @@ def report(
         *_unpaired_items(command, outcomes, updated),
         *error_items({outcome.case: outcome.error for outcome in outcomes if outcome.error}),
     ]
-    return Report(command=command, items=items, closing=_closing(command, outcomes, updated))
+    return item_document(command, items, _closing(command, outcomes, updated))
 
 
 def _diffs_by_case(outcomes: Sequence[Outcome]) -> dict[str, Diff]:
-    """Those in which something changed."""
+    """Collect the diffs of the cases in which something changed."""
     diffs = {}
     for outcome in outcomes:
         if outcome.diff and outcome.diff.changes:
@@ -73,26 +73,26 @@ def _change_items(command: Command, outcomes: Sequence[Outcome], fail_on: FailOn
     by_case = {outcome.case: outcome for outcome in outcomes}
     for found in group(_diffs_by_case(outcomes)):
         outcome = by_case[found.cases[0]]
-        item = changes.item(found, fail_on)
+        item = change_item(found, fail_on)
         details = [*item.details, *case_details(found.cases)]
         if len(found.cases) > 1 and any(label == "expected" for label, _ in item.details):
             details.append(("", [dim("expected and actual are those of the first")]))
         item = item._replace(details=details)
         if command == "verify":
-            item = _placed_in_project(item, found, outcome)
+            item = _locate_in_project(item, found, outcome)
         if item.at is None and outcome.file:
             item = item._replace(at=Origin(str(outcome.file)))
         yield item
 
 
-def _placed_in_project(item: Item, found: Group, outcome: Outcome) -> Item:
-    """A change belongs at the config's line that made it, or else in the snapshot."""
+def _locate_in_project(item: Item, found: Group, outcome: Outcome) -> Item:
+    """Put a change at the config's line that made it, or else in the snapshot."""
     if item.at:
         file = outcome.folder / item.at.file
         if file.is_file():  # a built-in preset is no file of the user's
             at = Origin.of_code(str(file), item.at.line)
             return item._replace(at=at, details=[*item.details, ("at", line(str(at)))])
-    return item._replace(at=origin_of(found.example, found.diff.before))
+    return item._replace(at=change_origin(found.example, found.diff.before))
 
 
 def _overflow_items(outcomes: Sequence[Outcome]) -> Iterator[Item]:
@@ -108,7 +108,7 @@ def _overflow_items(outcomes: Sequence[Outcome]) -> Iterator[Item]:
 
 
 def _mention_items(outcomes: Sequence[Outcome]) -> Iterator[Item]:
-    """Each kind once, as the first case that has it shows it."""
+    """Mention each kind once, as the first case that has it shows it."""
     examples: dict[str, tuple[Mention, Diff]] = {}
     names: dict[str, list[str]] = defaultdict(list)
     for outcome in outcomes:
@@ -118,7 +118,7 @@ def _mention_items(outcomes: Sequence[Outcome]) -> Iterator[Item]:
             examples.setdefault(mention.kind, (mention, outcome.diff))
             names[mention.kind].append(outcome.case)
     for kind, (mention, diff) in examples.items():
-        item = activation_changes.mention_item(mention, diff)
+        item = mention_item(mention, diff)
         yield item._replace(details=[*item.details, *case_details(names[kind])])
 
 
@@ -164,19 +164,19 @@ def _update_would_help(outcomes: Sequence[Outcome]) -> bool:
     return any(outcome.fails() for outcome in outcomes)
 
 
-def as_json(outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    """`changes` has those of every case, each naming its case."""
+def to_json(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    """List the changes of every case together, each naming its case."""
     all_changes = []
     cases = []
     for outcome in outcomes:
-        for change in _changes_of(outcome):
+        for change in _case_changes(outcome):
             all_changes.append(change._asdict() | {"case": outcome.case})
         message = outcome.error.message if outcome.error else None
         cases.append({"case": outcome.case, "status": outcome.status, "error": message})
     return {"changes": all_changes, "cases": cases}
 
 
-def _changes_of(outcome: Outcome) -> Sequence[Change]:
+def _case_changes(outcome: Outcome) -> Sequence[Change]:
     """A case on one side only is added or removed as a whole."""
     if outcome.diff:
         return outcome.diff.changes

@@ -1,4 +1,4 @@
-"""A group of changes with one cause, as an item of a report."""
+"""A group of changes with one cause, as an item."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,23 +6,27 @@ from typing import Any
 from shardctl.core.dump import Dump
 from shardctl.core.mesh import Mesh
 from shardctl.core.rules import Axes, spell_spec
+from shardctl.core.step import BATCH, is_per_layer, title_of
 from shardctl.core.units import quantity, signed_size, size
 from shardctl.core.wording import listed, plural
-from shardctl.diffing import Change, Diff, FailOn
+from shardctl.diffing.activations import Effect, Mention, find_cause
 from shardctl.diffing.causes import Group, axes_moved, renamed
-from shardctl.diffing.changes import MOVING, PATH_RULES, RULE_ORDER, Unit
-from shardctl.report import activation_changes, notation
+from shardctl.diffing.comparison import MOVING, PATH_RULES, RULE_ORDER, Change, Diff, Unit
+from shardctl.diffing.outcomes import FailOn
+from shardctl.report import notation
+from shardctl.report.document import Fact, Item, under_label
 from shardctl.report.findings import path_details
-from shardctl.report.report import Detail, Item, under_label
-from shardctl.report.spans import Line, Span, dim, joined, line
+from shardctl.report.spans import GUTTER, TIE, Line, Span, dim, joined, line
 
 _MOST_RULES = 6
 _MOST_LISTED_IN_A_RULE = 4
+_MOST_PATHS = 3
+_MOST_NAMES = 3
 
 
-def item(group: Group, fail_on: FailOn) -> Item:
+def change_item(group: Group, fail_on: FailOn) -> Item:
     if group.kind == "activation":
-        return activation_changes.item(group, fail_on)
+        return _activation_item(group, fail_on)
     return Item(
         level=_level(group, fail_on),
         label=group.kind,
@@ -32,13 +36,13 @@ def item(group: Group, fail_on: FailOn) -> Item:
     )
 
 
-def amount(count: int, unit: Unit) -> str:
+def spell_amount(count: int, unit: Unit) -> str:
     if unit == "bytes":
         return size(count)
     return f"{quantity(count)} values"
 
 
-def growth(count: int, unit: Unit | None) -> Span:
+def spell_growth(count: int, unit: Unit | None) -> Span:
     """An amount with its sign: red for more memory, and green for less."""
     style = "before" if count > 0 else "after"
     if unit == "bytes":
@@ -48,7 +52,7 @@ def growth(count: int, unit: Unit | None) -> Span:
 
 
 def _level(group: Group, fail_on: FailOn) -> str:
-    """What passes the threshold is a note. What fails it is an error if it moves an array."""
+    """Grade a group: a note if it passes, and an error if it fails and moves an array."""
     if group.kind not in MOVING:
         return "warning" if fail_on == "any" else "note"
     if fail_on == "memory" and group.largest_growth <= 0:
@@ -84,10 +88,10 @@ def _cost(group: Group) -> Line:
         return []
     varies_by_case = len(set(group.growth.values())) > 1
     lead = ", up to " if varies_by_case else ", "
-    return line(lead, growth(group.largest_growth, group.diff.unit), " per device")
+    return line(lead, spell_growth(group.largest_growth, group.diff.unit), " per device")
 
 
-def _details(group: Group) -> list[Detail]:
+def _details(group: Group) -> list[Fact]:
     if group.kind == "mesh":
         return _mesh_details(group.diff)
     if group.kind == "rule":
@@ -110,7 +114,7 @@ def _lost_and_gained(lost: Sequence[str], gained: Sequence[str]) -> Line:
     return joined(" and ", parts)
 
 
-def _example_details(group: Group) -> list[Detail]:
+def _example_details(group: Group) -> list[Fact]:
     """How the group's first array is sharded, on each side that has it."""
     path = group.paths[0]
     details = []
@@ -134,7 +138,7 @@ def _size_one_axes(mesh: Mesh, absent_from: Mesh) -> list[str]:
     return [axis for axis in own_axes if mesh.sizes[axis] == 1]
 
 
-def _mesh_details(diff: Diff) -> list[Detail]:
+def _mesh_details(diff: Diff) -> list[Fact]:
     expected = _topology_and_mesh(diff.before)
     actual = _topology_and_mesh(diff.after)
     if expected == actual:
@@ -152,7 +156,7 @@ def _topology_and_mesh(dump: Dump) -> Line:
     return line(topology, notation.mesh_line(dump), splitting)
 
 
-def _rule_details(change: Change) -> list[Detail]:
+def _rule_details(change: Change) -> list[Fact]:
     keys = list(change.before)
     rows = [_rule_row(key, change.before[key], change.after[key]) for key in keys[:_MOST_RULES]]
     if len(keys) > _MOST_RULES:
@@ -161,11 +165,11 @@ def _rule_details(change: Change) -> list[Detail]:
 
 
 def _rule_row(key: str, old: Any, new: Any) -> Line:
-    """`key` is a logical name, RULE_ORDER or PATH_RULES, and decides what `old` and `new` are."""
+    """Describe the change under one key: a logical name, RULE_ORDER or PATH_RULES."""
     if key == RULE_ORDER:
-        return _from_to(key, _spell_order(old), _spell_order(new))
+        return _transition(key, _spell_order(old), _spell_order(new))
     if key == PATH_RULES:
-        return _from_to(key, _spell_path_rules(old), _spell_path_rules(new))
+        return _transition(key, _spell_path_rules(old), _spell_path_rules(new))
     if old and new:
         lost = _extra_alternatives(old, beyond=new)
         if lost:
@@ -173,10 +177,10 @@ def _rule_row(key: str, old: Any, new: Any) -> Line:
         gained = _extra_alternatives(new, beyond=old)
         if gained:
             return line(f"{key} gained ", (_spell_alternatives(gained), "after"))
-    return _from_to(key, _spell_alternatives(old), _spell_alternatives(new))
+    return _transition(key, _spell_alternatives(old), _spell_alternatives(new))
 
 
-def _from_to(key: str, old: str, new: str) -> Line:
+def _transition(key: str, old: str, new: str) -> Line:
     return line(key, ": ", (old, "before"), " → ", (new, "after"))
 
 
@@ -207,3 +211,121 @@ def _spell_path_rules(rules: Sequence[tuple[str, tuple[Axes, ...]]]) -> str:
         return "none"
     spelt = [f"{pattern!r} {spell_spec(spec)}" for pattern, spec in rules]
     return listed(spelt, most=_MOST_LISTED_IN_A_RULE)
+
+
+def _activation_item(group: Group, fail_on: FailOn) -> Item:
+    """Describe one activation, and list the others with the same cause in the details."""
+    lead, *others = group.effects
+    passes = fail_on == "memory" and not lead.has_larger_share
+    details = [
+        *_activation_paths(group),
+        ("expected", notation.placement(lead.old, lead.diff.before.mesh)),
+        ("actual", notation.placement(lead.new, lead.diff.after.mesh)),
+        *_cause_details(group),
+    ]
+    varies_by_case = any(
+        other.new.path == lead.new.path and other.growth != lead.growth for other in others
+    )
+    return Item(
+        level="note" if passes else "error",
+        label=group.kind,
+        title=line(
+            title_of(lead.new.path), " ", _new_state(lead), _activation_cost(lead, varies_by_case)
+        ),
+        details=details,
+        at=group.origin,
+    )
+
+
+def _cause_details(group: Group) -> list[Fact]:
+    """Name the rules behind a group. A change of the mesh has an item of its own."""
+    causes = [find_cause(effect) for effect in group.effects]
+    names = listed(dict.fromkeys(cause.name for cause in causes), most=_MOST_NAMES)
+    if causes[0].kind == "rule":
+        return [("cause", line(f"the rule for {names}"))]
+    if causes[0].kind == "lost rule":
+        return [("cause", line(f"no rule is left for {names}"))]
+    return []
+
+
+def _new_state(effect: Effect) -> str:
+    old_mesh = effect.diff.before.mesh
+    new_mesh = effect.diff.after.mesh
+    old_copies = effect.diff.before.copies(effect.old)
+    new_copies = effect.diff.after.copies(effect.new)
+    if new_copies != old_copies:
+        if new_copies == 1:
+            return "is no longer replicated"
+        if old_copies == 1:
+            return f"is now replicated {new_copies:,} times"
+        return f"is now replicated {new_copies:,} times, not {old_copies:,}"
+
+    old_ways = old_mesh.devices // old_copies
+    new_ways = new_mesh.devices // new_copies
+    if new_ways == old_ways:
+        return f"is still split {new_ways:,} ways, in another layout"
+    if new_ways == 1:
+        return "is no longer split"
+    return f"is now split {new_ways:,} ways, not {old_ways:,}"
+
+
+def _activation_cost(effect: Effect, varies_by_case: bool) -> Line:
+    if not effect.growth:
+        return []
+    lead = ", up to " if varies_by_case else ", "
+    unit = f" a{TIE}layer" if is_per_layer(effect.new.path) else " per device"
+    return line(lead, spell_growth(effect.growth, "bytes"), unit)
+
+
+def _activation_paths(group: Group) -> list[Fact]:
+    """List the activation in the title, then the costliest of the others in its case."""
+    lead, *others = group.effects
+    others = [effect for effect in others if effect.diff is lead.diff]
+    others.sort(key=lambda effect: -abs(effect.growth))
+    shown = [lead, *others]
+    if len(group.paths) > _MOST_PATHS + 1:  # "and 1 more" would take as much room as the path
+        shown = shown[:_MOST_PATHS]
+
+    rows = _path_rows(shown)
+    left_out = len(group.paths) - len(shown)
+    if left_out:
+        rows.append([dim(f"and {left_out:,} more")])
+    return under_label("arrays", rows)
+
+
+def _path_rows(effects: Sequence[Effect]) -> list[Line]:
+    path_width = max(len(effect.new.path) for effect in effects)
+    rows = []
+    for effect in effects:
+        if effect.growth and len(effects) > 1:
+            rows.append(
+                line(
+                    effect.new.path.ljust(path_width), GUTTER, spell_growth(effect.growth, "bytes")
+                )
+            )
+        else:
+            rows.append(line(effect.new.path))
+    return rows
+
+
+def mention_item(mention: Mention, diff: Diff) -> Item:
+    count = plural(len(mention.paths), "activation")
+    details = path_details(mention.paths)
+    if mention.kind == "batch":
+        title = "the batch has another size or length, which alone is no difference"
+        details = _batch_details(diff)
+    elif mention.kind == "resized":
+        title = f"{count} with another size or dtype, which alone is no difference"
+    elif mention.kind == "only before":
+        title = f"{count} on the expected side only, which is no difference"
+    else:
+        title = f"{count} on the actual side only, which is no difference"
+    return Item(level="note", label="note", title=line(title), details=details)
+
+
+def _batch_details(diff: Diff) -> list[Fact]:
+    details = []
+    for label, dump in (("expected", diff.before), ("actual", diff.after)):
+        assert dump.activations is not None
+        details.append((label, line(notation.batch_size(dump.activations[BATCH]))))
+    return details

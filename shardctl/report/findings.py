@@ -1,22 +1,26 @@
-"""Findings as a report and as JSON."""
+"""Findings, notes and errors as items and as JSON, with their lists of arrays and cases."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from shardctl.checks.run import CheckResult
 from shardctl.core import fold
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
+from shardctl.core.errors import ShardctlError
+from shardctl.core.origin import Origin
 from shardctl.core.secrets import redact
-from shardctl.core.units import size
-from shardctl.core.wording import listed, plural
-from shardctl.cost.limits import limits_of
-from shardctl.report import notation
-from shardctl.report.report import Detail, Item, Report, under_label
+from shardctl.core.wording import plural
+from shardctl.report import each_problem, notation
+from shardctl.report.document import Fact, Item, under_label
 from shardctl.report.spans import Line, dim, joined, line
 
+_ProblemKey = tuple[str, Origin | None, str, str]  # all that is shown of an error
 
-def path_details(paths: Sequence[str], most: int = 3, label: str = "arrays") -> list[Detail]:
+_MOST_CASES = 2
+
+
+def path_details(paths: Sequence[str], most: int = 3, label: str = "arrays") -> list[Fact]:
     rows = []
     for name in fold.names(paths, most):
         if name.startswith("and "):  # the count of what is left out
@@ -26,8 +30,8 @@ def path_details(paths: Sequence[str], most: int = 3, label: str = "arrays") -> 
     return under_label(label, rows)
 
 
-def item(finding: Diagnostic, dump: Dump | None) -> Item:
-    """With no dump, the finding's paths are those of a traced step."""
+def finding_item(finding: Diagnostic, dump: Dump | None) -> Item:
+    """Describe a finding. With no dump, its paths are those of a traced step."""
     are_outputs = dump is None and all(path.startswith("out") for path in finding.paths)
     details = path_details(finding.paths, label="outputs" if are_outputs else "arrays")
     if dump and finding.paths and not finding.code.startswith("restore"):
@@ -62,62 +66,6 @@ def tally(findings: Sequence[Diagnostic], subject: str, ignored: int = 0) -> Lin
     return line(joined(" and ", counts), ending, ".")
 
 
-def closing(result: CheckResult) -> Line:
-    dump = result.dump
-    subject = notation.model_on_topology(dump) if dump else result.model
-    counted = tally(result.findings, subject, len(result.ignored))
-    if dump is None or result.fails():
-        return counted
-    return line(counted, " ", verdict(result))
-
-
-def verdict(result: CheckResult) -> str:
-    """What it means that there is no error."""
-    assert result.launch is not None
-    dump, framework = result.launch
-    ignored = ignored_errors(result)
-    if not framework.has_train_step or dump.program is None:
-        return _of_the_state(dump, "exceeds-memory" in ignored)
-    if ignored:
-        return f"With {listed(ignored)} ignored, it may not launch and fit."
-    launches = f"Under {dump.program.name} it launches"
-    if result.usage is None:
-        return f"{launches}; its memory was not checked."
-
-    candidate = result.usage.candidate
-    assert candidate.estimate.options is not None
-    needs = f"needs {size(candidate.needed)} of {size(candidate.model.estimator.limits.device)}"
-    batch = f"{framework.batch_key}={candidate.estimate.options.batch:g}"
-    fits = "should just fit" if candidate.verdict == "tight" else "fits"
-    if dump.program.has_batch:
-        return f"{launches} and {fits}: the step {needs}."
-    if result.usage.is_largest_batch:
-        return f"{launches}, and the largest batch that fits is {batch}, which {needs}."
-    return f"{launches}, and {batch} {fits}: the step {needs}."
-
-
-def ignored_errors(result: CheckResult) -> list[str]:
-    codes = [finding.code for finding in result.ignored if finding.severity == "error"]
-    return list(dict.fromkeys(codes))
-
-
-def _of_the_state(dump: Dump, is_over: bool) -> str:
-    held = dump.bytes_per_device
-    if held is None or dump.topology is None or is_over:
-        return "Only the state was checked, and not a step."
-    limit = size(limits_of(dump.topology.chip).device)
-    return f"Only the state was checked, and not a step: it takes {size(held)} of {limit}."
-
-
-def report(result: CheckResult) -> Report:
-    items = [item(finding, result.dump) for finding in result.findings]
-    if result.restored is not None:
-        from shardctl.report import restore
-
-        items.append(restore.item(result.restored))
-    return Report("check", items, closing(result), note_items(result.notes))
-
-
 def note_items(notes: Iterable[Diagnostic]) -> list[Item]:
     items = []
     for note in dict.fromkeys(notes):
@@ -130,36 +78,42 @@ def note_items(notes: Iterable[Diagnostic]) -> list[Item]:
     return items
 
 
-def data(result: CheckResult) -> dict[str, Any]:
-    described = {
-        "findings": as_json(result.findings),
-        "notes": notes_as_json(result.notes),
-        "checked": checked_as_json(result),
-    }
-    if result.restored is None:
-        return described
-    from shardctl.report import restore
-
-    return described | {"restore": restore.as_json(result.restored)}
+def case_details(names: Sequence[str], most: int = _MOST_CASES) -> list[Fact]:
+    if len(names) <= most + 1:  # "and 1 more" would take as much room as the name
+        return under_label("cases", map(line, names))
+    rows = [line(name) for name in names[:most]]
+    rows.append([dim(f"and {len(names) - most:,} more")])
+    return under_label("cases", rows)
 
 
-def checked_as_json(result: CheckResult) -> dict[str, Any]:
-    """What the verdict is about. With no estimate of a step, its figures are null."""
-    program = result.dump.program if result.dump else None
-    described: dict[str, Any] = {"program": program and program.name, "step": bool(result.usage)}
-    described |= dict.fromkeys(["needed_bytes", "allowed_bytes", "host_bytes", "largest_batch"])
-    if result.usage is None:
-        return described
-    candidate = result.usage.candidate
-    return described | {
-        "needed_bytes": candidate.needed,
-        "allowed_bytes": candidate.model.estimator.limits.device,
-        "host_bytes": candidate.host_bytes,
-        "largest_batch": candidate.model.largest_batch(candidate),
-    }
+def error_items(errors_by_case: Mapping[str, ShardctlError]) -> Iterator[Item]:
+    """Describe each problem once, with all the cases that have it."""
+    problems: dict[_ProblemKey, ShardctlError] = {}
+    cases: dict[_ProblemKey, list[str]] = defaultdict(list)
+    for case, error in errors_by_case.items():
+        for problem in each_problem(error):
+            key = (problem.message, problem.at, problem.help, problem.detail)
+            problems.setdefault(key, problem)
+            if case not in cases[key]:
+                cases[key].append(case)
+    for key, problem in problems.items():
+        yield _error_item(problem, cases[key])
 
 
-def notes_as_json(notes: Iterable[Diagnostic]) -> list[dict[str, Any]]:
+def _error_item(error: ShardctlError, cases: Sequence[str]) -> Item:
+    details = case_details(cases)
+    if error.at:
+        details.append(("at", line(str(error.at))))
+    if error.help:
+        details.append(("help", line(error.help)))
+    for text in error.detail.splitlines():
+        details.append(("", line(text)))
+    return Item(
+        level="error", label="broken", title=line(error.message), details=details, at=error.at
+    )
+
+
+def notes_json(notes: Iterable[Diagnostic]) -> list[dict[str, Any]]:
     described = []
     for note in dict.fromkeys(notes):
         described.append(
@@ -173,11 +127,7 @@ def notes_as_json(notes: Iterable[Diagnostic]) -> list[dict[str, Any]]:
     return described
 
 
-def as_json(findings: Sequence[Diagnostic]) -> list[dict[str, Any]]:
-    return [_finding_as_json(finding) for finding in findings]
-
-
-def _finding_as_json(finding: Diagnostic) -> dict[str, Any]:
+def finding_json(finding: Diagnostic) -> dict[str, Any]:
     return {
         "code": finding.code,
         "severity": finding.severity,

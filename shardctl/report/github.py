@@ -1,14 +1,22 @@
-"""A report as the workflow commands from which GitHub Actions makes annotations."""
+"""Writes a document as the workflow commands from which GitHub Actions makes annotations."""
+
+from itertools import chain
 
 from shardctl.io.paths import within_repository
-from shardctl.report.report import Item, Report
+from shardctl.report.document import Document, Item, Items, Paragraph
 from shardctl.report.spans import plain
 
 
-def annotations(report: Report) -> str:
-    lines = [_annotation(item, report.command) for item in (*report.items, *report.notes)]
-    closing = " ".join(plain(report.closing).split())  # a new line could start a command
-    lines.append(f"shardctl {report.command}: {closing}")
+def write(document: Document) -> str:
+    lines = []
+    for section in (*document.body, [Items(document.notes)]):
+        for block in section:
+            if isinstance(block, Items):
+                lines += [_annotation(item, document.command) for item in block.items]
+    for block in chain(*document.conclusion):
+        if isinstance(block, Paragraph):
+            closing = " ".join(plain(block.text).split())  # a new line could start a command
+            lines.append(f"shardctl {document.command}: {closing}")
     return "\n".join(lines) + "\n"
 
 
@@ -16,8 +24,8 @@ def _annotation(item: Item, command: str) -> str:
     level = "notice" if item.level == "note" else item.level
     properties = []
     for key, value in _properties(item, command).items():
-        properties.append(f"{key}={_escaped_property(value)}")
-    return f"::{level} {','.join(properties)}::{_escaped(_body(item))}"
+        properties.append(f"{key}={_escape_property(value)}")
+    return f"::{level} {','.join(properties)}::{_escape(_body(item))}"
 
 
 def _properties(item: Item, command: str) -> dict[str, str]:
@@ -42,9 +50,9 @@ def _body(item: Item) -> str:
     return "\n".join(lines)
 
 
-def _escaped(words: str) -> str:
+def _escape(words: str) -> str:
     return words.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
 
 
-def _escaped_property(words: str) -> str:
-    return _escaped(words).replace(":", "%3A").replace(",", "%2C")
+def _escape_property(words: str) -> str:
+    return _escape(words).replace(":", "%3A").replace(",", "%2C")

@@ -4,10 +4,8 @@ import re
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
-from shardctl.diffing import FailOn
-from shardctl.diffing.outcomes import Outcome
-from shardctl.report import cases, report
-from shardctl.report.spans import FILE_COLUMNS, plain
+from shardctl.diffing.outcomes import FailOn, Outcome
+from shardctl.report import cases, text
 
 _ILLEGAL_IN_XML = r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]"
 
@@ -37,10 +35,9 @@ def _test_case(outcome: Outcome, fail_on: FailOn) -> ElementTree.Element:
         problem = ElementTree.SubElement(case, "failure", message=outcome.status)
     else:
         return case
-    lines = report.text(cases.report("verify", [outcome], fail_on), FILE_COLUMNS)
-    problem.text = _legal("\n".join(map(plain, lines)))
+    problem.text = _legal(text.write(cases.document("verify", [outcome], fail_on)).rstrip())
     return case
 
 
-def _legal(text: str) -> str:
-    return re.sub(_ILLEGAL_IN_XML, "?", text)
+def _legal(words: str) -> str:
+    return re.sub(_ILLEGAL_IN_XML, "?", words)

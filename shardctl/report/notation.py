@@ -1,10 +1,10 @@
-"""The one spelling of a sharding, a mesh and a topology.
+"""The one spelling of a sharding, a mesh, a topology, a time and a device's memory.
 
 In `8192 embed/fsdp × 28672 mlp/tensor`, each size has its logical name and its mesh axes.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 
 from shardctl.core.arrays import Array, Shape
@@ -12,13 +12,11 @@ from shardctl.core.dump import Dump
 from shardctl.core.mesh import Mesh
 from shardctl.core.units import quantity, size
 from shardctl.core.wording import plural
-from shardctl.report.palette import axis_colour
-from shardctl.report.spans import TIE, Line, Span, bold, dim, joined, line, wrapped
+from shardctl.report.document import Fact, Facts, Heading, Memory, Row
+from shardctl.report.spans import TIE, Line, Span, axis_colour, bold, dim, joined, line
 
 TIMES = dim(f"{TIE}× ")
 DOT = dim(" · ")
-
-_LABEL_WIDTH = 10
 _SMALLEST_ROUNDED_COUNT = 1000  # `quantity` writes a smaller one exactly
 
 
@@ -104,7 +102,7 @@ def mesh_line(dump: Dump, size_one: bool = False) -> Line:
 
 
 def _crossing(dump: Dump, name: str) -> str:
-    """How much of this axis crosses slices, if any does."""
+    """Say how much of an axis crosses slices, if any of it does."""
     across = dump.mesh.dcn(name)
     if across <= 1:
         return ""
@@ -156,11 +154,57 @@ def _frozen(dump: Dump) -> str:
     return f"  {quantity(count)} frozen parameters" if count else ""
 
 
-def labelled(label: str, text: Line, columns: int) -> Iterator[Line]:
-    return wrapped(text, columns, [dim(label.ljust(_LABEL_WIDTH))])
+def header(dump: Dump, *facts: Fact, size_one: bool = False) -> tuple[Heading, Facts]:
+    """Name the model, its topology and its mesh, and then those other facts that have a text."""
+    known = [("topology", topology_line(dump)), ("mesh", mesh_line(dump, size_one))]
+    known += [(label, text) for label, text in facts if text]
+    return Heading(title(dump)), Facts(known)
 
 
-def header(dump: Dump, columns: int, size_one: bool = False) -> Iterator[Line]:
-    yield from wrapped(title(dump), columns)
-    yield from labelled("topology", topology_line(dump), columns)
-    yield from labelled("mesh", mesh_line(dump, size_one), columns)
+def batch_size(batch: Array) -> str:
+    if batch.shape is None or len(batch.shape) != 2:
+        return shape(batch.shape)
+    sequences, length = batch.shape
+    return f"{plural(sequences, 'sequence')} of {plural(length, 'token')}"
+
+
+def seconds(count: float) -> str:
+    if count >= 100:
+        return f"{count:,.0f} s"
+    if count >= 0.1:
+        return f"{count:.3g} s"
+    if count >= 0.001:
+        return f"{count * 1000:.0f} ms"
+    return "<1 ms"
+
+
+def memory(
+    parts: Mapping[str, int],
+    limit: int | None,
+    limit_name: str = "usable",
+    below: Sequence[Row] = (),
+) -> Memory:
+    """Set the parts of a device's memory against its limit, with other totals `below` theirs."""
+    total = sum(parts.values())
+    share: Line = []
+    if limit:
+        words = f"{total / limit:.0%} of {size(limit)} {limit_name}"
+        share = line(words)
+        if total > limit:
+            share = [(f"{words}: {size(total - limit)} over", "error")]
+    return Memory(parts, limit, [total_row("per device", total, share), *below])
+
+
+def total_row(name: str, count: int, remark: Line) -> Row:
+    return Row([[bold(name)], [bold(size(count))], remark])
+
+
+def host_rows(count: int, limit: int | None) -> list[Row]:
+    """Give the total that is offloaded to the host a row, or none if nothing is."""
+    if not count:
+        return []
+    share = line("for each device; the host's memory is not known")
+    if limit:
+        words = f"{count / limit:.0%} of the {size(limit)} that it has for each device"
+        share = line((words, "error" if count > limit else ""))
+    return [total_row("on the host", count, share)]

@@ -1,9 +1,13 @@
-"""Styled text as plain data. Nothing here parses markup, so a user's text can only ever be text."""
+"""Styled text as plain data. Nothing here parses markup, so a user's text can only ever be text.
+
+An axis has the same colour in every command and format, and no meaning rests on colour alone.
+"""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Iterable, Iterator
 
-Span = tuple[str, str]  # text, and a style from render/palette.py
+Span = tuple[str, str]  # text, and a style: a key of TERMINAL_STYLES, or a colour
 Line = list[Span]
 TIE = "\u00a0"  # a space at which no line breaks
 GUTTER = "  "  # between the columns of a table
@@ -12,6 +16,51 @@ FILE_COLUMNS = 120  # the width of text that goes to a file
 
 _FIRST_COMBINING_CHARACTER = "\u0300"  # every character before it takes one cell
 _WORD = re.compile(r"[^ ]* +|[^ ]+")  # with the spaces after it
+# Middle tones, which read on both dark and light backgrounds.
+_BLUE = "#0087ff"
+_ORANGE = "#d75f00"
+_GREEN = "#00875f"
+_PURPLE = "#af5fd7"
+_TEAL = "#008787"
+_PINK = "#d75f87"
+_OLIVE = "#878700"
+_SLATE = "#8787d7"
+_GOLD = "#af8700"
+_LIME = "#5f8700"
+_BROWN = "#af5f5f"
+_MAGENTA = "#d700d7"
+
+BAR = "#5f87af"
+
+# Axes that mean the same share a colour, as do some that seldom meet in one mesh.
+_KNOWN_AXES = {
+    **dict.fromkeys(["fsdp"], _BLUE),
+    **dict.fromkeys(["tensor", "model", "tp", "mp"], _ORANGE),
+    **dict.fromkeys(["data", "dp", "batch"], _GREEN),
+    **dict.fromkeys(["expert", "ep"], _PURPLE),
+    **dict.fromkeys(["context", "seq", "cp"], _TEAL),
+    **dict.fromkeys(["stage", "pipeline", "pp"], _PINK),
+    **dict.fromkeys(["fsdp_transpose"], _SLATE),
+    **dict.fromkeys(["tensor_sequence", "y", "b"], _GOLD),
+    **dict.fromkeys(["sequence", "context_usp_ulysses", "z", "c"], _OLIVE),
+    **dict.fromkeys(["autoregressive", "x", "a"], _MAGENTA),
+    **dict.fromkeys(["diloco", "replica"], _LIME),
+    **dict.fromkeys(["tensor_transpose", "context_autoregressive"], _BROWN),
+}
+_OTHER_AXES = [_OLIVE, _SLATE, _GOLD, _LIME, _BROWN, _MAGENTA, _TEAL, _PINK]
+AXIS_COLOURS = sorted({*_KNOWN_AXES.values(), *_OTHER_AXES})
+
+TERMINAL_STYLES = {
+    "bold": "bold",
+    "dim": "dim",
+    "heading": "dim underline",
+    "error": "bold red",
+    "warning": "bold yellow",
+    "note": "bold cyan",
+    "good": "bold green",
+    "before": "red",
+    "after": "green",
+}
 
 
 def line(*parts: str | Span | Line) -> Line:
@@ -74,7 +123,7 @@ def _visible_width(spans: Line) -> int:
     return width(spans)
 
 
-def filled(pieces: Iterable[Line], columns: int, first: Line, rest: Line) -> Iterator[Line]:
+def _fill(pieces: Iterable[Line], columns: int, first: Line, rest: Line) -> Iterator[Line]:
     """Lines of as many whole pieces as fit, after the prefix `first` and then `rest`."""
     current = list(first)
     used = width(first)
@@ -90,7 +139,7 @@ def filled(pieces: Iterable[Line], columns: int, first: Line, rest: Line) -> Ite
     yield current
 
 
-def words(spans: Line, longest: int) -> Iterator[Line]:
+def _words(spans: Line, longest: int) -> Iterator[Line]:
     """Pieces that end after a space. A word that is longer than `longest` is cut."""
     word: Line = []
     for text, style in spans:
@@ -116,39 +165,18 @@ def _cut(word: Line, longest: int) -> Iterator[Line]:
             yield [(part, style)]
 
 
-def wrapped(spans: Line, columns: int, first: Line | None = None) -> Iterator[Line]:
-    """Word wrap, with later lines indented as far as the prefix `first`."""
+def wrapped(spans: Line, columns: int, first: Line | None = None, hang: int = 0) -> Iterator[Line]:
+    """Wrap at spaces. Later lines are indented as far as the prefix `first`, and `hang` more."""
     prefix = first or []
     indent = width(prefix)
     if indent + width(spans) <= columns:
         return iter([prefix + spans])
-    longest = max(columns - indent, NARROWEST_TEXT)
-    return filled(words(spans, longest), columns, first=prefix, rest=line(" " * indent))
+    longest = max(columns - indent - hang, NARROWEST_TEXT)
+    return _fill(_words(spans, longest), columns, first=prefix, rest=line(" " * (indent + hang)))
 
 
-def column_widths(rows: Sequence[Sequence[Line]]) -> list[int]:
-    return [max(map(width, column)) for column in zip(*rows, strict=True)]
-
-
-def table_row(cells: Sequence[Line], widths: Sequence[int], align: str) -> Line:
-    """`align` has `<` or `>` for each column. Columns of no width are left out."""
-    shown = []
-    for cell, column_width, side in zip(cells, widths, align, strict=True):
-        if column_width:
-            shown.append(padded(cell, column_width, right=side == ">"))
-    return joined(GUTTER, shown)
-
-
-def table(rows: Sequence[Sequence[Line]], align: str, columns: int) -> Iterator[Line]:
-    """The last column wraps, unless it is aligned right."""
-    widths = column_widths(rows)
-    for cells in rows:
-        if align.endswith(">"):
-            yield table_row(cells, widths, align)
-        else:
-            leading = table_row(cells[:-1], widths[:-1], align[:-1])
-            yield from wrapped(cells[-1], columns, line(leading, GUTTER))
-
-
-def headings(*names: str) -> list[Line]:
-    return [[(name, "heading")] for name in names]
+def axis_colour(axis: str) -> str:
+    if axis in _KNOWN_AXES:
+        return _KNOWN_AXES[axis]
+    checksum = zlib.crc32(axis.encode())  # hash() differs from run to run
+    return _OTHER_AXES[checksum % len(_OTHER_AXES)]

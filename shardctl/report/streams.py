@@ -85,14 +85,14 @@ class Guard(io.TextIOBase):
                 self._stream.write(data)
             self._stream.flush()
         except OSError as error:
-            _discard_the_rest(self._stream)
+            _discard_unwritten(self._stream)
             # A reader that has left, as `head` does, is no error.
             if self._is_output and not isinstance(error, BrokenPipeError):
                 reason = (error.strerror or "").lower()
                 raise ShardctlError(f"cannot write the output: {reason}") from None
 
 
-def _discard_the_rest(stream: TextIO) -> None:
+def _discard_unwritten(stream: TextIO) -> None:
     """Python would try to write it again at exit, and fail again."""
     nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, stream.fileno())

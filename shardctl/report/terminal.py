@@ -8,15 +8,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from itertools import islice
-from typing import TextIO
+from typing import TextIO, TypeVar
 
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
 from shardctl.core.secrets import redact
-from shardctl.report.errors import each_problem
-from shardctl.report.palette import TERMINAL
-from shardctl.report.spans import TIE, Line, dim, line, plain, wrapped
+from shardctl.report import each_problem
+from shardctl.report.spans import TERMINAL_STYLES, TIE, Line, dim, line, plain, wrapped
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")  # all but the line feed
 
@@ -31,6 +30,7 @@ _INDENT = "  "
 _LABEL_WIDTH = 6
 
 _notes_of_the_run: list[set[Diagnostic]] = []
+Result = TypeVar("Result")
 
 
 def columns() -> int:
@@ -53,7 +53,7 @@ def show(lines: Iterable[Line], stream: TextIO | None = None) -> None:
     stream = stream or sys.stdout
     if stream is None:  # the shell closed it
         return
-    paint = _colour_painter() if _has_colour(stream) else _without_colour
+    paint = _colour_painter() if _has_colour(stream) else _paint_plain
     remaining = iter(lines)
     while batch := list(islice(remaining, _LINES_PER_WRITE)):
         texts = [paint(spans).rstrip(" ") for spans in batch]
@@ -68,8 +68,8 @@ def _has_colour(stream: TextIO) -> bool:
     return stream.isatty() and os.environ.get("TERM") != "dumb"
 
 
-def _without_colour(spans: Line) -> str:
-    return _inert(plain(spans))
+def _paint_plain(spans: Line) -> str:
+    return _escape_controls(plain(spans))
 
 
 def _colour_painter() -> Callable[[Line], str]:
@@ -80,38 +80,40 @@ def _colour_painter() -> Callable[[Line], str]:
     system = COLOR_SYSTEMS[system_name]
 
     @cache
-    def style_of(name: str) -> Style:
-        definition = TERMINAL.get(name, name)  # what is not in the palette is a colour itself
+    def parse_style(name: str) -> Style:
+        definition = TERMINAL_STYLES.get(
+            name, name
+        )  # what is not in the palette is a colour itself
         return Style.parse(definition or "none")
 
     def paint(spans: Line) -> str:
         painted = []
         for text, name in spans:
-            shown = _inert(text.replace(TIE, " "))
-            painted.append(style_of(name).render(shown, color_system=system))
+            shown = _escape_controls(text.replace(TIE, " "))
+            painted.append(parse_style(name).render(shown, color_system=system))
         return "".join(painted)
 
     return paint
 
 
-def _inert(text: str) -> str:
+def _escape_controls(text: str) -> str:
     """Control characters are spelt out, so that no input can send the terminal a command."""
     if text.isprintable():
         return text
-    return _CONTROL_CHARACTER.sub(_spelt_out, text)
+    return _CONTROL_CHARACTER.sub(_escape_character, text)
 
 
-def _spelt_out(match: re.Match[str]) -> str:
+def _escape_character(match: re.Match[str]) -> str:
     return repr(match[0]).strip("'")
 
 
-def stderr_is_a_terminal() -> bool:
+def _stderr_is_terminal() -> bool:
     return sys.stderr is not None and sys.stderr.isatty()
 
 
 def _message(level: str, message: str, at: Origin | None, help: str) -> Iterator[Line]:
     # A log is searched by line, so only a terminal gets wrapped text.
-    room = columns() if stderr_is_a_terminal() else _UNLIMITED_COLUMNS
+    room = columns() if _stderr_is_terminal() else _UNLIMITED_COLUMNS
     # Text is redacted before it is wrapped, which could part a value from its key.
     yield from wrapped(line(redact(message)), room, line((level, level), ": "))
     for label, value in (("at", at), ("help", help)):
@@ -156,7 +158,7 @@ def spinner(
     text: str, wanted: bool = True, shows_time: bool = False
 ) -> Iterator[Callable[[str], None]]:
     """Shown on a terminal only. Gives a function that changes the text."""
-    if not wanted or not stderr_is_a_terminal():
+    if not wanted or not _stderr_is_terminal():
         yield lambda text: None
         return
     from rich.console import Console
@@ -171,7 +173,7 @@ def spinner(
             self.text = text
 
         def __rich__(self) -> Text:
-            shown = Text(_inert(redact(self.text)))
+            shown = Text(_escape_controls(redact(self.text)))
             if shows_time:
                 shown.append(f"  {time.monotonic() - start:.0f} s", style="dim")
             return shown
@@ -180,3 +182,34 @@ def spinner(
     animation = "line" if console.options.ascii_only else "dots"
     with console.status(Status(text), spinner=animation) as status:
         yield lambda text: status.update(Status(text))
+
+
+@contextmanager
+def stages(title: str, verbose: bool, is_logged: bool) -> Iterator[Callable[[str], None]]:
+    """Yield a function that announces a stage: on a spinner, or in a line if `is_logged`."""
+    start = time.monotonic()
+    # With --verbose the code's own output is on the terminal, and a spinner would garble it.
+    if _stderr_is_terminal() and not verbose:
+        with spinner(title, shows_time=True) as update:
+            yield lambda stage: update(f"{title}: {stage}")
+        return
+
+    def log(stage: str) -> None:
+        if is_logged or verbose:
+            elapsed = dim(f"[{time.monotonic() - start:3.0f} s] ")
+            show([line(elapsed, stage)], sys.stderr)
+
+    yield log
+
+
+def collect_with_progress(
+    cases: Iterable[tuple[str, Result]], total: int, verbose: bool
+) -> list[Result]:
+    """Collect the result of each named case, with their count on a spinner."""
+    results = []
+    with spinner(f"0 of {total} cases", wanted=not verbose) as update:
+        for name, result in cases:
+            results.append(result)
+            done = min(len(results), total)  # orphaned snapshots come after the cases
+            update(f"{done} of {total} cases: {name}")
+    return results

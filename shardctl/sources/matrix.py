@@ -5,33 +5,22 @@ import os
 import re
 import shlex
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardctl.core import limits, secrets
+from shardctl.core.arrays import path_matcher
 from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
-from shardctl.core.request import Argument, Request
+from shardctl.core.request import OPTIONS, Argument, Request
 from shardctl.core.topology_names import parse_topology
+from shardctl.core.wording import listed
 from shardctl.io import fields
 from shardctl.sources.project import Project
 
-_COUNT_OPTIONS = ["accumulate", "timeout"]
-_TEXT_OPTIONS = ["mesh", "rules", "optimizer", "maxtext", "python", "mesh_selector", "job"]
-_KEYS = [
-    "name",
-    "models",
-    "topologies",
-    "slices",
-    "set",
-    "live",
-    "explicit",
-    "serve",
-    *_COUNT_OPTIONS,
-    *_TEXT_OPTIONS,
-]
-
+_OPTIONS = {name: option for name, option in OPTIONS.items() if option.is_in_matrix}
+_KEYS = ["name", "models", "topologies", "slices", "set", *_OPTIONS]
 _HEADER = r"\s*\[\[[\w.]*matrix\]\]"  # [[matrix]] or [[tool.shardctl.matrix]]
 _UNSAFE_IN_A_FILE_NAME = r"[^\w.=,+-]+"
 _LONGEST_SLUG_BYTES = 120
@@ -54,40 +43,37 @@ class _Matrix:
         self._line = line
         self.origin = Origin(str(project.file), line)
 
-    def origin_of(self, key: str) -> Origin:
+    def key_origin(self, key: str) -> Origin:
         if key in self._table:
             return self._project.origin(key, after_line=self._line)
         return self.origin
 
     def texts(self, key: str) -> list[str]:
-        return fields.names(self._table.get(key, []), self.origin_of(key))
+        return fields.names(self._table.get(key, []), self.key_origin(key))
 
     def counts(self, key: str) -> list[int]:
         return [self._count(key, value) for value in fields.as_list(self._table.get(key, []))]
 
-    def line_of(self, key: str, entry: str) -> Origin:
+    def entry_origin(self, key: str, entry: str) -> Origin:
         """Where one entry of a list stands, which may be some lines below its key."""
-        start = self.origin_of(key).line or 0
+        start = self.key_origin(key).line or 0
         lines = self._project.lines_matching(f".*[\"']{re.escape(entry)}[\"']")
         return Origin(
             self._project.file.name, next((n for n in lines if n >= start), start or None)
         )
 
-    def switch(self, key: str) -> bool:
-        value = self._table.get(key, False)
-        if not isinstance(value, bool):
-            raise fields.expected("true or false", value, self.origin_of(key), f"{key} = true")
-        return value
-
     def options(self) -> dict[str, Any]:
-        """The keys that go into each request as they are."""
-        options: dict[str, Any] = {key: self.switch(key) for key in ("explicit", "serve")}
-        for key in _TEXT_OPTIONS:
-            if key in self._table:
+        """Read the keys that go into each request as they are."""
+        options: dict[str, Any] = {}
+        for key, value in self._table.items():
+            if key not in _OPTIONS:
+                continue
+            if _OPTIONS[key].kind == "switch":
+                options[key] = self._switch(key, value)
+            elif _OPTIONS[key].kind in ("count", "seconds"):
+                options[key] = self._count(key, value)
+            else:
                 options[key] = self._text(key)
-        for key in _COUNT_OPTIONS:
-            if key in self._table:
-                options[key] = self._count(key, self._table[key])
         return options
 
     def prefix(self) -> str:
@@ -97,12 +83,17 @@ class _Matrix:
         return _slug(self._text("name")) + "/"
 
     def _text(self, key: str) -> str:
-        return fields.name(self._table[key], self.origin_of(key))
+        return fields.name(self._table[key], self.key_origin(key))
+
+    def _switch(self, key: str, value: Any) -> bool:
+        if not isinstance(value, bool):
+            raise fields.expected("true or false", value, self.key_origin(key), f"{key} = true")
+        return value
 
     def _count(self, key: str, value: Any) -> int:
         if type(value) is not int or value < 1:
             what = f"a positive whole number for {key}"
-            raise fields.expected(what, value, self.origin_of(key), f"{key} = 2")
+            raise fields.expected(what, value, self.key_origin(key), f"{key} = 2")
         return value
 
 
@@ -111,7 +102,7 @@ def cases(project: Project) -> list[Case]:
     found: dict[str, Case] = {}
     for table in _tables(project):
         matrix = _Matrix(project, table, line=next(header_lines, 0))  # an inline table has none
-        for case in _cases_of(matrix, project.file.parent):
+        for case in _expand(matrix, project.file.parent):
             # Some file systems ignore case.
             first_of_that_name = found.setdefault(case.name.lower(), case)
             if first_of_that_name.request != case.request:
@@ -121,6 +112,29 @@ def cases(project: Project) -> list[Case]:
                     help='give each [[matrix]] a name = "..."',
                 )
     return list(found.values())
+
+
+def apply_options(case: Case, options: Request) -> Case:
+    """Give a case those of the command line's options that are for all cases."""
+    python = options.python
+    if not python:
+        python = case.request.python
+    elif "/" in python:
+        # A case runs in the config's folder, where a relative path would mean another file.
+        python = str(Path(python).absolute())
+    request = case.request._replace(python=python, verbose=options.verbose, remote=options.remote)
+    return case._replace(request=request)
+
+
+def selector(pattern: str) -> Callable[[str], bool]:
+    """Make the test of whether `-k PATTERN` selects a case, by that case's name."""
+    matches = path_matcher(pattern.lower())
+    return lambda name: matches(name.lower())
+
+
+def nothing_selected(pattern: str, cases: Sequence[Case]) -> ShardctlError:
+    names = listed(case.name for case in cases)
+    return ShardctlError(f"no case has {pattern!r} in its name", help=f"the cases are {names}")
 
 
 def _tables(project: Project) -> list[dict[str, Any]]:
@@ -134,47 +148,41 @@ def _tables(project: Project) -> list[dict[str, Any]]:
     )
 
 
-def _cases_of(matrix: _Matrix, folder: Path) -> list[Case]:
-    models_at = matrix.origin_of("models")
+def _expand(matrix: _Matrix, folder: Path) -> list[Case]:
+    models_at = matrix.key_origin("models")
     models = matrix.texts("models")
     # None leaves the choice to the model's own config.
     topologies: Sequence[str | None] = matrix.texts("topologies") or [None]
-    overrides = [Argument.at(matrix.line_of("set", word), word) for word in matrix.texts("set")]
+    overrides = [
+        Argument.at(matrix.entry_origin("set", word), word) for word in matrix.texts("set")
+    ]
     secrets.remember_arguments([*models, *overrides])
     slice_counts: Sequence[int | None] = matrix.counts("slices") or [None]
     if not models:
         raise fields.expected("one or more models", None, models_at, 'models = ["llama3.1-8b"]')
-    is_live = matrix.switch("live")
     case_count = len(models) * len(topologies) * len(slice_counts)
     limits.require_within(case_count, limits.CASES, "cases", models_at)
     options = matrix.options()
     prefix = matrix.prefix()
 
-    lines = {entry: matrix.line_of("models", entry) for entry in models}
+    lines = {entry: matrix.entry_origin("models", entry) for entry in models}
     found = []
     for entry, topology, slices in itertools.product(models, topologies, slice_counts):
         model, *words = _words(entry, folder, models_at)
         own = [Argument.at(lines[entry], word) for word in words]
-        request = Request(
-            model=model,
-            overrides=_merged(own, overrides),
-            topology=topology,
-            slices=slices,
-            live=is_live,
-            **options,
-        )
+        request = Request(model, _merge(own, overrides), topology, slices, **options)
         found.append(Case(prefix + _case_name(entry, topology, slices), request, lines[entry]))
     return found
 
 
-def _merged(own: Sequence[str], shared: Sequence[str]) -> tuple[str, ...]:
-    """A model's own value beats that of `set`, as the name of its case says."""
+def _merge(own: Sequence[str], shared: Sequence[str]) -> tuple[str, ...]:
+    """Join a model's own settings and those of `set`. Its own win, as its case's name says."""
     own_keys = {word.partition("=")[0] for word in own}
     return (*own, *(word for word in shared if word.partition("=")[0] not in own_keys))
 
 
 def _words(model: str, folder: Path, at: Origin) -> list[str]:
-    """A model may be followed by KEY=VALUE arguments of its own."""
+    """Split an entry into a model and any KEY=VALUE arguments of its own."""
     if "=" not in model or os.path.exists(folder / model):
         return [model]
     try:

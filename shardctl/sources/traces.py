@@ -1,29 +1,34 @@
-"""Reads back the JSON of `trace`, for `diff`."""
+"""A trace as it is stored in JSON, read back for `diff`."""
 
 from typing import Any, NamedTuple
 
-from shardctl.core.arrays import Shape
+from shardctl.core.arrays import Array
+from shardctl.core.dump import Dump, Layout
 from shardctl.core.errors import ShardctlError
+from shardctl.core.mesh import Mesh
 from shardctl.core.origin import Origin
-from shardctl.core.rules import Axes, Spec
+from shardctl.core.rules import Axes
+from shardctl.core.units import parse_dtype
 from shardctl.io import fields
 from shardctl.io.documents import Table, item_origin
+from shardctl.sources import sections
+
+_STOPPING = ("refused", "does-not-compile", "sharding-type", "indivisible")
 
 
-class StoredCollective(NamedTuple):
+class Route(NamedTuple):
+    """Collectives are matched by this, and not by their lines, which any edit moves."""
+
     kind: str
     axes: Axes
     crosses_slices: bool
+
+
+class StoredCollective(NamedTuple):
+    route: Route
     calls: int
     bytes: int
     at: Origin | None
-
-
-class StoredArray(NamedTuple):
-    shape: Shape
-    dtype: str
-    spec: Spec | None
-    shard_shape: Shape | None
 
 
 class StoredBuffer(NamedTuple):
@@ -38,16 +43,22 @@ class StoredTrace(NamedTuple):
     jax: str | None
     backend: str | None
     errors: set[str]  # the codes of its findings
-    arrays: dict[str, StoredArray]
+    dump: Dump  # its mesh, with the inputs and the outputs
     collectives: list[StoredCollective] | None
     peak: int | None
     host: int | None
     buffers: list[StoredBuffer]
 
+    @property
+    def was_stopped(self) -> bool:
+        """Whether an error came before the compiler, so that it says nothing of the step."""
+        return self.collectives is None and not self.errors.isdisjoint(_STOPPING)
 
-def read(document: Table) -> StoredTrace:
+
+def read_trace(document: Table) -> StoredTrace:
     memory = _table(document["memory"], document.origin("memory"))
     arrays = _arrays(document, "inputs") | _arrays(document, "outputs")
+    mesh = Mesh(sections.sizes(document.get("mesh"), document.origin("mesh")))
     findings = _tables(document, "findings")
 
     collectives = None
@@ -59,7 +70,7 @@ def read(document: Table) -> StoredTrace:
         jax=_text(document, "jax") or None,
         backend=_text(document, "backend") or None,
         errors={_text(each, "code") for each in findings if each.get("severity") == "error"},
-        arrays=arrays,
+        dump=Dump(document.file, None, mesh, Layout(), arrays),
         collectives=collectives,
         peak=_count_if_known(memory, "peak_bytes"),
         host=_count_if_known(memory, "host_bytes"),
@@ -116,14 +127,12 @@ def _place(entry: Table) -> Origin | None:
 
 
 def _collective(entry: Table) -> StoredCollective:
-    return StoredCollective(
+    route = Route(
         kind=fields.name(entry.get("kind"), entry.origin("kind")),
         axes=fields.axes(entry.get("axes"), entry.origin("axes")),
         crosses_slices=entry.get("crosses_slices") is True,
-        calls=_count(entry, "calls"),
-        bytes=_count(entry, "bytes"),
-        at=_place(entry),
     )
+    return StoredCollective(route, _count(entry, "calls"), _count(entry, "bytes"), _place(entry))
 
 
 def _buffer(entry: Table) -> StoredBuffer:
@@ -131,18 +140,18 @@ def _buffer(entry: Table) -> StoredBuffer:
     return StoredBuffer(title, _count(entry, "bytes"))
 
 
-def _arrays(document: Table, key: str) -> dict[str, StoredArray]:
+def _arrays(document: Table, key: str) -> dict[str, Array]:
     if document.get(key) is None:
         return {}
     table = _table(document[key], document.origin(key))
     arrays = {}
     for path, entry in table.items():
         at = table.origin(path)
-        arrays[fields.name(path, at)] = _array(_table(entry, at), at)
+        arrays[path] = _array(fields.name(path, at), _table(entry, at), at)
     return arrays
 
 
-def _array(entry: Table, at: Origin) -> StoredArray:
+def _array(path: str, entry: Table, at: Origin) -> Array:
     spec = None
     if entry.get("spec") is not None:
         spec = fields.spec(entry["spec"], at)
@@ -150,4 +159,5 @@ def _array(entry: Table, at: Origin) -> StoredArray:
     if entry.get("shard_shape") is not None:
         shard_shape = fields.shape(entry["shard_shape"], at)
     shape = fields.shape(entry.get("shape"), at)
-    return StoredArray(shape, _text(entry, "dtype"), spec, shard_shape)
+    dtype = parse_dtype(entry["dtype"], at) if entry.get("dtype") else None
+    return Array(path, shape, dtype, spec=spec, shard_shape=shard_shape)

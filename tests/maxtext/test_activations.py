@@ -137,7 +137,7 @@ def finding_on_an_activation(monkeypatch):
     found = shardctl.Finding(
         "it is wrong", "fix it", paths=("layers/residual",), code="indivisible"
     )
-    monkeypatch.setattr("shardctl.cli.show.run_checks", lambda dump: [found])
+    monkeypatch.setattr("shardctl.inspecting.run_checks", lambda dump: [found])
     monkeypatch.setattr("shardctl.checks.run.findings_of", lambda subject: [found])
 
 
@@ -247,7 +247,7 @@ def test_an_uneven_split_is_padded_unless_it_must_divide():
 
 def test_an_edited_rule_is_one_item_that_gives_its_effect():
     result = diff("", WHOLE_BATCH)
-    assert "the residual stream is now copied 16 times, +2.81 GiB a layer" in result.words
+    assert "the residual stream is now replicated 16 times, +2.81 GiB a layer" in result.words
     assert result.out.count("activation: ") == 1
     assert "the rule for activation_batch at command line" in result.words
     assert "No array moved" not in result.words
@@ -287,7 +287,7 @@ def test_thresholds(before, after, fail_on, status):
 
 def test_what_passes_the_threshold_is_a_notice():
     out = diff(WHOLE_BATCH, "", "--fail-on", "memory", "--format", "github").out
-    assert "is no longer copied" in out
+    assert "is no longer replicated" in out
     assert "::error" not in out
 
 

@@ -14,9 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax.experimental import mesh_utils
 
-import shardctl
-from shardctl.report.html import chips, treemap
-from shardctl.report.palette import AXIS_COLOURS, axis_colour
+from shardctl.core.mesh import spell_sizes
+from shardctl.core.request import Request
+from shardctl.report.html import charts, chips
+from shardctl.report.spans import AXIS_COLOURS, axis_colour
+from shardctl.sources.load import load
 
 FAULTY = "llama3.1-8b -t v5e-16 --mesh tensor=16"
 SOUND = "llama3.1-70b -t v5p-128 --slices 2 ici_tensor_parallelism=4 per_device_batch_size=2"
@@ -31,13 +33,13 @@ def html(launch, command="show"):
 def test_tiles_are_in_proportion_and_do_not_overlap(sizes):
     parts = []
     for counts in sizes:
-        items = [treemap.Item("item", count) for count in counts]
-        parts.append(treemap.Part("part", sum(counts), items))
-    tiles = list(treemap.tiles(parts))
+        items = [charts.Piece("item", count) for count in counts]
+        parts.append(charts.Part("part", sum(counts), items))
+    tiles = list(charts.tiles(parts))
     total = sum(part.size for part in parts)
     for tile in tiles:
         area = tile.box.width * tile.box.height / 100**2
-        assert area == pytest.approx(tile.item.size / total, abs=1e-3)
+        assert area == pytest.approx(tile.piece.size / total, abs=1e-3)
     for one, other in itertools.combinations([tile.box for tile in tiles], 2):
         across = min(one.left + one.width, other.left + other.width) - max(one.left, other.left)
         down = min(one.top + one.height, other.top + other.height) - max(one.top, other.top)
@@ -68,15 +70,17 @@ def test_an_axis_is_drawn_on_the_chips_that_jax_gives_it(sizes):
     devices = [Chip(coords) for coords in itertools.product(range(4), repeat=3)]
     placed = mesh_utils.create_device_mesh(sizes, devices)
     mesh = dict(zip("abc", sizes, strict=False))
-    dump = shardctl.load(write("m.yml", "arrays: {w: [8]}"), topology="v4-128", mesh=mesh)
-    for index, panel in enumerate(chips.picture(dump).panels):
+    launch = load(
+        Request(write("m.yml", "arrays: {w: [8]}"), topology="v4-128", mesh=spell_sizes(mesh))
+    )
+    for index, panel in enumerate(chips.picture(launch).panels):
         group = np.moveaxis(placed, index, -1).reshape(-1, sizes[index])[0]
         assert coloured_chips(panel.slices[0]) == {chip.coords for chip in group}
 
 
 def test_only_the_axis_that_crosses_nodes_is_slow():
-    dump = shardctl.load("qwen3-8b", topology="32xH100", mesh="data=4,fsdp=8")
-    data, fsdp = chips.picture(dump).panels
+    launch = load(Request("qwen3-8b", topology="32xH100", mesh="data=4,fsdp=8"))
+    data, fsdp = chips.picture(launch).panels
     assert data.is_slow
     assert data.caption == "across 4 nodes, on the slow network"
     assert not fsdp.is_slow

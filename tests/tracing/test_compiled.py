@@ -7,19 +7,22 @@ from collections import Counter
 import pytest
 from conftest import EXAMPLES, FIXTURES, cli, environment, write
 
-import shardctl
 from shardctl.checks import compiled
 from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import MeshPlan
+from shardctl.core.request import Request
 from shardctl.core.topology_names import parse_topology
-from shardctl.planning import confirm, plan
+from shardctl.planning import complete
+from shardctl.planning.confirm import apply_compiler
+from shardctl.planning.meshes import find_launches
+from shardctl.report import text
 from shardctl.report.plan import advice
 from shardctl.report.spans import plain
-from shardctl.report.trace.data import as_json
-from shardctl.report.trace.text import text
+from shardctl.report.trace import document, to_json
 from shardctl.search.candidates import Compiled
 from shardctl.sources.live import failures, installing
 from shardctl.sources.live.real_step import RealStep, Reports
+from shardctl.sources.load import load
 from shardctl.tracing import analysed
 
 MIB = 2**20
@@ -48,7 +51,7 @@ def recorded(name):
 
 def as_stored(name):
     trace = recorded(name)
-    return json.loads(json.dumps(as_json(trace, trace.findings)))
+    return json.loads(json.dumps(to_json(trace, trace.findings)))
 
 
 @pytest.mark.parametrize("name", RECORDED)
@@ -99,7 +102,7 @@ def test_only_traffic_between_slices_is_said_to_cross_them(name):
 
 def test_the_report_of_a_compiled_step(snapshot):
     trace = recorded("tpu")
-    lines = [plain(line) for line in text(trace, [], ignored=0, in_full=False, columns=80)]
+    lines = [plain(line) for line in text.lines(document(trace._replace(findings=[]), []), 80)]
     assert lines[0].startswith("It fits")
     assert len(lines) <= 40
     assert lines == snapshot
@@ -191,7 +194,8 @@ def test_a_traced_step_is_compared_with_itself_on_another_mesh():
     assert cli("trace", *step, "--mesh", "fsdp=4,data=2", "-o", "b.json").status == 0
     result = cli("diff", "a.json", "b.json", "--fail-on", "placement")
     assert result.status == 1
-    assert "resharded: params/weights" in result.words
+    assert "placement: 3 arrays moved" in result.words
+    assert "shard 4×64×512 actual 4 × 512/fsdp × 512 · shard 4×128×512" in result.words
 
 
 # plan --compile. What is tested here is the order of the tries, so the verdicts are given.
@@ -200,7 +204,7 @@ def test_a_traced_step_is_compared_with_itself_on_another_mesh():
 def planned_with(verdicts):
     """The plan of a launch that does not fit, and the launches that were compiled for it."""
     settings = ["per_device_batch_size=4", "max_target_length=8192", "remat_policy=minimal"]
-    estimated = plan(shardctl.load("llama3.1-70b", *settings, topology="v5p-128"))
+    estimated = find_launches(load(Request("llama3.1-70b", tuple(settings), topology="v5p-128")))
     answers = iter(verdicts)
     tried = []
 
@@ -213,11 +217,11 @@ def planned_with(verdicts):
         peak = 90 * GIB if verdict == "fits" else 200 * GIB
         return candidate._replace(compiled=Compiled(verdict, peak, 0, 0, []))
 
-    return estimated, confirm.with_compiler(estimated, compiler), tried
+    return estimated, apply_compiler(estimated, compiler), tried
 
 
 def sentences(result):
-    return " ".join(plain(piece.sentence) for piece in advice.verdicts(result))
+    return " ".join(plain(piece.text) for piece in advice.verdicts(complete(result)))
 
 
 def test_a_winner_that_does_not_fit_gives_way_to_the_next():

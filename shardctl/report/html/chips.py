@@ -9,7 +9,7 @@ from shardctl.core.mesh import Mesh
 from shardctl.core.shards import devices_at, ends
 from shardctl.core.topology import Topology
 from shardctl.core.wording import listed, plural
-from shardctl.report.palette import axis_colour
+from shardctl.report.spans import axis_colour
 
 _MOST_SLICES = 3
 _MOST_PLANES = 4
@@ -68,17 +68,17 @@ def picture(launch: Launch) -> Picture | None:
     panels = []
     for axis, size in mesh.active.items():
         if sides is None:
-            group = _in_the_meshs_order(axis, within, columns)
+            group = _mesh_order_group(axis, within, columns)
             where = f"over {plural(within.sizes[axis], 'device')} of a {topology.slice_word}"
         else:
-            group = _along(sides.get(axis, ()), topology)
-            where = _on_the_torus(sides.get(axis, ()), topology)
+            group = _torus_group(sides.get(axis, ()), topology)
+            where = _describe_sides(sides.get(axis, ()), topology)
         panel = Panel(
             title=f"{axis}={size}",
             colour=axis_colour(axis),
             caption=_caption(axis, where, mesh, topology),
             is_slow=mesh.dcn(axis) > 1,
-            slices=_across_slices(axis, group, mesh, topology),
+            slices=_spread_over_slices(axis, group, mesh, topology),
         )
         panels.append(panel)
     pixels = min(max(_PIXELS // max(columns, rows), _SMALLEST_CHIP), _LARGEST_CHIP)
@@ -97,7 +97,7 @@ def _grid(topology: Topology, by_sides: bool) -> tuple[int, int]:
     return columns, devices // columns
 
 
-def _along(sides: tuple[int, ...], topology: Topology) -> Slice:
+def _torus_group(sides: tuple[int, ...], topology: Topology) -> Slice:
     width = topology.shape[0] if 0 in sides else 1
     height = topology.shape[1] if 1 in sides else 1
     planes: Slice = []
@@ -111,7 +111,7 @@ def _along(sides: tuple[int, ...], topology: Topology) -> Slice:
     return planes
 
 
-def _in_the_meshs_order(axis: str, within: Mesh, columns: int) -> Slice:
+def _mesh_order_group(axis: str, within: Mesh, columns: int) -> Slice:
     patches = []
     for device in devices_at(within, {other: 0 for other in within.sizes if other != axis}):
         if device >= _MOST_DEVICES:
@@ -121,7 +121,9 @@ def _in_the_meshs_order(axis: str, within: Mesh, columns: int) -> Slice:
     return [patches]
 
 
-def _across_slices(axis: str, group: Slice, mesh: Mesh, topology: Topology) -> list[Slice | None]:
+def _spread_over_slices(
+    axis: str, group: Slice, mesh: Mesh, topology: Topology
+) -> list[Slice | None]:
     axes = list(mesh.sizes)
     stride = math.prod(mesh.dcn(inner) for inner in axes[axes.index(axis) + 1 :])
     members = range(0, stride * mesh.dcn(axis), stride)
@@ -136,7 +138,7 @@ def _across_slices(axis: str, group: Slice, mesh: Mesh, topology: Topology) -> l
     return slices
 
 
-def _on_the_torus(sides: tuple[int, ...], topology: Topology) -> str:
+def _describe_sides(sides: tuple[int, ...], topology: Topology) -> str:
     names = [_SIDES[side] for side in sides if side < len(topology.shape)]
     places = []
     if names:

@@ -1,93 +1,64 @@
 """`plan` as a page: every launch in one chart, and the breakdown of the one that is picked."""
 
-from itertools import islice
 from typing import NamedTuple
 
-from shardctl.planning import Plan
+from shardctl.planning import Assessment, Plan
+from shardctl.planning.meshes import Search
 from shardctl.report import notation
-from shardctl.report.html import filled, scatter, treemap
-from shardctl.report.plan import advice, tables
-from shardctl.report.spans import Line, joined
-from shardctl.search.candidates import Candidate
-from shardctl.search.launches import launching
-
-_MOST_OTHERS = 40
-_FARTHEST = 2.5  # times the limit, or the best time: such a launch would squash the chart
+from shardctl.report.document import Facts, caveat
+from shardctl.report.html import charts, render_page
+from shardctl.report.plan import advice, header, launch_table, legend, mesh_label, timing_facts
+from shardctl.report.spans import Line
 
 
-class _Launch(NamedTuple):
+class _Panel(NamedTuple):
     mesh: Line
     verdict: str
     is_configured: bool
     needed: int
     arguments: str
-    facts: dict[str, Line]
-    parts: list[treemap.Part]
-    tiles: list[treemap.Tile]
+    facts: Facts
+    parts: list[charts.Part]
 
 
-def page(plan: Plan, top: int, command: str) -> str:
-    listed = tables.shown(plan, top)
-    candidates = listed + _others(plan, listed)
-    best = plan.launches[0] if plan.launches else plan.current
+def page(plan: Plan, command: str) -> str:
+    search = plan.search
+    launches = [*plan.listed, *plan.others]
+    candidates = [launch.candidate for launch in launches]
+    best = search.launches[0] if search.launches else search.current
     chart = None
-    any_launches = any(tables.verdict_of(plan, each) != "fails" for each in candidates)
+    any_launches = any(launch.verdict != "fails" for launch in launches)
     if any_launches and all(candidate.seconds for candidate in candidates):
-        chart = scatter.chart(candidates, plan.limits.device)
-    facts = {"topology": notation.topology_line(plan.dump), "mesh": notation.mesh_line(plan.dump)}
-    if plan.workload:
-        facts["step"] = joined(notation.DOT, tables.step_facts(plan))
-    return filled(
+        chart = charts.scatter(candidates, search.limits.device)
+
+    return render_page(
         "plan.html",
-        name=f"A plan for {notation.model_on_topology(plan.dump)}",
-        title=notation.title(plan.dump),
+        name=f"A plan for {notation.model_on_topology(search.dump)}",
+        header=header(search),
         verdicts=list(advice.verdicts(plan)),
         command=command,
-        notes=plan.dump.notes,
-        facts=facts,
+        notes=search.dump.notes,
         chart=chart,
-        limit=plan.limits.device,
-        table=tables.launches(plan, top),
-        legend=tables.legend(plan, top),
-        launches=[_launch(plan, candidate) for candidate in candidates],
-        picked=next(number for number, each in enumerate(listed) if each.is_same_launch(best)),
-        has_a_best=bool(plan.launches),
+        tiles=charts.tiles,
+        limit=search.limits.device,
+        launch_table=launch_table(plan),
+        legend=legend(plan),
+        launches=[_panel(search, launch) for launch in launches],
+        picked=next(number for number, each in enumerate(candidates) if each.is_same_launch(best)),
+        has_a_best=bool(search.launches),
         styles=advice.STYLES,
-        caveats=list(advice.caveats(plan)),
+        caveats=caveat("On the configured launch:", *advice.caveats(plan)),
     )
 
 
-def _others(plan: Plan, listed: list[Candidate]) -> list[Candidate]:
-    """The next best launches, and the meshes that launch with the configured options."""
-    if plan.workload is None:
-        return []
-    fastest = min(candidate.seconds for candidate in listed)
-    near = []
-    for candidate in (*plan.launches, *plan.ranked):
-        is_near = candidate.needed < _FARTHEST * plan.limits.device
-        if is_near and candidate.seconds < _FARTHEST * fastest:
-            near.append(candidate)
-    others: list[Candidate] = []
-    for candidate in islice(launching(near), _MOST_OTHERS):
-        if not any(candidate.is_same_launch(other) for other in (*listed, *others)):
-            others.append(candidate)
-    return others
-
-
-def _launch(plan: Plan, candidate: Candidate) -> _Launch:
-    verdict = tables.verdict_of(plan, candidate)
-    facts = {}
-    if candidate.timing and verdict != "fails":
-        facts["speed"] = joined(notation.DOT, tables.speed_facts(candidate))
-        facts["time"] = joined(notation.DOT, tables.time_facts(candidate))
-    parts = treemap.parts_of(candidate)
-    return _Launch(
-        mesh=tables.mesh_of(candidate.mesh),
-        verdict=verdict,
-        is_configured=candidate.is_same_launch(plan.current),
+def _panel(search: Search, launch: Assessment) -> _Panel:
+    candidate = launch.candidate
+    return _Panel(
+        mesh=mesh_label(candidate.mesh),
+        verdict=launch.verdict,
+        is_configured=launch.is_configured,
         needed=candidate.needed,
-        arguments=advice.arguments(plan, candidate),
-        facts=facts,
-        parts=parts,
-        tiles=list(treemap.tiles(parts)),
+        arguments=advice.arguments(search, candidate),
+        facts=Facts([]) if launch.verdict == "fails" else timing_facts(candidate),
+        parts=charts.peak_parts(launch.peak),
     )

@@ -1,35 +1,48 @@
 """`show` as a page for a design review."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
-from shardctl.checks.run import CheckResult
 from shardctl.core import fold
 from shardctl.core.arrays import PARAMS
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
-from shardctl.core.framework import Launch
 from shardctl.core.units import size
 from shardctl.core.wording import listed
 from shardctl.cost.memory import STATE
-from shardctl.report import by_axis, memory, notation, show
-from shardctl.report import findings as finding_items
-from shardctl.report.html import chips, filled, table, treemap
+from shardctl.inspecting import Review, ShowResult, state_part, state_parts
+from shardctl.report import notation, text
+from shardctl.report.arrays import (
+    Entry,
+    axis_cell,
+    axis_titles,
+    coloured_shape,
+    figures,
+    list_entries,
+    size_title,
+    sized_for,
+    split_by,
+)
+from shardctl.report.check import closing
+from shardctl.report.document import Document, Item, Paragraph, caveat
+from shardctl.report.explain import explain_row
+from shardctl.report.findings import finding_item
+from shardctl.report.html import charts, chips, css_class, render_page
 from shardctl.report.plan import advice
-from shardctl.report.report import Item
+from shardctl.report.show import ACTIVATIONS_CAVEAT, header, state_caveats
 from shardctl.report.spans import Line, line
 from shardctl.search.candidates import Candidate
-from shardctl.search.room import configured
 
 _MOST_LINKS = 6
-_OF_AN_ERROR = {"exceeds-memory": "It does not fit", "unverified": "It is unverified"}
-_OF_THE_STEP = {
+_ERROR_VERDICTS = {"exceeds-memory": "It does not fit", "unverified": "It is unverified"}
+_STEP_VERDICTS = {
     "fits": "It fits",
     "tight": "It is tight",
     "over": "It does not fit",
     "unknown": "Only the compiler can tell whether it fits",
 }
+_EXPLANATION_COLUMNS = 104
 
 
 class _Linked(NamedTuple):
@@ -38,54 +51,50 @@ class _Linked(NamedTuple):
     positions: list[int]  # of all its rows
 
 
-def page(
-    launch: Launch, view: show.View, result: CheckResult | None, command: str, pattern: str | None
-) -> str:
-    """With no mesh there is no `result`."""
-    dump = launch.dump
-    findings = result.findings if result else []
-    entries = show.entries(dump, view, findings)
+def page(result: ShowResult, command: str) -> str:
+    assert result.review is not None, "a page has the verdict of `check`"
+    dump = result.launch.dump
+    view = result.view
+    checked, candidate, _ = result.review
+    findings = checked.findings if checked else []
+    entries = list_entries(dump, result.arrays, view, findings)
     position_of = {}
     for position, entry in enumerate(entries):
         for array in entry.row.arrays + entry.row.slots:
             position_of[array.path] = position
-    linked = [_linked(finding, dump, entries, position_of) for finding in findings]
-
-    candidate = result.usage.candidate if result and result.usage else configured(launch)
-    parts = _parts(
-        dump, candidate, {path: entries[each].name for path, each in position_of.items()}
-    )
-    axes = by_axis.shown_axes(dump.mesh, view.size_one)
-    return filled(
+    linked = [_link(finding, dump, entries, position_of) for finding in findings]
+    row_of = {path: entries[position].name for path, position in position_of.items()}
+    axes = axis_titles(dump.mesh, view)
+    tally = closing(checked) if checked else line("There is no mesh to check.")
+    return render_page(
         "show.html",
         name=notation.model_on_topology(dump),
-        title=notation.title(dump),
+        header=header(dump, view),
         verdict=_verdict(candidate, findings),
-        tally=finding_items.closing(result) if result else line("There is no mesh to check."),
+        tally=Paragraph(tally),
         command=command,
-        notes=result.notes if result else dump.notes,
-        facts=show.facts(dump, view),
-        parts=parts,
-        tiles=list(treemap.tiles(parts)),
+        notes=checked.notes if checked else dump.notes,
+        parts=_parts(dump, result.review, row_of),
+        tiles=charts.tiles,
         limit=candidate.model.estimator.limits.device if candidate else None,
-        caveats=_caveats(dump, candidate),
-        picture=chips.picture(launch),
+        caveats=caveat(*_caveats(dump, candidate)),
+        picture=chips.picture(result.launch),
         findings=linked,
         view=view,
-        pattern=pattern,
-        axes={axis: by_axis.heading(axis, dump.mesh) for axis in axes},
-        size_title=show.size_title(dump),
+        axes=axes,
+        size_title=size_title(dump.mesh),
         has_optimizer=any(entry.row.slots for entry in entries),
-        table_caveats=show.caveats(dump, view) if view.activations else [],
-        data=table.data(dump, view, entries) | {"findings": [each.positions for each in linked]},
+        table_caveats=caveat(ACTIVATIONS_CAVEAT if view.activations else ""),
+        data=_table_data(dump, entries, list(axes))
+        | {"findings": [each.positions for each in linked]},
     )
 
 
-def _linked(
-    finding: Diagnostic, dump: Dump, entries: Sequence[show.Entry], position_of: dict[str, int]
+def _link(
+    finding: Diagnostic, dump: Dump, entries: Sequence[Entry], position_of: dict[str, int]
 ) -> _Linked:
     positions = sorted({position_of[path] for path in finding.paths if path in position_of})
-    item = finding_items.item(finding, dump)
+    item = finding_item(finding, dump)
     if positions:  # the links take the place of the list of arrays
         details = [detail for detail in item.details if detail[0] not in ("arrays", "")]
         item = item._replace(details=details)
@@ -95,7 +104,7 @@ def _linked(
 def _verdict(candidate: Candidate | None, findings: Sequence[Diagnostic]) -> Line:
     errors = [finding for finding in findings if finding.severity == "error"]
     if errors:
-        lead = _OF_AN_ERROR.get(errors[0].code, "It would not launch")
+        lead = _ERROR_VERDICTS.get(errors[0].code, "It would not launch")
         return line((lead, "error"), f": {errors[0].message}.")
     if candidate is None:
         return line("The memory per device is not known, or there is no topology to hold it to.")
@@ -104,7 +113,7 @@ def _verdict(candidate: Candidate | None, findings: Sequence[Diagnostic]) -> Lin
     whose = "that JAX takes of" if limits.share else "on"
     share = f"{size(candidate.needed)} of the {size(limits.device)} {whose} each device"
     if candidate.model.work is not None:
-        words = (_OF_THE_STEP[candidate.verdict], advice.STYLES[candidate.verdict])
+        words = (_STEP_VERDICTS[candidate.verdict], advice.STYLES[candidate.verdict])
         assert candidate.estimate.options is not None
         batch = candidate.estimate.options.batch
         tokens = f"{batch:g} × {candidate.model.work.length:,} tokens per device"
@@ -114,36 +123,37 @@ def _verdict(candidate: Candidate | None, findings: Sequence[Diagnostic]) -> Lin
     return line(f"The state takes {share}. What a step adds is not known.")
 
 
-def _parts(dump: Dump, candidate: Candidate | None, row_of: dict[str, str]) -> list[treemap.Part]:
-    """Those of the whole launch, whatever the table is filtered to."""
+def _parts(dump: Dump, review: Review, row_of: dict[str, str]) -> list[charts.Part]:
+    """List the parts of the whole launch, whatever the table is filtered to."""
     if dump.bytes_per_device is None:
         return []
-    items: dict[str, list[treemap.Item]] = defaultdict(list)
+    items: dict[str, list[charts.Piece]] = defaultdict(list)
     for row in fold.rows(dump, dump.arrays.values()):
         name = row.name.removeprefix(PARAMS)
         for arrays in (row.arrays, row.slots):
             if arrays:
                 count = sum(array.device_bytes for array in arrays)
-                item = treemap.Item(name, count, row_of.get(arrays[0].path, ""))
-                items[memory.part_of(arrays[0])].append(item)
-    parts = [treemap.Part(name, count, items[name]) for name, count in memory.state_parts(dump)]
-    if candidate is None or candidate.model.work is None:
+                item = charts.Piece(name, count, row_of.get(arrays[0].path, ""))
+                items[state_part(arrays[0])].append(item)
+    parts = [charts.Part(name, count, items[name]) for name, count in state_parts(dump).items()]
+    work = review.candidate.model.work if review.candidate else None
+    if work is None or review.peak is None:
         return parts
-    if candidate.model.work.adapters:
-        parts.append(treemap.Part("adapters", candidate.model.work.adapters))
-    return parts + [part for part in treemap.parts_of(candidate) if part.name != STATE]
+    if work.adapters:
+        parts.append(charts.Part("adapters", work.adapters))
+    return parts + [part for part in charts.peak_parts(review.peak) if part.name != STATE]
 
 
 def _caveats(dump: Dump, candidate: Candidate | None) -> list[str]:
     if candidate is None:
-        return show.caveats(dump, show.View(arrays=()))
-    share = list(advice.on_the_share(candidate.model.estimator.limits))
+        return state_caveats(dump)
+    share = list(advice.share_caveats(candidate.model.estimator.limits))
     work = candidate.model.work
     if work is None:
-        return show.caveats(dump, show.View(arrays=())) + share
+        return state_caveats(dump) + share
     sentences = ["The state is exact, and the rest an estimate of the step at its peak."]
     if candidate.estimate.peak_bytes > candidate.needed:
-        sentences.append("The compiler does without the slack where it must.")
+        sentences.append(advice.prefetch_caveat(candidate))
     if work.missing:
         sentences.append(f"Not counted: {listed(work.missing)}.")
     if work.uncalibrated:
@@ -151,3 +161,43 @@ def _caveats(dump: Dump, candidate: Candidate | None) -> list[str]:
     if candidate.host_bytes:
         sentences.append(f"Another {size(candidate.host_bytes)} per device is in host memory.")
     return sentences + share
+
+
+def _table_data(dump: Dump, entries: Sequence[Entry], axes: Sequence[str]) -> dict[str, Any]:
+    """Give table.js its rows. Those that are alike share one kind."""
+    numbers: dict[Hashable, int] = {}
+    kinds: list[dict[str, Any]] = []
+    rows = []
+    for entry in entries:
+        array = entry.row.first
+        counts = (len(entry.row.arrays), len(entry.row.slots), entry.slot_bytes)
+        key = (array.likeness, array.origin, counts, tuple(entry.findings))
+        if key not in numbers:
+            numbers[key] = len(kinds)
+            kinds.append(_kind(dump, entry, axes))
+        rows.append([entry.name, numbers[key]])
+    return {"axes": axes, "kinds": kinds, "rows": rows}
+
+
+def _kind(dump: Dump, entry: Entry, axes: Sequence[str]) -> dict[str, Any]:
+    array = entry.row.first
+    entry = sized_for(entry, dump.mesh)
+    copies, per_device, optimizer = figures(entry)
+    why = Document("explain", explain_row(dump, entry.row))
+    return {
+        "remarks": _classed([*entry.tags, *entry.findings]),
+        "shape": _classed(coloured_shape(array, dump.mesh)),
+        "cells": [_classed(axis_cell(array, axis)) for axis in axes],
+        "copied": [axis for axis in axes if not split_by(array, axis)],
+        "names": " ".join(array.name_of(index) for index in range(len(array.logical or ()))),
+        "figures": {
+            "copies": [entry.copies or 0, copies],
+            "bytes": [entry.bytes or 0, per_device],
+            "optimizer": [entry.slot_bytes or 0, optimizer],
+        },
+        "why": list(map(_classed, text.lines(why, _EXPLANATION_COLUMNS))),
+    }
+
+
+def _classed(spans: Line) -> Line:
+    return [(words, css_class(style)) for words, style in spans if words]

@@ -1,1 +1,188 @@
-"""A plan as text, as Markdown and as JSON."""
+"""The result of `plan`. `advice` has its sentences, and `data` its JSON."""
+
+from shardctl.core.mesh import Mesh
+from shardctl.core.units import size
+from shardctl.core.workload import Policy
+from shardctl.cost.memory import SAVED, STATE
+from shardctl.cost.timing import HOST
+from shardctl.planning import Assessment, Plan
+from shardctl.planning.meshes import Search
+from shardctl.planning.peak import Peak
+from shardctl.report import notation
+from shardctl.report.document import (
+    Document,
+    Facts,
+    Heading,
+    Memory,
+    Paragraph,
+    Row,
+    Section,
+    Table,
+    caveat,
+    simple_table,
+)
+from shardctl.report.notation import seconds
+from shardctl.report.plan import advice
+from shardctl.report.spans import FILE_COLUMNS, Line, bold, dim, joined, line
+from shardctl.search.candidates import Candidate
+
+_MOST_BUFFERS = 4
+_LEAST_SHARE = 0.005  # of the step's time, for an axis to be listed
+
+
+def document(plan: Plan) -> Document:
+    search = plan.search
+    body: list[Section] = [header(search), [_memory(plan), caveat(*advice.caveats(plan))]]
+    if search.workload and not search.errors:
+        body.append([_largest_buffers(plan.configured.peak), *advice.shrinking(plan)])
+        body.append([timing_facts(search.current)])
+    conclusion: list[Section] = [[launch_table(plan), legend(plan)], list(advice.verdicts(plan))]
+    return Document("plan", body, conclusion, subject=notation.model_on_topology(search.dump))
+
+
+def header(search: Search) -> tuple[Heading, Facts]:
+    options = search.current.estimate.options
+    if options is None or search.workload is None:
+        return notation.header(search.dump)
+    facts = [
+        f"{options.batch:g} × {search.workload.length:,} tokens per device",
+        f"{search.launch.framework.remat_key}={options.policy.name}",
+    ]
+    if options.accumulation > 1:
+        facts.append(f"accumulated {options.accumulation} times")
+    return notation.header(search.dump, ("step", joined(notation.DOT, map(line, facts))))
+
+
+def _memory(plan: Plan) -> Memory:
+    current = plan.search.current
+    limits = plan.search.limits
+    below = []
+    if current.compiled and current.compiled.peak is not None:
+        share = f"{current.compiled.peak / limits.device:.0%}, by the real compiler"
+        below.append(notation.total_row("compiled", current.compiled.peak, line(share)))
+    below += notation.host_rows(current.host_bytes, limits.host)
+    parts = {
+        part: count for part, count in plan.configured.peak.parts.items() if count or part == STATE
+    }
+    return notation.memory(parts, limits.device, "for JAX" if limits.share else "usable", below)
+
+
+def _largest_buffers(peak: Peak) -> Table:
+    rows = []
+    for buffer in peak.buffers[:_MOST_BUFFERS]:
+        saved = [dim(", saved")] if buffer.part == SAVED else []
+        rows.append(Row([line(size(buffer.size)), line(buffer.title, saved)]))
+    return simple_table(["largest", peak.phase], "><", rows)
+
+
+def timing_facts(candidate: Candidate) -> Facts:
+    """Give a launch's speed, and its compute and waits, which add up to the step."""
+    timing = candidate.timing
+    if timing is None or candidate.tokens_per_second is None:
+        return Facts([])
+    per_device = candidate.tokens_per_second / candidate.mesh.devices
+    speed = [
+        line(bold(seconds(candidate.seconds)), " a step"),
+        line(f"{candidate.tokens_per_second:,.0f} tokens/s ({per_device:,.0f} per device)"),
+        line(f"{candidate.mfu:.0%} MFU"),
+    ]
+    times = [line(f"compute {seconds(timing.compute)}")]
+    for axis, waiting in sorted(timing.waiting.items(), key=lambda pair: -pair[1]):
+        if timing.traffic[axis] >= _LEAST_SHARE * timing.step:
+            name = axis if axis == HOST else notation.axis(axis)
+            times.append(line(name, f" {seconds(waiting)} of {seconds(timing.traffic[axis])}"))
+    return Facts([("speed", joined(notation.DOT, speed)), ("time", joined(notation.DOT, times))])
+
+
+def launch_table(plan: Plan) -> Table:
+    search = plan.search
+    is_by_compiler = search.workload is None and search.current.compiled is not None
+    rows = []
+    for launch in plan.listed:
+        figures = _compiled_cells(launch.candidate) if is_by_compiler else _cells(search, launch)
+        rows.append(
+            Row([mesh_label(launch.candidate.mesh), *figures], is_current=launch.is_configured)
+        )
+    if is_by_compiler:
+        return simple_table(["mesh", "state", "peak", "verdict", "traffic"], "<>><>", rows)
+    if search.workload is None:
+        return simple_table(["mesh", "state", "verdict"], "<><", rows)
+
+    table = simple_table(["mesh", "needs", "verdict", "step", "MFU", "with"], "<><>><", rows)
+    *others, changes = table.columns
+    changes = changes._replace(narrowest=FILE_COLUMNS, label_below="with")
+    return table._replace(columns=[*others, changes])
+
+
+def _cells(search: Search, launch: Assessment) -> list[Line]:
+    candidate = launch.candidate
+    needed = line(size(candidate.needed))
+    is_estimated = candidate.compiled is None or candidate.compiled.peak is None
+    if search.current.compiled and is_estimated:
+        needed = line(dim("~" + size(candidate.needed)))
+    cells = [needed, line((launch.verdict, advice.STYLES[launch.verdict]))]
+    if candidate.timing is None:
+        return cells
+    if launch.verdict == "fails":
+        return [*cells, [], [], []]
+    mfu = line(f"{candidate.mfu or 0:.0%}")
+    return [*cells, line(seconds(candidate.seconds)), mfu, line(_changes(search, candidate))]
+
+
+def _compiled_cells(candidate: Candidate) -> list[Line]:
+    assert candidate.compiled is not None
+    state = line(size(candidate.estimate.state))
+    verdict = line((candidate.verdict, advice.STYLES[candidate.verdict]))
+    if candidate.compiled.peak is None:
+        return [state, [], verdict, []]
+    traffic = line(seconds(candidate.compiled.traffic_seconds))
+    return [state, line(size(candidate.needed)), verdict, traffic]
+
+
+def _changes(search: Search, candidate: Candidate) -> str:
+    """Say in a few words how a launch differs from the configured one."""
+    options = candidate.estimate.options
+    given = search.current.estimate.options
+    assert options and given
+    # The name of a kernel or a strategy says enough, without the numbers and flags that it needs.
+    words = [value for value in candidate.model.given.values() if _is_name(value)]
+    if options.policy != given.policy:
+        words.append(_policy(candidate, options.policy, given.policy))
+    if options.tiles != given.tiles:
+        words.append("untiled" if options.tiles == 1 else "tiled")
+    if options.accumulation != given.accumulation:
+        words.append(f"accumulate {options.accumulation}")
+    return ", ".join(words)
+
+
+def _is_name(value: str) -> bool:
+    return value.isidentifier() and value not in ("true", "false")
+
+
+def _policy(candidate: Candidate, policy: Policy, given: Policy) -> str:
+    assert candidate.model.work is not None
+    if policy in candidate.model.work.policies:
+        return candidate.model.work.policies[policy]
+    if moved := policy.offloaded - given.offloaded:
+        return f"offload {min(moved)}"
+    return f"recompute {min(given.kept - policy.kept, default='more')}"
+
+
+def mesh_label(mesh: Mesh) -> Line:
+    cells = []
+    for axis, count in mesh.active.items():
+        star = "*" if mesh.dcn(axis) > 1 else ""
+        cells.append(line(notation.axis(axis, f"{axis}={count}"), star))
+    return joined(" ", cells) or line("one device")
+
+
+def legend(plan: Plan) -> Paragraph:
+    search = plan.search
+    sentences = ["→ is the configured launch."]
+    if search.topology.slices > 1:
+        sentences.append(f"* crosses {search.topology.slice_word}s.")
+    if search.current.compiled and search.workload:
+        sentences.append("~ is an estimate; the others were compiled.")
+    if plan.has_more:
+        sentences.append("--top shows more.")
+    return caveat(*sentences)

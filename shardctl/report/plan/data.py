@@ -1,110 +1,90 @@
 """A plan as JSON."""
 
-from collections.abc import Iterator
 from typing import Any
 
-from shardctl.planning import Plan, largest, serving
+from shardctl.planning import Assessment, Plan
+from shardctl.planning.meshes import Search
+from shardctl.planning.peak import LiveBuffer
 from shardctl.report.plan.advice import arguments, framework_arguments
 from shardctl.search.candidates import Candidate
-from shardctl.search.launches import launching
 
 
-def as_json(plan: Plan, top: int) -> dict[str, Any]:
-    usable = plan.topology.chip.memory
-    holding_the_state = [each for each in plan.ranked if each.estimate.state <= usable]
-    work = plan.workload
+def to_json(plan: Plan) -> dict[str, Any]:
+    search = plan.search
+    survey = plan.survey
+    assert survey is not None, "JSON needs the detail `survey`"
+    work = search.workload
     return {
-        "usable_bytes": usable,
-        "allowed_bytes": plan.limits.device,
-        "usable_host_bytes": plan.limits.host,
+        "usable_bytes": search.topology.chip.memory,
+        "allowed_bytes": search.limits.device,
+        "usable_host_bytes": search.limits.host,
         "activations": work is not None,
         "uncalibrated": work.uncalibrated if work else [],
         "missing": work.missing if work else [],
-        "unverified": [note.message for note in plan.unverified],
-        "current": _current(plan),
-        "tensors": _tensors(plan),
-        "launches": [_here(plan, candidate) for candidate in plan.launches[:top]],
-        "rejected": [_here(plan, candidate) for candidate in plan.rejected],
-        "candidates": [_here(plan, each) for each in _as_compiled(plan, holding_the_state)],
-        "serving": _serving(plan),
-        "smallest_topology": _smallest_topology(plan),
+        "unverified": [note.message for note in search.unverified],
+        "current": _configured(plan),
+        "tensors": list(map(_buffer, plan.configured.peak.buffers)),
+        "launches": [_launch_and_batch(search, each) for each in survey.launches],
+        "rejected": [_launch_and_batch(search, each) for each in survey.rejected],
+        "candidates": [_launch_and_batch(search, each) for each in survey.meshes],
+        "serving": {"mesh": search.launches[0].mesh.sizes, **plan.room._asdict()}
+        if plan.room
+        else None,
+        "smallest_topology": _larger(search, survey.larger) if survey.larger else None,
     }
 
 
-def _as_compiled(plan: Plan, candidates: list[Candidate]) -> Iterator[Candidate]:
-    """Those that launch. No launch is listed with two verdicts."""
-    compiled = [each for each in (plan.current, *plan.launches, *plan.rejected) if each.compiled]
-    for candidate in launching(candidates):
-        yield next((each for each in compiled if each.is_same_launch(candidate)), candidate)
-
-
-def _serving(plan: Plan) -> dict[str, Any] | None:
-    if not plan.launches or not serving.serves(plan.dump):
-        return None
-    return {"mesh": plan.launches[0].mesh.sizes, **serving.room_of(plan.launches[0])._asdict()}
-
-
-def _current(plan: Plan) -> dict[str, Any]:
-    described = _here(plan, plan.current)
-    errors = [error.code for error in plan.errors]
-    if plan.unverified:
+def _configured(plan: Plan) -> dict[str, Any]:
+    verdict = plan.configured.verdict
+    errors = [error.code for error in plan.search.errors]
+    if plan.search.unverified:
         errors.append("unverified")
-        if plan.current.fits:
-            described |= {"fits": False, "verdict": "unknown"}
-    if plan.errors:
-        described |= {"fits": False, "verdict": "fails"}
-    return described | {"errors": errors}
+    described = _launch_and_batch(plan.search, plan.configured)
+    return described | {"fits": verdict in ("fits", "tight"), "verdict": verdict, "errors": errors}
 
 
-def _tensors(plan: Plan) -> list[dict[str, Any]]:
-    if plan.workload is None:
-        return []
-    _, items = largest.items(plan.current)
-    return [{"name": item.title, "part": _key(item.part), "bytes": item.size} for item in items]
+def _buffer(buffer: LiveBuffer) -> dict[str, Any]:
+    return {"name": buffer.title, "part": _key(buffer.part), "bytes": buffer.size}
 
 
 def _key(part: str) -> str:
     return part.replace(" ", "_")
 
 
-def _smallest_topology(plan: Plan) -> dict[str, Any] | None:
-    if plan.larger is None:
-        return None
-    topology = plan.larger.topology
+def _larger(search: Search, launch: Assessment) -> dict[str, Any]:
+    topology = launch.candidate.topology
     described = {"name": topology.name, "slices": topology.slices, "devices": topology.devices}
-    return {"topology": described, **_candidate(plan, plan.larger)}
+    return {"topology": described, **_launch(search, launch)}
 
 
-def _here(plan: Plan, candidate: Candidate) -> dict[str, Any]:
-    largest_batch = candidate.model.largest_batch(candidate)
-    return _candidate(plan, candidate) | {"largest_batch": largest_batch}
+def _launch_and_batch(search: Search, launch: Assessment) -> dict[str, Any]:
+    return _launch(search, launch) | {"largest_batch": launch.largest_batch}
 
 
-def _candidate(plan: Plan, candidate: Candidate) -> dict[str, Any]:
-    estimate = candidate.estimate
-    breakdown = candidate.model.estimator.breakdown(estimate)
+def _launch(search: Search, launch: Assessment) -> dict[str, Any]:
+    candidate = launch.candidate
     return {
         "mesh": candidate.mesh.sizes,
         "across_slices": candidate.mesh.across_slices,
         "peak_bytes": _peak(candidate),
-        "estimated_peak_bytes": estimate.peak_bytes,
+        "estimated_peak_bytes": candidate.estimate.peak_bytes,
         "compiled": candidate.compiled is not None,
         "host_bytes": candidate.host_bytes,
         "fits": candidate.fits,
         "verdict": candidate.verdict,
-        "breakdown": {_key(part): count for part, count in breakdown.items()},
+        "breakdown": {_key(part): count for part, count in launch.peak.parts.items()},
         **_times(candidate),
-        "arguments": _arguments(plan, candidate),
-        "framework_arguments": framework_arguments(plan, candidate),
+        "arguments": _arguments(search, candidate),
+        "framework_arguments": framework_arguments(search, candidate),
     }
 
 
-def _arguments(plan: Plan, candidate: Candidate) -> str:
-    """After `--mesh` a framework's own keys for the mesh would have no effect."""
-    mesh_plan = plan.dump.layout.mesh_plan
+def _arguments(search: Search, candidate: Candidate) -> str:
+    """Spell a launch in the framework's keys, unless a `--mesh` would override those."""
+    mesh_plan = search.dump.layout.mesh_plan
     if mesh_plan and mesh_plan.is_requested:
-        return arguments(plan, candidate)
-    return framework_arguments(plan, candidate)
+        return arguments(search, candidate)
+    return framework_arguments(search, candidate)
 
 
 def _peak(candidate: Candidate) -> int:

@@ -14,7 +14,7 @@ from shardctl.core.dump import Dump
 from shardctl.core.mesh import Mesh
 from shardctl.core.shards import Split
 from shardctl.report import notation
-from shardctl.report.spans import Line, column_widths, dim, joined, line, padded, width, wrapped
+from shardctl.report.spans import Line, dim, joined, line, padded, width, wrapped
 
 _INDENT = "  "
 _MOST_ROWS = 6
@@ -39,7 +39,7 @@ class _Row(NamedTuple):
     cells: list[Line]
 
 
-def drawing(array: Array, dump: Dump, columns: int) -> Iterator[Line]:
+def draw_shards(array: Array, dump: Dump, columns: int) -> Iterator[Line]:
     mesh = dump.mesh
     copies = dump.copies(array)
     outer = shards.splits(array, mesh)
@@ -62,7 +62,7 @@ def drawing(array: Array, dump: Dump, columns: int) -> Iterator[Line]:
             yield line(_INDENT, f"{name} ", _span(split, part), "  ", _place(split, part, mesh))
         fixed = _coordinates(outer, parts, mesh)
         grid = _Grid(mesh=mesh, copies=copies, down=down, across=across, fixed=fixed)
-        yield from _widest_that_fits(grid, columns)
+        yield from _widest_grid(grid, columns)
 
     left_out = math.prod(split.parts for split in outer) - len(panels)
     if left_out > 0:
@@ -81,7 +81,7 @@ def _dimension_name(array: Array, split: Split) -> str:
 
 
 def _span(split: Split, part: int | None) -> Line:
-    """The indices in a part. Here and below, a part of None is the gap for those left out."""
+    """Spell the indices in a part. A part of None is the gap for those that are left out."""
     if part is None:
         return _GAP
     return [notation.axis(split.axes[0], split.span(part))]
@@ -117,7 +117,7 @@ def _cell(grid: _Grid, row: int | None, column: int | None) -> Line:
     return line(f"{first[0]} {first[1]} … {last}")
 
 
-def _widest_that_fits(grid: _Grid, columns: int) -> list[Line]:
+def _widest_grid(grid: _Grid, columns: int) -> list[Line]:
     for count in _COLUMN_COUNTS:
         parts = shards.ends(grid.across.parts, count)
         lines = _boxed(_heading_rows(grid, parts), _body_rows(grid, parts))
@@ -148,7 +148,9 @@ def _boxed(headings: list[_Row], body: list[_Row]) -> list[Line]:
     rows = headings + body
     place_width = max(width(row.place) for row in rows)
     span_width = max(width(row.span) for row in rows)
-    cell_widths = column_widths([row.cells for row in rows])
+    cell_widths = [
+        max(map(width, cells)) for cells in zip(*(row.cells for row in rows), strict=True)
+    ]
 
     def margin(place: Line, span: Line) -> Line:
         return line(_INDENT, padded(place, place_width), " ", padded(span, span_width, right=True))
@@ -174,7 +176,7 @@ def _boxed(headings: list[_Row], body: list[_Row]) -> list[Line]:
 
 
 def _listing(grid: _Grid, columns: int) -> Iterator[Line]:
-    """Where no grid fits: the first, second and last shard."""
+    """List the first, second and last shard, for a line in which no grid fits."""
     last_row = grid.down.parts - 1 if grid.down else 0
     last_column = grid.across.parts - 1
     shards = [(0, 0), (0, 1), (last_row, last_column)]

@@ -1,0 +1,187 @@
+"""The search behind `plan`: the configured launch, the best others, and a way out if none fits."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shardctl.checks import CHECKS, findings_of, run_checks
+from shardctl.checks.advice import from_fault
+from shardctl.checks.causes import WASTEFUL
+from shardctl.checks.context import CheckContext
+from shardctl.checks.run import Ignores
+from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.dump import Dump
+from shardctl.core.errors import ShardctlError
+from shardctl.core.framework import Launch
+from shardctl.core.limits import require_within
+from shardctl.core.topology import Topology
+from shardctl.core.workload import Workload
+from shardctl.cost.limits import Limits, limits_of
+from shardctl.search import launches as search
+from shardctl.search.candidates import Candidate, Model
+
+_MOST_SEQUENCES = 2**32
+_FOR_ANOTHER_MESH = ("indivisible", "unplaceable")  # the search may well clear these
+_ON_ANY_MESH = ("duplicate-axis", "rank-mismatch", "unknown-axis")  # faults of the specs themselves
+
+
+class Search(NamedTuple):
+    launch: Launch
+    topology: Topology
+    limits: Limits
+    workload: Workload | None  # without one, a peak is the state alone
+    current: Candidate
+    errors: list[Diagnostic]  # why the configured mesh would not launch, memory aside
+    ranked: list[Candidate]  # every mesh with the configured options, whether it launches or not
+    launches: list[Candidate]  # the best that fit, each mesh with its own options
+    unverified: Sequence[Diagnostic] = ()  # why the built-in model may not be what runs
+    ignores_unverified: bool = False
+    waste: Diagnostic | None = None  # a fault of the rules that costs the configured mesh memory
+    rejected: Sequence[Candidate] = ()  # by the compiler, although they came first
+
+    # These are sought only if nothing fits.
+    closest: Candidate | None = None  # the mesh that launches, and is over by the least
+    smaller: Candidate | None = None  # in its batch
+    larger: Candidate | None = None
+    split: Candidate | None = None  # fits here, given allow_split_physical_axes
+
+    @property
+    def dump(self) -> Dump:
+        return self.launch.dump
+
+    def find_closest(self) -> "Search":
+        """Return a copy with `closest`, if no launch fits."""
+        if self.launches:
+            return self
+        return self._replace(closest=next(search.launching(self.ranked), None))
+
+    @property
+    def is_refused_on_any_mesh(self) -> bool:
+        """Whether the settings are at fault, so that more devices would not help."""
+        if any(error.code in _ON_ANY_MESH for error in self.errors):
+            return True
+        if self.dump.program and self.dump.program.faults:
+            return True
+        if self.launches or self.split or not self.launch.framework.has_train_step:
+            return False
+        if not any(error.fix is None or error.fix.settings for error in self.errors):
+            return False
+        return self.closest is None
+
+    @property
+    def would_run(self) -> bool:
+        is_undecided = self.current.verdict == "unknown" or self.current.may_yet_fit
+        may_fit = self.current.fits or (self.ignores_unverified and is_undecided)
+        return may_fit and not self.errors and not self.unverified
+
+
+def find_launches(
+    launch: Launch, global_batch: int | None = None, ignores: Ignores | None = None
+) -> Search:
+    """Estimate the configured launch and rank the others. Only ignoring `unverified` counts."""
+    require_within(global_batch or 0, _MOST_SEQUENCES, "sequences in --global-batch")
+    is_ignored = ignores is not None and ignores.covers("unverified")
+    program = launch.dump.program
+    unverified = program.unverified if program and not is_ignored else ()
+    result = _search(launch, global_batch)
+    if result.errors and not result.launches:  # then their fix is the advice, so it has to fit
+        result = result._replace(errors=_launch_errors(result.current, must_fit=True))
+    return result._replace(unverified=unverified, ignores_unverified=is_ignored)
+
+
+def _search(launch: Launch, global_batch: int | None) -> Search:
+    dump = launch.dump
+    topology = dump.topology
+    if topology is None or dump.bytes_per_device is None:
+        raise ShardctlError(
+            "plan needs a topology, and every array's shape and dtype",
+            help="add -t, or start from the config",
+        )
+    limits = limits_of(topology.chip)
+    model = Model(launch, limits)
+    current, choices = _configured(model, topology, global_batch)
+    options = current.estimate.options
+    may_split = dump.layout.allow_split_physical_axes
+    errors = _launch_errors(current, must_fit=False)
+    if any(error.code in _ON_ANY_MESH for error in errors) or (
+        dump.program and dump.program.faults
+    ):
+        return Search(launch, topology, limits, model.work, current, errors, ranked=[], launches=[])
+
+    # No mesh or policy makes up for a kernel that is not split, so the search does without it.
+    searched = model.with_the_better_kernel()
+    start = searched.candidate(topology, current.mesh, options)
+    ranked = searched.ranked(topology, options, may_split)
+    result = Search(
+        launch=launch,
+        topology=topology,
+        limits=limits,
+        workload=model.work,
+        current=current,
+        errors=errors,
+        ranked=ranked,
+        launches=search.launches(start, ranked, choices, search.pipelines(model)),
+    )
+    if current.is_over:
+        result = result._replace(waste=_largest_waste(launch))
+    if result.launches:
+        return result
+    result = result.find_closest()
+    if not may_split:
+        split = search.launches(
+            start, searched.ranked(topology, options, may_split=True), choices, []
+        )
+        result = result._replace(split=next(iter(split), None))
+    if result.split or result.is_refused_on_any_mesh:
+        return result
+    return result._replace(
+        smaller=None if global_batch else search.with_a_smaller_batch(start, may_split),
+        larger=search.smallest_that_fits(start, may_split),
+    )
+
+
+def _configured(
+    model: Model, topology: Topology, global_batch: int | None
+) -> tuple[Candidate, Sequence[search.Batching]]:
+    """The configured launch, and the ways to spread its batch that the search may choose from."""
+    mesh = model.dump.mesh
+    if model.work is None:
+        if global_batch:
+            raise ShardctlError(
+                "--global-batch needs a train step, and this MODEL has only a state",
+                help="start from a preset or a config, for training",
+            )
+        return model.candidate(topology, mesh, None), []
+    options = model.work.options
+    if global_batch is None:
+        return model.candidate(topology, mesh, options), [(options.batch, options.accumulation)]
+    choices = search.batchings(global_batch, topology.devices)
+    if (options.batch, options.accumulation) in choices:  # the config has spread it already
+        return model.candidate(topology, mesh, options), search.around(options, choices)
+    batched = [search.batched(options, each) for each in choices]
+    spread = list(model.with_the_better_kernel().on(topology, mesh, batched))
+    roomy = (each for each in spread if each.estimate.verdict == "fits" and each.launches())
+    chosen = next(roomy, spread[-1]).estimate.options
+    assert chosen is not None
+    return model.candidate(topology, mesh, chosen), search.around(chosen, choices)
+
+
+def _launch_errors(current: Candidate, must_fit: bool) -> list[Diagnostic]:
+    """List the errors of `check`, less the one on memory, of which a plan knows more."""
+    launch = current.model.launch
+    if current.settings:
+        launch = launch.with_settings(current.settings).place_activations()
+    codes = [code for code, check in CHECKS.items() if check.can_fail_a_launch]
+    codes.remove("exceeds-memory")
+    context = CheckContext(launch, must_fit=must_fit)
+    errors = [finding for finding in findings_of(context, codes) if finding.severity == "error"]
+    for fault in context.step_faults:
+        if fault.code == "exceeds-memory":  # of something besides the dump, as RL's sampler is
+            errors.append(from_fault(context, fault)._replace(code=fault.code))
+    return sorted(errors, key=lambda error: error.code in _FOR_ANOTHER_MESH)
+
+
+def _largest_waste(launch: Launch) -> Diagnostic | None:
+    for finding in run_checks(launch, WASTEFUL):
+        if finding.bytes_per_device and not finding.follows_from:
+            return finding
+    return None

@@ -1,1 +1,0 @@
-"""A traced step, and the differences between two."""
