@@ -14,7 +14,7 @@ from shardctl.core.matching import Matches, matching_activations, matching_array
 from shardctl.core.request import Request
 
 if TYPE_CHECKING:
-    from shardctl.planning.peak import Peak
+    from shardctl.planning.usage import Peak
     from shardctl.search.candidates import Candidate
 
 
@@ -79,7 +79,7 @@ def show(
 
 
 def _review(launch: Launch, request: Request, ignores: Ignores) -> Review:
-    from shardctl.planning.peak import measure_peak  # a plain `show` estimates no step
+    from shardctl.planning.usage import measure_peak  # a plain `show` estimates no step
     from shardctl.search.room import configured
 
     checked = check_launch(launch, request, ignores) if launch.dump.mesh.sizes else None

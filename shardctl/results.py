@@ -9,7 +9,6 @@ from shardctl.core.diagnostics import Diagnostic
 from shardctl.report import plan, text, trace
 from shardctl.report.document import Document
 from shardctl.report.html import write_notebook
-from shardctl.report.plan.data import to_json
 
 
 class _Printable:
@@ -31,7 +30,7 @@ class Plan(_Printable):
 
     def as_dict(self) -> dict[str, Any]:
         """What `shardctl plan --format json` prints."""
-        return _round_trip(to_json(planning.complete(self._result.search, detail="survey")))
+        return _round_trip(plan.to_json(planning.complete(self._result.search, detail="survey")))
 
     def _document(self) -> Document:
         return plan.document(self._result)

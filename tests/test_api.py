@@ -1,4 +1,5 @@
 import copy
+import inspect
 import threading
 
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 from conftest import write
 
 import shardctl
+from shardctl.core.request import OPTIONS, Request
 
 
 @pytest.mark.parametrize(
@@ -88,3 +90,19 @@ def test_an_edited_dump_is_not_passed_for_a_bare_state():
     with pytest.raises(shardctl.ShardctlError, match="has lost its config"):
         shardctl.check(dump._replace(model="other"))
     assert "attention-kernel" in [finding.code for finding in shardctl.check(copy.copy(dump))]
+
+
+@pytest.mark.parametrize(
+    ("function", "not_options"),
+    [(shardctl.load, set()), (shardctl.trace, {"compile"})],
+)
+def test_the_keywords_are_the_command_lines_options(function, not_options):
+    parameters = inspect.signature(function).parameters.values()
+    keywords = {each.name: each.default for each in parameters if each.kind is each.KEYWORD_ONLY}
+    assert keywords.keys() - OPTIONS.keys() == not_options
+    for name in keywords.keys() - not_options:
+        assert keywords[name] == Request._field_defaults[name]
+
+
+def test_load_takes_every_option_that_does_not_print():
+    assert OPTIONS.keys() - inspect.signature(shardctl.load).parameters.keys() == {"verbose"}

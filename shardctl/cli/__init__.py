@@ -11,5 +11,5 @@ COULD_NOT_RUN = 2
 INTERRUPTED = 130  # as a shell reports Ctrl-C
 
 
-def exit_with(failed: bool) -> typer.Exit:
+def exit_status(failed: bool) -> typer.Exit:
     return typer.Exit(FAILED if failed else FINE)

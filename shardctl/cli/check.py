@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from shardctl.checks.run import CheckResult, Ignores, check, check_case
-from shardctl.cli import COULD_NOT_RUN, exit_with
+from shardctl.cli import COULD_NOT_RUN, exit_status
 from shardctl.cli.options import (
     CaseFilter,
     Config,
@@ -95,7 +95,7 @@ def command(
         write_json(report.to_json(result, _largest_batch(result)))
     else:
         write_document(report.document(result), format)
-    raise exit_with(failed=result.fails(fail_on))
+    raise exit_status(failed=result.fails(fail_on))
 
 
 def _largest_batch(result: CheckResult) -> float | None:
@@ -128,7 +128,7 @@ def _check_matrix(
         write_document(report.matrix_document(results), format)
     if any(result.error for result in results):
         return typer.Exit(COULD_NOT_RUN)
-    return exit_with(failed=any(result.fails(fail_on) for result in results))
+    return exit_status(failed=any(result.fails(fail_on) for result in results))
 
 
 def _refuse_model_options(request: Request) -> None:

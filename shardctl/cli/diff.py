@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from shardctl.cli import exit_with
-from shardctl.cli.options import load_with_notes, takes_request
+from shardctl.cli import exit_status
+from shardctl.cli.options import load_interactively, takes_request
 from shardctl.cli.output import (
     DiffThreshold,
     FailOnDiff,
@@ -15,8 +15,8 @@ from shardctl.cli.output import (
     ReportFormat,
     write_document,
     write_json,
+    write_outcomes,
 )
-from shardctl.cli.verify import write_outcomes
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.errors import ShardctlError
 from shardctl.core.request import OPTIONS, Request
@@ -62,7 +62,7 @@ def command(
       shardctl diff HEAD:shardings shardings --format markdown
       shardctl diff main:trace.json trace.json --fail-on memory
     """
-    _refuse_setting_as_side(expected, actual)
+    _refuse_bare_settings(expected, actual)
     with ExitStack() as scratch:
         after = _side_request(actual, shared, scratch)
         try:
@@ -73,7 +73,7 @@ def command(
             before = None  # the folder is new since that revision, so all its cases are added
         if before is not None:
             _check_sides(before, after, shared)
-        result = diff(before, after, load_with_notes)
+        result = diff(before, after, load_interactively)
 
     if isinstance(result, list):
         raise write_outcomes("diff", result, fail_on, format)
@@ -90,7 +90,7 @@ def command(
             write_json(report.to_json(result))
         else:
             write_document(report.document(result, fail_on.value), format)
-    raise exit_with(failed)
+    raise exit_status(failed)
 
 
 def _check_sides(before: Request, after: Request, shared: Request) -> None:
@@ -151,7 +151,7 @@ def _parse_words(words: list[str]) -> Request:
     return request
 
 
-def _refuse_setting_as_side(expected: str, actual: str) -> None:
+def _refuse_bare_settings(expected: str, actual: str) -> None:
     """Catches `diff MODEL KEY=VALUE`, which would compare that model with the default one."""
     if _is_only_settings(expected) and not _is_only_settings(actual):
         raise _missing_side("A", setting=expected, model=actual)

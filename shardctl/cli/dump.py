@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from shardctl.checks import launch_warnings
-from shardctl.cli.options import Output, load_with_notes, takes_request
+from shardctl.cli.options import Output, load_interactively, takes_request
 from shardctl.core.dumpfile import encode
 from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request
@@ -43,7 +43,7 @@ def command(
     path = None if output == STDOUT else output
     if format == "maxtext" and path is None:
         raise ShardctlError("--format maxtext writes two files", help="name their folder with -o")
-    launch = load_with_notes(request)
+    launch = load_interactively(request)
     dump = launch.dump
     terminal.show_notes(launch_warnings(launch))
     if path is None:

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from shardctl.cli.options import load_with_notes, takes_request
+from shardctl.cli.options import load_interactively, takes_request
 from shardctl.cli.output import write_document
 from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request
@@ -35,7 +35,7 @@ def command(request: Request, pattern: Pattern, activations: Activations = False
     """
     if "=" in pattern:
         request, pattern = _find_pattern(request, first_setting=pattern)
-    launch = load_with_notes(request)
+    launch = load_interactively(request)
     matches = explain(launch, request, pattern, only_activations=activations)
     write_document(document(launch.dump, matches), "text")
 

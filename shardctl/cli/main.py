@@ -169,11 +169,11 @@ def main() -> None:
     gc.disable()
     try:
         with _unwind_when_stopped():
-            exit_status = run(sys.argv[1:])
+            status = run(sys.argv[1:])
     except KeyboardInterrupt:
-        exit_status = INTERRUPTED
+        status = INTERRUPTED
     gc.freeze()  # skips the collection at exit too
-    sys.exit(exit_status)
+    sys.exit(status)
 
 
 class _Stopped(BaseException):

@@ -197,7 +197,7 @@ def loading_spinner(request: Request) -> AbstractContextManager[object]:
     return terminal.spinner("Reading the checkpoint", wanted=is_slow)
 
 
-def load_with_notes(request: Request) -> Launch:
+def load_interactively(request: Request) -> Launch:
     """Loads a model, and shows its notes."""
     with loading_spinner(request):
         launch = load(request)

@@ -1,14 +1,20 @@
 """Writes a result in the format that was asked for."""
 
+from collections.abc import Sequence
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from shardctl.cli import COULD_NOT_RUN, exit_status
 from shardctl.core import jsontext, secrets
 from shardctl.io.writing import STDOUT, write_files
 from shardctl.report import streams, terminal, text
 from shardctl.report.document import Document
+
+if TYPE_CHECKING:
+    from shardctl.diffing.outcomes import Outcome
+    from shardctl.report.cases import Command
 
 
 class ReportFormat(StrEnum):
@@ -68,3 +74,24 @@ def write_page(page: str, output: str | None) -> None:
         streams.output().write_utf8(page)
     else:
         write_files({output: secrets.without_known_values(page).encode(errors="replace")})
+
+
+def write_outcomes(
+    command: "Command",
+    outcomes: "Sequence[Outcome]",
+    fail_on: DiffThreshold,
+    format: ReportFormat,
+    updated: bool = False,
+) -> typer.Exit:
+    """Write what became of many cases, and return the exit to raise."""
+    from shardctl.report import cases  # `show` and `check` need none of the diff
+
+    failed = any(outcome.fails(fail_on.value) for outcome in outcomes)
+    terminal.show_notes(note for outcome in outcomes for note in outcome.notes)
+    if format == "json":
+        write_json(cases.to_json(outcomes))
+    else:
+        write_document(cases.document(command, outcomes, fail_on.value, updated), format)
+    if any(outcome.error for outcome in outcomes):
+        return typer.Exit(COULD_NOT_RUN)
+    return exit_status(failed)

@@ -5,15 +5,14 @@ from typing import Annotated
 import typer
 
 from shardctl.checks.run import load_or_advise
-from shardctl.cli import exit_with, invocation
+from shardctl.cli import exit_status, invocation
 from shardctl.cli.options import Config, Output, loading_spinner, read_ignores, takes_request
 from shardctl.cli.output import write_document, write_json, write_page
 from shardctl.core.request import Request
 from shardctl.planning import DEFAULT_TOP, Detail, plan
 from shardctl.planning.meshes import Search
 from shardctl.report import terminal
-from shardctl.report.plan import document
-from shardctl.report.plan.data import to_json
+from shardctl.report.plan import document, to_json
 
 _DETAILS: dict[str, Detail] = {"json": "survey", "html": "chart"}
 GlobalBatch = Annotated[
@@ -87,12 +86,12 @@ def command(
     if format == "json":
         write_json(to_json(result), output)
     elif format == "html":
-        from shardctl.report.html.plan import page
+        from shardctl.report.html.pages import plan_page
 
-        write_page(page(result, invocation.typed_command()), output)
+        write_page(plan_page(result, invocation.typed_command()), output)
     else:
         write_document(document(result), format, output)
-    raise exit_with(failed=not result.search.would_run)
+    raise exit_status(failed=not result.search.would_run)
 
 
 def _confirm(request: Request, search: Search) -> Search:

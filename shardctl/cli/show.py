@@ -8,7 +8,7 @@ from shardctl.cli.options import (
     Config,
     Ignore,
     Output,
-    load_with_notes,
+    load_interactively,
     read_ignores,
     takes_request,
 )
@@ -105,12 +105,12 @@ def command(
         activations=activations,
         wide=wide,
     )
-    launch = load_with_notes(request)
+    launch = load_interactively(request)
     result = show(launch, request, view, read_ignores(ignore, config), is_reviewed=format == "html")
     if format == "html":
-        from shardctl.report.html.show import page
+        from shardctl.report.html.pages import show_page
 
-        write_page(page(result, invocation.typed_command()), output)
+        write_page(show_page(result, invocation.typed_command()), output)
     else:
         write_document(document(result), format, output)
     terminal.show_notes(result.warnings)

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from shardctl.checks.run import CheckResult
-from shardctl.cli import exit_with
+from shardctl.cli import exit_status
 from shardctl.cli.options import Config, Ignore, read_ignores, takes_request
 from shardctl.cli.output import FailOnFinding, Severity, write_document, write_json
 from shardctl.core.errors import ShardctlError
@@ -98,7 +98,7 @@ def command(
         write_document(document(result, findings, in_full=show_all), format)
     if output not in (None, STDOUT):
         write_json(to_json(result, findings), output)
-    raise exit_with(failed=CheckResult(step, findings=findings).fails(fail_on))
+    raise exit_status(failed=CheckResult(step, findings=findings).fails(fail_on))
 
 
 def _depth(no_compile: bool, full: bool) -> Depth:

@@ -1,6 +1,6 @@
 """What the user asked to load, and the options with which they can ask."""
 
-from typing import Annotated, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from shardctl.core.errors import ShardctlError
 from shardctl.core.origin import Origin
@@ -9,17 +9,6 @@ from shardctl.core.topology_names import parse_topology
 from shardctl.core.units import parse_size
 
 Job = Literal["train", "sft", "dpo", "distill", "rl", "serve"]
-
-
-class Option(NamedTuple):
-    """How the command line, a [[matrix]] and the Python API take a field of `Request`."""
-
-    kind: Literal["text", "path", "sizes", "count", "seconds", "switch"]
-    help: str
-    metavar: str | None = None
-    example: str = ""  # of a text
-    short_flag: str = ""
-    is_in_matrix: bool = True  # as a key of its own name, with one value
 
 
 class Argument(str):
@@ -47,119 +36,22 @@ class Request(NamedTuple):
 
     model: str
     overrides: tuple[str, ...] = ()
-    topology: Annotated[
-        str | None,
-        Option(
-            "text",
-            "The devices to shard on, such as v5e-16 or 8xH100.",
-            "NAME",
-            example="v5e-16",
-            short_flag="-t",
-            is_in_matrix=False,
-        ),
-    ] = None
-    slices: Annotated[
-        int | None,
-        Option(
-            "count",
-            "Use N slices of that topology, joined by the data-center network (DCN).",
-            "N",
-            is_in_matrix=False,
-        ),
-    ] = None
-    mesh: Annotated[
-        str | None,
-        Option(
-            "sizes",
-            "Mesh axis sizes, such as data=2,fsdp=-1,tensor=4. -1 takes the remaining devices.",
-            "SIZES",
-        ),
-    ] = None
-    rules: Annotated[
-        str | None,
-        Option(
-            "path",
-            "A file with sharding rules (rules or path_rules), in place of the model's.",
-            "FILE",
-        ),
-    ] = None
-    optimizer: Annotated[
-        str | None,
-        Option(
-            "text",
-            "adamw, adam_pax, sgd, muon, none, or module:NAME for any Optax optimizer.",
-            "NAME",
-            example="adamw",
-        ),
-    ] = None
-    accumulate: Annotated[
-        int | None,
-        Option("count", "Accumulate gradients over N steps, with optax.MultiSteps.", "N"),
-    ] = None
-    device_memory: Annotated[
-        str | None,
-        Option(
-            "text",
-            "Usable memory (HBM) per device, such as 60GiB, in place of the chip's.",
-            "SIZE",
-            example="60GiB",
-            is_in_matrix=False,
-        ),
-    ] = None
-    maxtext: Annotated[
-        str | None,
-        Option(
-            "text",
-            "The MaxText version whose logical axis names to use, such as 0.2.4 or 2026-01.",
-            "VERSION",
-            example="0.2.4",
-        ),
-    ] = None
-    serve: Annotated[
-        bool, Option("switch", "Count the weights and the KV cache of decoding, with no optimizer.")
-    ] = False
-    job: Annotated[
-        Job | None,
-        Option(
-            "text",
-            "train, sft, dpo, distill, rl or serve. A pasted command says it by its entry point.",
-            "KIND",
-            example="sft",
-        ),
-    ] = None
-    live: Annotated[bool, Option("switch", "Let the installed MaxText build the train state.")] = (
-        False
-    )
-    mesh_selector: Annotated[
-        str | None,
-        Option(
-            "text",
-            "AXLearn's mesh selector, in place of the topology's.",
-            "TEXT",
-            example="tpu-v5litepod-256",
-        ),
-    ] = None
-    explicit: Annotated[
-        bool,
-        Option(
-            "switch", "Give your function a mesh with Explicit axes, as jax.make_mesh makes them."
-        ),
-    ] = False
-    python: Annotated[
-        str | None,
-        Option(
-            "path",
-            "The Python that runs the model's code. Default: the active environment's.",
-            "PATH",
-        ),
-    ] = None
-    timeout: Annotated[
-        float, Option("seconds", "How long the model's code may run. Default: 600.", "SECONDS")
-    ] = 600
-    verbose: Annotated[
-        bool,
-        Option("switch", "Show what the model's code prints.", short_flag="-v", is_in_matrix=False),
-    ] = False
+    topology: str | None = None
+    slices: int | None = None
+    mesh: str | None = None
+    rules: str | None = None
+    optimizer: str | None = None
+    accumulate: int | None = None
+    device_memory: str | None = None
+    maxtext: str | None = None
+    serve: bool = False
+    job: Job | None = None
+    live: bool = False
+    mesh_selector: str | None = None
+    explicit: bool = False
+    python: str | None = None
+    timeout: float = 600
+    verbose: bool = False
     restore: str | None = None
     remote: bool = False
     in_memory: object = None  # from the Python API: the model or the function that `model` names
@@ -198,10 +90,76 @@ class Request(NamedTuple):
                 raise ShardctlError(f"{flag(option)} does not apply to {kind}", help="leave it out")
 
 
-OPTIONS: dict[str, Option] = {
-    name: hint.__metadata__[0]
-    for name, hint in Request.__annotations__.items()
-    if hasattr(hint, "__metadata__")
+class Option(NamedTuple):
+    """How the command line, a [[matrix]] and the Python API take a field of `Request`."""
+
+    help: str
+    kind: Literal["text", "path", "sizes", "count", "seconds", "switch"] = "switch"
+    metavar: str | None = None
+    example: str = ""  # of a text
+    short_flag: str = ""
+
+
+OPTIONS = {
+    "topology": Option(
+        "The devices to shard on, such as v5e-16 or 8xH100.",
+        "text",
+        "NAME",
+        example="v5e-16",
+        short_flag="-t",
+    ),
+    "slices": Option(
+        "Use N slices of that topology, joined by the data-center network (DCN).", "count", "N"
+    ),
+    "mesh": Option(
+        "Mesh axis sizes, such as data=2,fsdp=-1,tensor=4. -1 takes the remaining devices.",
+        "sizes",
+        "SIZES",
+    ),
+    "rules": Option(
+        "A file with sharding rules (rules or path_rules), in place of the model's.", "path", "FILE"
+    ),
+    "optimizer": Option(
+        "adamw, adam_pax, sgd, muon, none, or module:NAME for any Optax optimizer.",
+        "text",
+        "NAME",
+        example="adamw",
+    ),
+    "accumulate": Option("Accumulate gradients over N steps, with optax.MultiSteps.", "count", "N"),
+    "device_memory": Option(
+        "Usable memory (HBM) per device, such as 60GiB, in place of the chip's.",
+        "text",
+        "SIZE",
+        example="60GiB",
+    ),
+    "maxtext": Option(
+        "The MaxText version whose logical axis names to use, such as 0.2.4 or 2026-01.",
+        "text",
+        "VERSION",
+        example="0.2.4",
+    ),
+    "serve": Option("Count the weights and the KV cache of decoding, with no optimizer."),
+    "job": Option(
+        "train, sft, dpo, distill, rl or serve. A pasted command says it by its entry point.",
+        "text",
+        "KIND",
+        example="sft",
+    ),
+    "live": Option("Let the installed MaxText build the train state."),
+    "mesh_selector": Option(
+        "AXLearn's mesh selector, in place of the topology's.",
+        "text",
+        "TEXT",
+        example="tpu-v5litepod-256",
+    ),
+    "explicit": Option(
+        "Give your function a mesh with Explicit axes, as jax.make_mesh makes them."
+    ),
+    "python": Option(
+        "The Python that runs the model's code. Default: the active environment's.", "path", "PATH"
+    ),
+    "timeout": Option("How long the model's code may run. Default: 600.", "seconds", "SECONDS"),
+    "verbose": Option("Show what the model's code prints.", short_flag="-v"),
 }
 
 

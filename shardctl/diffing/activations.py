@@ -32,7 +32,7 @@ class Effect(NamedTuple):
 
     @property
     def growth(self) -> int:
-        """In bytes per device. 0 where that is not known."""
+        """The change in bytes per device, or 0 where that is not known."""
         if self.old.bytes_per_device is None or self.new.bytes_per_device is None:
             return 0
         return self.new.bytes_per_device - self.old.bytes_per_device
@@ -44,7 +44,7 @@ class Cause(NamedTuple):
 
     @property
     def key(self) -> tuple[str, str]:
-        """Rules are lost together, when a config's own list replaces the framework's."""
+        """What causes are grouped by. Rules are lost together, when a config replaces the list."""
         if self.kind == "lost rule":
             return self.kind, ""
         return self.kind, self.name

@@ -1,17 +1,19 @@
 """Finds what changed between two dumps: the mesh, each array and activation, and the rules.
 
-What only one side says is never compared.
+What only one side says is never compared, and nor are the names of mesh axes. An axis is a walk
+over the devices: so many of them, so far apart. Two specs place an array alike if they walk each
+dimension alike.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 from shardctl.core.arrays import Array, path_order
 from shardctl.core.dump import Dump
-from shardctl.core.rules import Axes, Rule
-from shardctl.diffing.placement import Placements, trimmed
+from shardctl.core.mesh import Mesh, Sizes
+from shardctl.core.rules import Axes, Rule, Spec
 
 # `latent` is a changed spec that moves nothing on this mesh, as when an axis of size 1 joins it.
 Kind = Literal[
@@ -27,6 +29,7 @@ RULE_ORDER = "(order)"
 PATH_RULES = "(path rules)"
 
 Unit = Literal["bytes", "values"]
+Entry = TypeVar("Entry")
 
 
 class Change(NamedTuple):
@@ -60,7 +63,7 @@ class Diff(NamedTuple):
 
     @property
     def has_both_meshes(self) -> bool:
-        """Without a mesh a side has logical names only, and nothing is known of its placement."""
+        """Whether placement is known. A side with no mesh has only logical names."""
         return bool(self.before.mesh.sizes and self.after.mesh.sizes)
 
     @property
@@ -106,6 +109,69 @@ def device_amount(array: Array | None, unit: Unit | None) -> int:
     if unit == "bytes":
         return array.device_bytes
     return math.prod(array.shard_shape or ())
+
+
+class Walk(NamedTuple):
+    network: str
+    stride: int  # the distance between neighbours on that network
+    length: int
+
+
+def trimmed(entries: Sequence[Entry]) -> Sequence[Entry]:
+    """Drop the empty entries at the end, since `P("x")` means the same as `P("x", None)`."""
+    while entries and not entries[-1]:
+        entries = entries[:-1]
+    return entries
+
+
+class Placements:
+    """The placement of each spec on one mesh. Many arrays share a spec, so each is kept."""
+
+    def __init__(self, mesh: Mesh, by_slice: bool) -> None:
+        self._walks = _walks_by_axis(mesh, by_slice)
+        self._known: dict[Spec, Sequence[list[Walk]]] = {}
+
+    def walks(self, spec: Spec) -> Sequence[list[Walk]]:
+        if spec not in self._known:
+            self._known[spec] = trimmed([self._dimension_walks(axes) for axes in spec])
+        return self._known[spec]
+
+    def _dimension_walks(self, axes: Axes) -> list[Walk]:
+        walks: list[Walk] = []
+        for axis in axes:
+            for walk in self._walks.get(axis, ()):
+                # Neighbouring axes of 2 and 4 split a dimension just as one axis of 8 does.
+                if walks and _encloses(walks[-1], walk):
+                    outer = walks.pop()
+                    walk = walk._replace(length=outer.length * walk.length)
+                walks.append(walk)
+        return walks
+
+
+def _encloses(outer: Walk, inner: Walk) -> bool:
+    """Whether one step of the outer walk goes exactly as far as the whole inner one."""
+    return outer.network == inner.network and outer.stride == inner.stride * inner.length
+
+
+def _sizes_by_network(mesh: Mesh, by_slice: bool) -> dict[str, Sizes]:
+    if not by_slice:
+        return {"all": mesh.sizes}
+    return {
+        "dcn": {axis: mesh.dcn(axis) for axis in mesh.sizes},
+        "ici": {axis: mesh.ici(axis) for axis in mesh.sizes},
+    }
+
+
+def _walks_by_axis(mesh: Mesh, by_slice: bool) -> dict[str, list[Walk]]:
+    walks: dict[str, list[Walk]] = {axis: [] for axis in mesh.sizes}
+    for network, sizes in _sizes_by_network(mesh, by_slice).items():
+        stride = 1
+        for axis in reversed(list(sizes)):  # the last axis varies fastest
+            size = sizes[axis]
+            if size > 1:
+                walks[axis].append(Walk(network=network, stride=stride, length=size))
+                stride *= size
+    return walks
 
 
 def compare(before: Dump, after: Dump) -> Diff:
@@ -272,7 +338,7 @@ def _claims(rules: Sequence[Rule], names: set[str]) -> dict[str, list[str]]:
 
 
 def _states_path_rules(dump: Dump) -> bool:
-    """A source with neither rules nor a topology gives the specs, but not how they came about."""
+    """Whether a source says how its specs came about: it has rules or a topology."""
     return dump.layout.rules is not None or dump.topology is not None
 
 

@@ -51,18 +51,18 @@ class Outcome(NamedTuple):
     file: Path | None = None
     notes: tuple[Diagnostic, ...] = ()
     folder: Path = Path()  # the origins of the new side are relative to this
-    needs_a_partner: bool = True  # whether being on one side only fails even `--fail-on memory`
+    needs_partner: bool = True  # whether being on one side only fails even `--fail-on memory`
 
     @property
-    def is_on_one_side(self) -> bool:
+    def is_unpaired(self) -> bool:
         return self.status in ("missing", "orphaned")
 
     def fails(self, fail_on: FailOn = "any") -> bool:
         """A broken case is no failure but an error, which has another exit status."""
         if self.status == "changed" and self.diff:
             return fails(self.diff, fail_on)
-        if self.is_on_one_side:
-            return self.needs_a_partner or fail_on != "memory"
+        if self.is_unpaired:
+            return self.needs_partner or fail_on != "memory"
         return False
 
 

@@ -51,16 +51,16 @@ def _compare_folders(before: Request | None, after: Request) -> list[Outcome]:
     old_cases = _cases(before) if before else {}
     new_cases = _cases(after)
     # With no case on both sides no memory is compare_case, and that must not look like a pass.
-    needs_a_partner = old_cases.keys().isdisjoint(new_cases)
+    needs_partner = old_cases.keys().isdisjoint(new_cases)
 
     outcomes = []
     for name in sorted(old_cases.keys() | new_cases.keys()):
         old_file = old_cases.get(name)
         new_file = new_cases.get(name)
         if before is None or old_file is None:
-            outcome = Outcome(name, "missing", file=new_file, needs_a_partner=needs_a_partner)
+            outcome = Outcome(name, "missing", file=new_file, needs_partner=needs_partner)
         elif new_file is None:
-            outcome = Outcome(name, "orphaned", needs_a_partner=needs_a_partner)
+            outcome = Outcome(name, "orphaned", needs_partner=needs_partner)
         else:
             old_side = before._replace(model=str(old_file))
             new_side = after._replace(model=str(new_file))

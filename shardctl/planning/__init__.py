@@ -8,8 +8,15 @@ from shardctl.checks.fix import fix_arguments
 from shardctl.checks.run import Ignores
 from shardctl.core.framework import Launch
 from shardctl.planning.meshes import Search, find_launches
-from shardctl.planning.peak import Peak, Suggestion, measure_peak, suggest_shrinking
-from shardctl.planning.serving import Room, has_kv_cache, measure_room
+from shardctl.planning.usage import (
+    Peak,
+    Room,
+    Suggestion,
+    has_kv_cache,
+    measure_peak,
+    measure_room,
+    suggest_shrinking,
+)
 from shardctl.search.candidates import Candidate
 from shardctl.search.launches import launching
 

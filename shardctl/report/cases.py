@@ -177,7 +177,7 @@ def to_json(outcomes: Sequence[Outcome]) -> dict[str, Any]:
 
 
 def _case_changes(outcome: Outcome) -> Sequence[Change]:
-    """A case on one side only is added or removed as a whole."""
+    """List a case's changes. One on a single side is added or removed as a whole."""
     if outcome.diff:
         return outcome.diff.changes
     if outcome.status == "missing":

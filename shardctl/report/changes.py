@@ -159,9 +159,7 @@ def _topology_and_mesh(dump: Dump) -> Line:
 def _rule_details(change: Change) -> list[Fact]:
     keys = list(change.before)
     rows = [_rule_row(key, change.before[key], change.after[key]) for key in keys[:_MOST_RULES]]
-    if len(keys) > _MOST_RULES:
-        rows.append([dim(f"and {len(keys) - _MOST_RULES} more")])
-    return under_label("rules", rows)
+    return under_label("rules", rows, left_out=len(keys) - _MOST_RULES)
 
 
 def _rule_row(key: str, old: Any, new: Any) -> Line:
@@ -286,11 +284,7 @@ def _activation_paths(group: Group) -> list[Fact]:
     if len(group.paths) > _MOST_PATHS + 1:  # "and 1 more" would take as much room as the path
         shown = shown[:_MOST_PATHS]
 
-    rows = _path_rows(shown)
-    left_out = len(group.paths) - len(shown)
-    if left_out:
-        rows.append([dim(f"and {left_out:,} more")])
-    return under_label("arrays", rows)
+    return under_label("arrays", _path_rows(shown), left_out=len(group.paths) - len(shown))
 
 
 def _path_rows(effects: Sequence[Effect]) -> list[Line]:

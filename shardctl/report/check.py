@@ -39,7 +39,7 @@ def document(result: CheckResult) -> Document:
 
 def closing(result: CheckResult) -> Line:
     dump = result.dump
-    subject = notation.model_on_topology(dump) if dump else result.model
+    subject = notation.launch_name(dump) if dump else result.model
     counted = tally(result.findings, subject, len(result.ignored))
     if dump is None or result.fails():
         return counted

@@ -118,10 +118,12 @@ def simple_table(titles: Sequence[str], alignment: str, rows: Sequence[Row]) -> 
     return Table(columns, rows)
 
 
-def under_label(label: str, rows: Iterable[Line]) -> list[Fact]:
+def under_label(label: str, rows: Iterable[Line], left_out: int = 0) -> list[Fact]:
     """Turn several rows into facts, of which only the first has the label."""
     facts = []
     for row in rows:
         facts.append((label, row))
         label = ""
+    if left_out > 0:
+        facts.append(("", [dim(f"and {left_out:,} more")]))
     return facts

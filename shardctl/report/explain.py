@@ -210,7 +210,7 @@ def _why_blocked(blocked: Blocked, mesh: Mesh) -> Line:
 
 
 def _rule(rule: Rule, mesh: Mesh) -> Line:
-    """Axes of size 1 are dimmed, not hidden: they block rules like any other."""
+    """Spell a rule. Axes of size 1 are dimmed, not hidden, since they too can block it."""
     axes = []
     for axis in rule.axes:
         if axis in mesh.active:

@@ -81,9 +81,7 @@ def note_items(notes: Iterable[Diagnostic]) -> list[Item]:
 def case_details(names: Sequence[str], most: int = _MOST_CASES) -> list[Fact]:
     if len(names) <= most + 1:  # "and 1 more" would take as much room as the name
         return under_label("cases", map(line, names))
-    rows = [line(name) for name in names[:most]]
-    rows.append([dim(f"and {len(names) - most:,} more")])
-    return under_label("cases", rows)
+    return under_label("cases", map(line, names[:most]), left_out=len(names) - most)
 
 
 def error_items(errors_by_case: Mapping[str, ShardctlError]) -> Iterator[Item]:

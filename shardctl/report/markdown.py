@@ -117,7 +117,7 @@ def _bullets(items: Sequence[Item]) -> Iterator[str]:
 
 
 def _details(details: Sequence[Fact]) -> Iterator[str]:
-    """A label with several rows heads a list of them."""
+    """Write an item's details. A label with several rows heads a list of them."""
     for index, (label, detail) in enumerate(details):
         words = plain(detail)[:_LONGEST_TEXT]
         is_prose = label == "help" or all(style == "dim" for _, style in detail)
@@ -160,7 +160,7 @@ def _code(words: str) -> str:
 
 
 def _prose(words: str) -> str:
-    """What stands in backticks is set as code."""
+    """Escape a sentence, and set what stands in backticks as code."""
     parts = []
     for index, part in enumerate(re.split(_IN_BACKTICKS, words)):
         was_in_backticks = index % 2 == 1

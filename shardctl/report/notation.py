@@ -83,7 +83,7 @@ def shape(sizes: Shape | None) -> str:
     return "×".join(map(str, sizes))
 
 
-def model_on_topology(dump: Dump) -> str:
+def launch_name(dump: Dump) -> str:
     if dump.topology is None:
         return dump.model
     return f"{dump.model} on {dump.topology}"

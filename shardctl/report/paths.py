@@ -1,9 +1,10 @@
 """Arranges paths as a tree of folders, and shortens names so that they are still patterns."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
 from shardctl.report.document import Arrangement
@@ -25,41 +26,35 @@ def arrange(paths: Sequence[str], arrangement: Arrangement) -> list[Node]:
     if arrangement == "flat":
         return [Node(0, path, position) for position, path in enumerate(paths)]
     members = [(path.split("/", _MOST_LEVELS), position) for position, path in enumerate(paths)]
-    nodes = _nodes if arrangement == "tree" else _nodes_in_order
-    return list(nodes(members, depth=0, prefix=""))
+    return list(_nodes(members, depth=0, prefix="", keeps_order=arrangement == "tree in order"))
 
 
-def _nodes(members: Sequence[_Member], depth: int, prefix: str) -> Iterator[Node]:
-    """Leaves, then small folders, then large ones, so that nothing is lost below a long list."""
-    folders: dict[str, list[_Member]] = {}
-    for parts, position in members:
-        if len(parts) == 1:
-            yield Node(depth, prefix + parts[0], position)
-        else:
-            folders.setdefault(parts[0], []).append((parts[1:], position))
-
-    for name in sorted(folders, key=lambda name: len(folders[name]) > _MOST_IN_A_SMALL_FOLDER):
-        folder = f"{prefix}{name}/"
-        if _needs_own_line(folders[name]):
-            yield Node(depth, folder, None)
-            yield from _nodes(folders[name], depth + 1, prefix="")
-        else:
-            yield from _nodes(folders[name], depth, prefix=folder)
-
-
-def _nodes_in_order(members: Sequence[_Member], depth: int, prefix: str) -> Iterator[Node]:
-    """Keep the order of the paths. A folder opens again if they come back to it."""
+def _nodes(
+    members: Sequence[_Member], depth: int, prefix: str, keeps_order: bool
+) -> Iterator[Node]:
+    """Walk one folder. With `keeps_order`, a folder opens again if the paths come back to it."""
+    if not keeps_order:
+        members = _leaves_first(members)
     for folder, run in groupby(members, key=_first_folder):
         if not folder:
-            for parts, position in run:
-                yield Node(depth, prefix + parts[0], position)
+            yield from (Node(depth, prefix + parts[0], position) for parts, position in run)
             continue
         inside = [(parts[1:], position) for parts, position in run]
         if _needs_own_line(inside):
             yield Node(depth, prefix + folder, None)
-            yield from _nodes_in_order(inside, depth + 1, prefix="")
+            yield from _nodes(inside, depth + 1, "", keeps_order)
         else:
-            yield from _nodes_in_order(inside, depth, prefix + folder)
+            yield from _nodes(inside, depth, prefix + folder, keeps_order)
+
+
+def _leaves_first(members: Sequence[_Member]) -> list[_Member]:
+    """Put leaves, then small folders, then large ones, so that none is lost below a long list."""
+    folders: dict[str, list[_Member]] = defaultdict(list)
+    for member in members:
+        folders[_first_folder(member)].append(member)
+    leaves = folders.pop("", [])
+    small_first = sorted(folders.values(), key=lambda inside: len(inside) > _MOST_IN_A_SMALL_FOLDER)
+    return list(chain(leaves, *small_first))
 
 
 def _first_folder(member: _Member) -> str:
@@ -71,7 +66,7 @@ def _first_folder(member: _Member) -> str:
 
 
 def _needs_own_line(members: Sequence[_Member]) -> bool:
-    """A folder that holds one thing, or only a couple of leaves, joins their names instead."""
+    """Whether a folder gets a line. With one child or a couple of leaves, it joins their names."""
     is_small = len(members) <= _MOST_IN_A_SMALL_FOLDER
     if is_small and all(len(parts) == 1 for parts, _ in members):
         return False

@@ -109,15 +109,24 @@ def joined(separator: str | Span, parts: Iterable[Line]) -> Line:
 
 
 def padded(spans: Line, columns: int, right: bool = False) -> Line:
-    """Made `columns` wide with spaces, and aligned left unless `right`."""
+    """Pad spans with spaces to `columns`, aligned left unless `right`."""
     gap = (" " * (columns - width(spans)), "")
     if right:
         return [gap, *spans]
     return [*spans, gap]
 
 
+def strip_end(spans: Line) -> Line:
+    """Drop the spaces at the end of a line."""
+    for index in reversed(range(len(spans))):
+        text, style = spans[index]
+        if text.strip(" "):
+            return [*spans[:index], (text.rstrip(" "), style)]
+    return []
+
+
 def _visible_width(spans: Line) -> int:
-    """A space at the end may hang over the edge."""
+    """Measure spans less a last space, which may hang over the edge."""
     if plain(spans).endswith(" "):
         return width(spans) - 1
     return width(spans)

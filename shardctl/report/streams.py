@@ -68,11 +68,11 @@ class Guard(io.TextIOBase):
         return len(text)
 
     def write_utf8(self, text: str) -> None:
-        """For JSON, Markdown and HTML, whose encoding is not the terminal's business."""
+        """Write JSON, Markdown or HTML in UTF-8, whatever the terminal's encoding is."""
         self._send(self._hide(text).encode(errors="replace"))
 
     def write_dump(self, data: bytes) -> None:
-        """A dump holds no setting's value, and must be the same bytes here as in a file."""
+        """Write a dump's bytes as they are in a file. It holds no setting's value to hide."""
         self._send(data)
 
     def _send(self, data: str | bytes) -> None:
@@ -93,7 +93,7 @@ class Guard(io.TextIOBase):
 
 
 def _discard_unwritten(stream: TextIO) -> None:
-    """Python would try to write it again at exit, and fail again."""
+    """Point a failed stream nowhere, or Python would fail to flush it again at exit."""
     nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, stream.fileno())
 

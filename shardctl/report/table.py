@@ -21,6 +21,7 @@ from shardctl.report.spans import (
     line,
     padded,
     plain,
+    strip_end,
     width,
     wrapped,
 )
@@ -117,7 +118,7 @@ class _Grid:
         if self.most_tags:
             room -= 1 + self.most_tags
         if self.wrapping in widths:
-            room = self._share_with_wrapping(widths, room)
+            room = self._fit_wrapping_column(widths, room)
 
         taken = [width(entry.margin) - self._spare(entry, widths) for entry in self.entries]
         entries = self.entries
@@ -154,7 +155,7 @@ class _Grid:
                 widths[index] = widest
         return widths
 
-    def _share_with_wrapping(self, widths: dict[int, int], room: int) -> int:
+    def _fit_wrapping_column(self, widths: dict[int, int], room: int) -> int:
         """Narrow the column that wraps, or take it out, and return the room of the first."""
         assert self.wrapping is not None
         first = max(width(entry.margin + entry.name) for entry in self.entries if entry.row)
@@ -189,44 +190,50 @@ class _Grid:
             yield from wrapped(legend, self.columns, line(_INDENT))
 
     def _draw_row(self, entry: _Entry, row: Row, layout: _Layout) -> Iterator[Line]:
-        spare = self._spare(entry, layout.widths)
-        room = layout.first_width + spare
+        room = layout.first_width + self._spare(entry, layout.widths)
         start = entry.margin + entry.name
-        after: list[Line] = []
+        below: list[Line] = []
         if self.wrapping is not None and self.wrapping not in layout.widths:
             moved = self.table.columns[self.wrapping]
             longer = line(start, dim(", then "), moved.title)
             if row is not self.heading:
-                after = self._draw_below(row.cells[self.wrapping], moved, entry.margin)
+                below = self._draw_below(row.cells[self.wrapping], moved, entry.margin)
             elif not moved.label_below and width(longer) <= room:
                 start = longer
+
         if width(start) > room:
             yield from wrapped(entry.name, self.columns, entry.margin)
             start = []
+        if room < 0:  # there is no room to align the figures
+            yield joined(" ", [row.cells[index] for index in layout.widths])
+        else:
+            start = padded(start, room, right=self.table.columns[0].align == ">")
+            yield from self._draw_cells(start, row, layout)
+        yield from below
 
-        text = padded(start, room, right=self.table.columns[0].align == ">")
+    def _draw_cells(self, start: Line, row: Row, layout: _Layout) -> list[Line]:
+        """Put a row's other cells after its first, with more lines for one that wraps."""
+        text = start
+        more: list[Line] = []
+        end = layout.first_width
         for index, column_width in layout.widths.items():
             column = self.table.columns[index]
             cell = row.cells[index]
             if row is not self.heading:
                 cell = _abbreviate(cell, column, layout.style)
-            text += line(GUTTER)
+            text = line(text, GUTTER)
+            end += len(GUTTER) + column_width
             if index == self.wrapping:
-                end = width(text) + column_width
-                text, *after = wrapped(cell, end, text)
-                text = padded(_strip_end(text), end)
+                text, *more = wrapped(cell, end, text)
+                text = padded(strip_end(text), end)
             else:
-                text += padded(cell, column_width - spare, right=column.align == ">")
+                text += padded(cell, end - width(text), right=column.align == ">")
             if column.has_bars and layout.style.bar:
                 text += line(" ", self._bar(row.weight, layout.style.bar))
-            spare = 0
-        if row.tags:
-            own = {tag for tag, _ in row.tags}
-            text += line(" ", *[mark for tag, mark in self._footnotes() if tag in own])
-        if room < 0 and self.table.paths:  # there is no room to align the figures
-            text = joined(" ", [row.cells[index] for index in layout.widths])
-        yield text
-        yield from after
+                end += 1 + layout.style.bar
+        own = {tag for tag, _ in row.tags}
+        marks = "".join(mark for tag, mark in self._footnotes() if tag in own)
+        return [line(text, " ", marks), *more]
 
     def _draw_below(self, cell: Line, column: Column, margin: Line) -> list[Line]:
         if not plain(cell):
@@ -331,11 +338,3 @@ def _elide_paths(entries: Sequence[_Entry], rooms: Sequence[int]) -> list[_Entry
     for entry, name in zip(others, names, strict=True):
         elided.append(entry._replace(name=[bold(name)]) if entry.row else entry)
     return elided
-
-
-def _strip_end(text: Line) -> Line:
-    """Drop the spaces at which a line was wrapped."""
-    *start, (last, style) = text
-    if start and not last.strip(" "):
-        return _strip_end(start)
-    return [*start, (last.rstrip(" "), style)]

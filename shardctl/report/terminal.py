@@ -124,7 +124,7 @@ def _message(level: str, message: str, at: Origin | None, help: str) -> Iterator
 
 @contextmanager
 def each_note_once() -> Iterator[None]:
-    """For a command, however many sides or cases have the same note."""
+    """Show each note once in a command, however many of its sides or cases have it."""
     _notes_of_the_run.append(set())
     try:
         yield
@@ -157,7 +157,7 @@ def _error_lines(error: ShardctlError) -> Iterator[Line]:
 def spinner(
     text: str, wanted: bool = True, shows_time: bool = False
 ) -> Iterator[Callable[[str], None]]:
-    """Shown on a terminal only. Gives a function that changes the text."""
+    """Show a spinner, on a terminal only, and yield a function that changes its text."""
     if not wanted or not _stderr_is_terminal():
         yield lambda text: None
         return

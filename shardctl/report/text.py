@@ -18,7 +18,18 @@ from shardctl.report.document import (
     Table,
     simple_table,
 )
-from shardctl.report.spans import BAR, FILE_COLUMNS, GUTTER, Line, bold, dim, line, plain, wrapped
+from shardctl.report.spans import (
+    BAR,
+    FILE_COLUMNS,
+    GUTTER,
+    Line,
+    bold,
+    dim,
+    line,
+    plain,
+    strip_end,
+    wrapped,
+)
 
 _INDENT = "  "
 _LABEL_WIDTH = 10
@@ -36,7 +47,7 @@ _LONGEST_BAR = 56
 def lines(document: Document, columns: int = FILE_COLUMNS) -> list[Line]:
     written: list[Line] = []
     for section in (*document.body, *document.conclusion):
-        own = [text for block in section for text in _block(block, columns)]
+        own = [strip_end(text) for block in section for text in _block(block, columns)]
         if written and own:
             written.append([])
         written += own
@@ -45,7 +56,7 @@ def lines(document: Document, columns: int = FILE_COLUMNS) -> list[Line]:
 
 def write(document: Document) -> str:
     """Write a document with no colour, at the width of a file."""
-    return "".join(plain(text).rstrip() + "\n" for text in lines(document))
+    return "".join(plain(text) + "\n" for text in lines(document))
 
 
 def _block(block: Block, columns: int) -> Iterator[Line]:

@@ -19,7 +19,9 @@ from shardctl.core.wording import listed
 from shardctl.io import fields
 from shardctl.sources.project import Project
 
-_OPTIONS = {name: option for name, option in OPTIONS.items() if option.is_in_matrix}
+# A matrix has lists of topologies and slices, and the other two say nothing of a snapshot.
+_NOT_SINGLE_KEYS = ("topology", "slices", "device_memory", "verbose")
+_OPTIONS = {name: option for name, option in OPTIONS.items() if name not in _NOT_SINGLE_KEYS}
 _KEYS = ["name", "models", "topologies", "slices", "set", *_OPTIONS]
 _HEADER = r"\s*\[\[[\w.]*matrix\]\]"  # [[matrix]] or [[tool.shardctl.matrix]]
 _UNSAFE_IN_A_FILE_NAME = r"[^\w.=,+-]+"
@@ -77,7 +79,7 @@ class _Matrix:
         return options
 
     def prefix(self) -> str:
-        """A matrix with a name keeps its snapshots in a folder of their own."""
+        """Name the folder for this matrix's snapshots, if it has a name."""
         if "name" not in self._table:
             return ""
         return _slug(self._text("name")) + "/"

@@ -15,8 +15,7 @@ from shardctl.core.topology_names import parse_topology
 from shardctl.planning import complete
 from shardctl.planning.confirm import apply_compiler
 from shardctl.planning.meshes import find_launches
-from shardctl.report import text
-from shardctl.report.plan import advice
+from shardctl.report import advice, text
 from shardctl.report.spans import plain
 from shardctl.report.trace import document, to_json
 from shardctl.search.candidates import Compiled
@@ -166,6 +165,21 @@ def test_a_difference_says_where_it_comes_from():
     assert "+1.00 GiB saved activation hidden" in diff(as_stored("tpu"), with_a_higher_peak()).words
 
 
+def test_the_arrays_of_a_stored_trace_are_compared_as_those_of_a_dump():
+    before = json.loads((FIXTURES / "releases/0.2.0/traces/trace.json").read_text())
+    after = json.loads(json.dumps(before))
+    weights = after["inputs"]["params/weights"]
+    weights |= {"spec": [[], [], []], "shard_shape": weights["shape"]}
+    assert diff(before, before).status == 0
+    assert "placement: 1 array moved, +3.50 MiB per device" in diff(before, after).words
+    (change,) = diff(before, after, "--format", "json").json["arrays"]
+    assert change["path"] == "params/weights"
+    assert change["before"]["shard_shape"] == [4, 64, 512]
+    assert change["after"] == {
+        key: weights[key] for key in ("shape", "dtype", "spec", "shard_shape")
+    }
+
+
 def test_a_step_that_no_longer_compiles_fails_any_threshold():
     refused = as_stored("tpu") | {"backend": None, "collectives": None, "outputs": None}
     refused["findings"] = [{"code": "refused", "severity": "error"}]
@@ -182,7 +196,7 @@ def test_traces_that_cannot_be_compared_are_refused():
     assert cli("diff", "a.json", "a.json", "-t", "v5e-8").status == 2
 
 
-@pytest.mark.parametrize("key", ["inputs", "outputs", "collectives", "memory", "findings"])
+@pytest.mark.parametrize("key", ["mesh", "inputs", "outputs", "collectives", "memory", "findings"])
 @pytest.mark.parametrize("damage", [7, "text", [7], [{"bytes": -1}], {"x": {"shape": 7}}])
 def test_a_damaged_trace_is_no_crash(key, damage):
     assert diff(as_stored("tpu"), as_stored("tpu") | {key: damage}).status in (0, 1, 2)

@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from shardctl.cost import memory
-from shardctl.planning.peak import Peak
+from shardctl.planning.usage import Peak
 from shardctl.search.candidates import Candidate
 
 _ASPECT = 3  # of the whole, on a desktop

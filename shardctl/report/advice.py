@@ -16,7 +16,7 @@ from shardctl.cost import efficiencies
 from shardctl.cost.limits import LARGEST_SHARE, SHARE_VARIABLE, Limits
 from shardctl.planning import Plan
 from shardctl.planning.meshes import Search
-from shardctl.planning.serving import KEPT_FREE, Room
+from shardctl.planning.usage import KEPT_FREE, Room
 from shardctl.report.document import Paragraph
 from shardctl.report.spans import line
 from shardctl.search.candidates import Candidate

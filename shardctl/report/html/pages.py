@@ -1,4 +1,7 @@
-"""`show` as a page for a design review."""
+"""The two pages: `show` for a design review, and `plan` with every launch in one chart.
+
+They take their facts, tables and items from the builders, and add charts of their own.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -12,7 +15,9 @@ from shardctl.core.units import size
 from shardctl.core.wording import listed
 from shardctl.cost.memory import STATE
 from shardctl.inspecting import Review, ShowResult, state_part, state_parts
-from shardctl.report import notation, text
+from shardctl.planning import Assessment, Plan
+from shardctl.planning.meshes import Search
+from shardctl.report import advice, notation, text
 from shardctl.report.arrays import (
     Entry,
     axis_cell,
@@ -25,11 +30,12 @@ from shardctl.report.arrays import (
     split_by,
 )
 from shardctl.report.check import closing
-from shardctl.report.document import Document, Item, Paragraph, caveat
+from shardctl.report.document import Document, Facts, Item, Paragraph, caveat
 from shardctl.report.explain import explain_row
 from shardctl.report.findings import finding_item
 from shardctl.report.html import charts, chips, css_class, render_page
-from shardctl.report.plan import advice
+from shardctl.report.plan import header as plan_header
+from shardctl.report.plan import launch_table, legend, mesh_label, timing_facts
 from shardctl.report.show import ACTIVATIONS_CAVEAT, header, state_caveats
 from shardctl.report.spans import Line, line
 from shardctl.search.candidates import Candidate
@@ -51,7 +57,7 @@ class _Linked(NamedTuple):
     positions: list[int]  # of all its rows
 
 
-def page(result: ShowResult, command: str) -> str:
+def show_page(result: ShowResult, command: str) -> str:
     assert result.review is not None, "a page has the verdict of `check`"
     dump = result.launch.dump
     view = result.view
@@ -68,7 +74,7 @@ def page(result: ShowResult, command: str) -> str:
     tally = closing(checked) if checked else line("There is no mesh to check.")
     return render_page(
         "show.html",
-        name=notation.model_on_topology(dump),
+        name=notation.launch_name(dump),
         header=header(dump, view),
         verdict=_verdict(candidate, findings),
         tally=Paragraph(tally),
@@ -201,3 +207,56 @@ def _kind(dump: Dump, entry: Entry, axes: Sequence[str]) -> dict[str, Any]:
 
 def _classed(spans: Line) -> Line:
     return [(words, css_class(style)) for words, style in spans if words]
+
+
+class _Panel(NamedTuple):
+    mesh: Line
+    verdict: str
+    is_configured: bool
+    needed: int
+    arguments: str
+    facts: Facts
+    parts: list[charts.Part]
+
+
+def plan_page(plan: Plan, command: str) -> str:
+    search = plan.search
+    launches = [*plan.listed, *plan.others]
+    candidates = [launch.candidate for launch in launches]
+    best = search.launches[0] if search.launches else search.current
+    chart = None
+    any_launches = any(launch.verdict != "fails" for launch in launches)
+    if any_launches and all(candidate.seconds for candidate in candidates):
+        chart = charts.scatter(candidates, search.limits.device)
+
+    return render_page(
+        "plan.html",
+        name=f"A plan for {notation.launch_name(search.dump)}",
+        header=plan_header(search),
+        verdicts=list(advice.verdicts(plan)),
+        command=command,
+        notes=search.dump.notes,
+        chart=chart,
+        tiles=charts.tiles,
+        limit=search.limits.device,
+        launch_table=launch_table(plan),
+        legend=legend(plan),
+        launches=[_panel(search, launch) for launch in launches],
+        picked=next(number for number, each in enumerate(candidates) if each.is_same_launch(best)),
+        has_best=bool(search.launches),
+        styles=advice.STYLES,
+        caveats=caveat("On the configured launch:", *advice.caveats(plan)),
+    )
+
+
+def _panel(search: Search, launch: Assessment) -> _Panel:
+    candidate = launch.candidate
+    return _Panel(
+        mesh=mesh_label(candidate.mesh),
+        verdict=launch.verdict,
+        is_configured=launch.is_configured,
+        needed=candidate.needed,
+        arguments=advice.arguments(search, candidate),
+        facts=Facts([]) if launch.verdict == "fails" else timing_facts(candidate),
+        parts=charts.peak_parts(launch.peak),
+    )

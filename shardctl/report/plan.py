@@ -1,4 +1,6 @@
-"""The result of `plan`. `advice` has its sentences, and `data` its JSON."""
+"""The result of `plan`, as a document and as JSON. `advice` has its sentences."""
+
+from typing import Any
 
 from shardctl.core.mesh import Mesh
 from shardctl.core.units import size
@@ -7,8 +9,8 @@ from shardctl.cost.memory import SAVED, STATE
 from shardctl.cost.timing import HOST
 from shardctl.planning import Assessment, Plan
 from shardctl.planning.meshes import Search
-from shardctl.planning.peak import Peak
-from shardctl.report import notation
+from shardctl.planning.usage import LiveBuffer, Peak
+from shardctl.report import advice, notation
 from shardctl.report.document import (
     Document,
     Facts,
@@ -22,7 +24,6 @@ from shardctl.report.document import (
     simple_table,
 )
 from shardctl.report.notation import seconds
-from shardctl.report.plan import advice
 from shardctl.report.spans import FILE_COLUMNS, Line, bold, dim, joined, line
 from shardctl.search.candidates import Candidate
 
@@ -37,7 +38,7 @@ def document(plan: Plan) -> Document:
         body.append([_largest_buffers(plan.configured.peak), *advice.shrinking(plan)])
         body.append([timing_facts(search.current)])
     conclusion: list[Section] = [[launch_table(plan), legend(plan)], list(advice.verdicts(plan))]
-    return Document("plan", body, conclusion, subject=notation.model_on_topology(search.dump))
+    return Document("plan", body, conclusion, subject=notation.launch_name(search.dump))
 
 
 def header(search: Search) -> tuple[Heading, Facts]:
@@ -186,3 +187,104 @@ def legend(plan: Plan) -> Paragraph:
     if plan.has_more:
         sentences.append("--top shows more.")
     return caveat(*sentences)
+
+
+def to_json(plan: Plan) -> dict[str, Any]:
+    search = plan.search
+    survey = plan.survey
+    assert survey is not None, "JSON needs the detail `survey`"
+    work = search.workload
+    return {
+        "usable_bytes": search.topology.chip.memory,
+        "allowed_bytes": search.limits.device,
+        "usable_host_bytes": search.limits.host,
+        "activations": work is not None,
+        "uncalibrated": work.uncalibrated if work else [],
+        "missing": work.missing if work else [],
+        "unverified": [note.message for note in search.unverified],
+        "current": _configured(plan),
+        "tensors": list(map(_buffer, plan.configured.peak.buffers)),
+        "launches": [_launch_and_batch(search, each) for each in survey.launches],
+        "rejected": [_launch_and_batch(search, each) for each in survey.rejected],
+        "candidates": [_launch_and_batch(search, each) for each in survey.meshes],
+        "serving": {"mesh": search.launches[0].mesh.sizes, **plan.room._asdict()}
+        if plan.room
+        else None,
+        "smallest_topology": _larger(search, survey.larger) if survey.larger else None,
+    }
+
+
+def _configured(plan: Plan) -> dict[str, Any]:
+    verdict = plan.configured.verdict
+    errors = [error.code for error in plan.search.errors]
+    if plan.search.unverified:
+        errors.append("unverified")
+    described = _launch_and_batch(plan.search, plan.configured)
+    return described | {"fits": verdict in ("fits", "tight"), "verdict": verdict, "errors": errors}
+
+
+def _buffer(buffer: LiveBuffer) -> dict[str, Any]:
+    return {"name": buffer.title, "part": _key(buffer.part), "bytes": buffer.size}
+
+
+def _key(part: str) -> str:
+    return part.replace(" ", "_")
+
+
+def _larger(search: Search, launch: Assessment) -> dict[str, Any]:
+    topology = launch.candidate.topology
+    described = {"name": topology.name, "slices": topology.slices, "devices": topology.devices}
+    return {"topology": described, **_launch(search, launch)}
+
+
+def _launch_and_batch(search: Search, launch: Assessment) -> dict[str, Any]:
+    return _launch(search, launch) | {"largest_batch": launch.largest_batch}
+
+
+def _launch(search: Search, launch: Assessment) -> dict[str, Any]:
+    candidate = launch.candidate
+    return {
+        "mesh": candidate.mesh.sizes,
+        "across_slices": candidate.mesh.across_slices,
+        "peak_bytes": _peak(candidate),
+        "estimated_peak_bytes": candidate.estimate.peak_bytes,
+        "compiled": candidate.compiled is not None,
+        "host_bytes": candidate.host_bytes,
+        "fits": candidate.fits,
+        "verdict": candidate.verdict,
+        "breakdown": {_key(part): count for part, count in launch.peak.parts.items()},
+        **_times(candidate),
+        "arguments": _arguments(search, candidate),
+        "framework_arguments": advice.framework_arguments(search, candidate),
+    }
+
+
+def _arguments(search: Search, candidate: Candidate) -> str:
+    """Spell a launch in the framework's keys, unless a `--mesh` would override those."""
+    mesh_plan = search.dump.layout.mesh_plan
+    if mesh_plan and mesh_plan.is_requested:
+        return advice.arguments(search, candidate)
+    return advice.framework_arguments(search, candidate)
+
+
+def _peak(candidate: Candidate) -> int:
+    if candidate.compiled and candidate.compiled.peak is not None:
+        return candidate.compiled.peak
+    return candidate.estimate.peak_bytes
+
+
+def _times(candidate: Candidate) -> dict[str, Any]:
+    timing = candidate.timing
+    if timing is None:
+        return dict.fromkeys(["step_seconds", "tokens_per_second", "mfu", "limited_by", "seconds"])
+    return {
+        "step_seconds": round(timing.step, 6),
+        "tokens_per_second": round(candidate.tokens_per_second or 0, 1),
+        "mfu": round(candidate.mfu or 0, 4),
+        "limited_by": "memory" if candidate.is_over else timing.limit,
+        "seconds": {
+            "compute": round(timing.compute, 6),
+            "traffic": {axis: round(count, 6) for axis, count in timing.traffic.items()},
+            "waiting": {axis: round(count, 6) for axis, count in timing.waiting.items()},
+        },
+    }
