@@ -8,7 +8,6 @@ import typer
 
 from shardctl.cli import COULD_NOT_RUN, exit_status
 from shardctl.core import jsontext, secrets
-from shardctl.io.writing import STDOUT, write_files
 from shardctl.report import streams, terminal, text
 from shardctl.report.document import Document
 
@@ -70,6 +69,8 @@ def write_json(data: Any, output: str | None = None) -> None:
 
 def write_page(page: str, output: str | None) -> None:
     """Write to standard output, or to the file that `-o` names."""
+    from shardctl.io.writing import STDOUT, write_files  # text for a terminal does without
+
     if output is None or output == STDOUT:
         streams.output().write_utf8(page)
     else:

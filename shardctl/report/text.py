@@ -95,7 +95,10 @@ def _items(items: Sequence[Item], columns: int) -> Iterator[Line]:
         if index > 0:
             yield []
         heading = line((item.label, item.level), ": ", item.title)
-        yield from wrapped(heading, columns, hang=len(_INDENT))
+        first, *others = wrapped(heading, columns - len(_INDENT))
+        yield first
+        for other in others:
+            yield line(_INDENT, other)
         yield from _facts(item.details, columns, label_width, _INDENT)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import lzma
+import re
 from collections import Counter
 
 import pytest
@@ -15,7 +16,7 @@ from shardctl.core.topology_names import parse_topology
 from shardctl.planning import complete
 from shardctl.planning.confirm import apply_compiler
 from shardctl.planning.meshes import find_launches
-from shardctl.report import advice, text
+from shardctl.report import advice, plan, text
 from shardctl.report.spans import plain
 from shardctl.report.trace import document, to_json
 from shardctl.search.candidates import Compiled
@@ -258,6 +259,14 @@ def test_a_launch_that_was_not_compiled_is_not_passed_off_as_one_that_fits():
     _estimated, result, tried = planned_with(["over"] * 5)
     assert len(tried) == 5
     assert "No launch that was compiled fits. The next, which was not" in sentences(result)
+
+
+def test_a_compiled_plan_tells_estimates_from_peaks():
+    _estimated, result, _tried = planned_with(["over", "fails", "fits"])
+    written = text.write(plan.document(complete(result)))
+    assert "by the real compiler" in written
+    assert "~ is an estimate; the others were compiled." in written
+    assert re.search(r"90.0 GiB +fits", written)
 
 
 def test_plan_does_not_let_the_cpu_stand_in():
