@@ -1,4 +1,4 @@
-"""Fits the copies of `plan` to the compilers' peaks, and prints them and the errors."""
+"""Fits the corrections of `cost/copies.py` to the compilers' peaks, and prints the errors."""
 
 import json
 import statistics
@@ -15,8 +15,11 @@ from shardctl.search.candidates import Candidate, Model
 from shardctl.sources.load import load
 
 PEAKS = Path(__file__).parents[1] / "fixtures" / "peak-memory"
-KEYS = list(copies.for_platform("tpu"))
-LEANING = 0.1  # towards the numbers that the lists of buffers show
+LISTED = copies.listed()
+KEYS = [key for key, count in LISTED.items() if count]
+MOST_CORRECTIONS = 10
+LEAST_GAIN = 0.02  # of the loss, for a correction to earn its place
+LEANING = 0.1  # towards the counts that the lists of buffers show
 
 
 class Case(NamedTuple):
@@ -69,32 +72,59 @@ def sizes(case, table):
     return np.array(rows)
 
 
-def linear_form(case, table):
-    """The sizes as they are, and how they grow with each number of copies."""
-    now = sizes(case, table)
-    growth = [sizes(case, {**table, key: table[key] + 1}) - now for key in KEYS]
-    return now, np.stack(growth, axis=-1)
+class Peaks:
+    """The estimated peaks of some cases, as a function of the corrections."""
+
+    def __init__(self, cases):
+        listed = [sizes(case, LISTED) for case in cases]
+        phases = max(len(each) for each in listed)
+        # By case, phase, and needed or slack; and what each key contributes to that.
+        self.listed = np.zeros((len(cases), phases, 2))
+        self.of_key = {key: np.zeros_like(self.listed) for key in KEYS}
+        for index, (case, now) in enumerate(zip(cases, listed, strict=True)):
+            self.listed[index, : len(now)] = now
+            for key in KEYS:
+                self.of_key[key][index, : len(now)] = now - sizes(case, {**LISTED, key: 0})
+        self.state = np.array([case.planned.estimate.state for case in cases])
+        self.fullest = estimate.FULLEST * np.array([c.planned.topology.chip.memory for c in cases])
+        self.compiled = np.array([case.record["peak_bytes"] for case in cases])
+
+    def log_errors(self, corrections):
+        live = self.listed.copy()
+        for key, correction in corrections.items():
+            live += (correction - 1) * self.of_key[key]
+        needed = self.state + live[..., 0].max(axis=1)
+        with_slack = np.minimum(self.state + live.sum(axis=2).max(axis=1), self.fullest)
+        return np.log(np.maximum(needed, with_slack) / self.compiled)
 
 
-def fitted(cases):
-    table = copies.as_listed()
-    start = np.array([table[key] for key in KEYS])
-    forms = [linear_form(case, table) for case in cases]
+def fit(peaks, keys):
+    """The loss, and the best corrections for these keys."""
 
     def residuals(values):
-        errors = []
-        for case, (now, growth) in zip(cases, forms, strict=True):
-            state = case.planned.estimate.state
-            held = now + growth @ (values - start)
-            fullest = estimate.FULLEST * case.planned.topology.chip.memory
-            peak = max(state + held[:, 0].max(), min(state + held.sum(axis=1).max(), fullest))
-            errors.append(np.log(peak / case.record["peak_bytes"]))
-        return np.concatenate([errors, LEANING * np.log((values + 0.2) / (start + 0.2))])
+        errors = peaks.log_errors(dict(zip(keys, values, strict=True)))
+        return np.concatenate([errors, LEANING * np.log((values + 0.2) / 1.2)])
 
     # Slack is a share of buffers of which there is one.
-    most = [1.001 if moment == "slack" else np.inf for moment, _ in KEYS]
-    fit = least_squares(residuals, start, bounds=(0, most), loss="soft_l1", f_scale=0.05)
-    return {key: round(float(value), 2) for key, value in zip(KEYS, fit.x, strict=True)}
+    most = [1.001 / LISTED[key] if key[0] == "slack" else np.inf for key in keys]
+    best = least_squares(
+        residuals, np.ones(len(keys)), bounds=(0, most), loss="soft_l1", f_scale=0.05
+    )
+    return best.cost, {key: round(float(value), 2) for key, value in zip(keys, best.x, strict=True)}
+
+
+def fitted(peaks):
+    """Adds the correction that helps most, for as long as one helps."""
+    loss = np.inf
+    corrections = {}
+    while len(corrections) < MOST_CORRECTIONS:
+        tried = [fit(peaks, [*corrections, key]) for key in KEYS if key not in corrections]
+        new_loss, more = min(tried, key=lambda pair: pair[0])
+        if new_loss > (1 - LEAST_GAIN) * loss:
+            break
+        loss = new_loss
+        corrections = more
+    return corrections
 
 
 def summary(label, cases):
@@ -107,12 +137,8 @@ def summary(label, cases):
 def main():
     calibration = read_cases("calibration")
     compiled = [case for case in calibration if case.is_modelled]
-    tables = {}
     for platform in ("tpu", "gpu"):
-        tables[platform] = fitted([case for case in compiled if case.platform == platform])
-    listed = copies.as_listed()
-    for key in KEYS:
-        print(key, (listed[key], tables["tpu"][key], tables["gpu"][key]))
+        print(platform, fitted(Peaks([case for case in compiled if case.platform == platform])))
 
     print("| Launches | Number | Median error | Worst | Within 10% |")
     for name, cases in (("Fitted", calibration), ("Held out", read_cases("held-out"))):

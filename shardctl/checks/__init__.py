@@ -17,8 +17,7 @@ from shardctl.checks import (
 )  # isort: skip
 from shardctl.checks.causes import traced_to_causes
 from shardctl.checks.context import CheckContext
-from shardctl.checks.finding import CHECKS
-from shardctl.checks.ignoring import ignoring
+from shardctl.checks.finding import CHECKS, ignoring
 from shardctl.core.diagnostics import Diagnostic
 
 # Importing a module registers its checks, and the docs list them in this order.

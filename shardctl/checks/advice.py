@@ -23,15 +23,15 @@ def from_fault(
         fixes = _two_kinds(_improvements(context, fault))
 
     # One that cannot fit is of no use beside one that can.
-    fixes = [fix for fix in map(context.with_room, fixes) if fix] or fixes[:1]
+    fixes = [fix for fix in map(context.extend_to_fit, fixes) if fix] or fixes[:1]
     return fault._replace(
         help=_help(context, fault, fixes),
-        paths=fault.paths if context.dump.activations else _of_the_state(context, fault.paths),
+        paths=fault.paths if context.dump.activations else _state_paths(context, fault.paths),
         fixes=tuple(fixes),
     )
 
 
-def _of_the_state(context: CheckContext, paths: tuple[str, ...]) -> tuple[str, ...]:
+def _state_paths(context: CheckContext, paths: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(path for path in paths if path in context.dump.arrays)
 
 
@@ -88,7 +88,7 @@ def _untried(context: CheckContext, fault: Diagnostic) -> str:
     return "change the mesh or the topology; `shardctl plan` lists the meshes that launch"
 
 
-def with_rules_pasted(
+def append_rule_arguments(
     context: CheckContext, advice: str, fix: Fix, rules: Sequence[Rule]
 ) -> tuple[str, Fix]:
     """Advice on the rules, followed by the arguments for it where the framework has any."""

@@ -39,7 +39,7 @@ class CheckContext:
         self.framework = launch.framework
         self.wants_advice = wants_advice
         self.must_fit = must_fit
-        self._with_room: dict[Hashable, Fix | None] = {}
+        self._fitting_fixes: dict[Hashable, Fix | None] = {}
         self._neighbours: dict[tuple[str, ...], list[Mesh]] = {}
         self._search = FixSearch(self._judge, self.moves)
         self._state_bytes: dict[Hashable, int] = {}
@@ -109,7 +109,7 @@ class CheckContext:
         if self.framework.has_train_step and self.wants_advice:
             if self.faults(fix):
                 return f"{arguments} clears this, but other errors remain"
-            roomy = self.with_room(fix)
+            roomy = self.extend_to_fit(fix)
             if roomy is None:
                 return f"{arguments} clears this, but then the step does not fit"
             fix = roomy
@@ -117,22 +117,22 @@ class CheckContext:
             return f"replace the topology with {fix_arguments(fix, self.launch)}"
         return offered(fix_arguments(fix, self.launch), self.dump)
 
-    def with_room(self, fix: Fix, may_grow: bool = False) -> Fix | None:
+    def extend_to_fit(self, fix: Fix, may_grow: bool = False) -> Fix | None:
         """A fix that launches, with whatever else it takes to fit."""
         key = (identity(fix), may_grow)
-        if key not in self._with_room:
+        if key not in self._fitting_fixes:
             usage = self._usage(fix)
             roomy: Fix | None = fix
             if usage and _is_short_of_room(usage.candidate):
-                roomy = self.making_room(fix, usage.candidate, may_grow)
-            self._with_room[key] = roomy
-        return self._with_room[key]
+                roomy = self.shrink_to_fit(fix, usage.candidate, may_grow)
+            self._fitting_fixes[key] = roomy
+        return self._fitting_fixes[key]
 
     def candidate_after(self, fix: Fix) -> "Candidate | None":
         usage = self._usage(fix)
         return usage.candidate if usage else None
 
-    def making_room(self, fix: Fix, candidate: "Candidate", may_grow: bool) -> Fix | None:
+    def shrink_to_fit(self, fix: Fix, candidate: "Candidate", may_grow: bool) -> Fix | None:
         from shardctl.search.room import launch_that_fits
 
         found = launch_that_fits(candidate, may_grow)
@@ -168,7 +168,7 @@ class CheckContext:
                 ]
         return faults
 
-    def on_mesh(self, mesh: Mesh, fix: Fix | None = None) -> Fix:
+    def move_to_mesh(self, mesh: Mesh, fix: Fix | None = None) -> Fix:
         """With physical axes split too, where JAX could not place the mesh otherwise."""
         fix = (fix or Fix())._replace(mesh=mesh)
         topology = fix.topology or self.dump.topology
@@ -179,7 +179,7 @@ class CheckContext:
 
     def placeable(self, meshes: Iterable[Mesh]) -> list[Fix]:
         """The fixes that move to one of these meshes, and need no physical axis split for it."""
-        fixes = [self.on_mesh(mesh) for mesh in meshes]
+        fixes = [self.move_to_mesh(mesh) for mesh in meshes]
         return [fix for fix in fixes if not fix.splits_physical_axes]
 
     def best_of(self, fixes: Sequence[Fix]) -> Fix | None:
@@ -217,7 +217,7 @@ class CheckContext:
             return
         yield from guessed_moves(fault, fix)
         for mesh in self._other_meshes(fault, reconfigure(fix, self.launch)):
-            yield self.on_mesh(mesh, fix)
+            yield self.move_to_mesh(mesh, fix)
 
     def _other_meshes(self, fault: Diagnostic, launch: Launch) -> Iterator[Mesh]:
         dump = launch.dump

@@ -5,8 +5,16 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from shardctl.checks.context import CheckContext
-from shardctl.checks.finding import check, finding, saving, source_of
-from shardctl.checks.waste import Dimension, dividing_axes, idle_axes, large_arrays
+from shardctl.checks.finding import (
+    Dimension,
+    check,
+    dividing_axes,
+    finding,
+    idle_axes,
+    large_arrays,
+    saving,
+    source_of,
+)
 from shardctl.core.arrays import Array, Role, owners
 from shardctl.core.diagnostics import Diagnostic, Fix
 from shardctl.core.dump import Dump
@@ -36,18 +44,18 @@ def replicated(context: CheckContext) -> Iterator[Diagnostic]:
     """
     dump = context.dump
     whole = _whole_arrays(dump)
-    for split, arrays in _by_best_split(dump, large_arrays(dump, whole)).items():
-        yield _left_by_an_edit(context, arrays) or _replicated(dump, split, arrays)
+    for split, arrays in _group_by_best_split(dump, large_arrays(dump, whole)).items():
+        yield _edited_rule_finding(context, arrays) or _replicated(dump, split, arrays)
 
     state = sum(array.device_bytes for array in dump.arrays.values())
     least = max(_LEAST_PARTIAL_BYTES, _LEAST_PARTIAL_SHARE * state)
-    for split, arrays in _by_best_split(dump, _partly_split_arrays(dump)).items():
+    for split, arrays in _group_by_best_split(dump, _partly_split_arrays(dump)).items():
         total = sum(array.device_bytes for array in arrays)
         if total - total // dump.mesh.ways(split.axes) >= least:
-            yield _left_by_an_edit(context, arrays) or _replicated(dump, split, arrays)
+            yield _edited_rule_finding(context, arrays) or _replicated(dump, split, arrays)
 
 
-def _by_best_split(dump: Dump, arrays: Iterable[Array]) -> dict[_Split, list[Array]]:
+def _group_by_best_split(dump: Dump, arrays: Iterable[Array]) -> dict[_Split, list[Array]]:
     best: dict[Hashable, _Split | None] = {}
     groups: dict[_Split, list[Array]] = defaultdict(list)
     for array in arrays:
@@ -88,7 +96,7 @@ def _where_it_lies(dump: Dump, array: Array, total: int) -> str:
     return f"{size(total)} a device is split {ways} ways and copied {dump.copies(array):,} times"
 
 
-def _left_by_an_edit(context: CheckContext, arrays: list[Array]) -> Diagnostic | None:
+def _edited_rule_finding(context: CheckContext, arrays: list[Array]) -> Diagnostic | None:
     """Where the user's own rule has taken away a split, that rule is to blame."""
     dump = context.dump
     if not context.framework.has_train_step:

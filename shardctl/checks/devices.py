@@ -9,10 +9,10 @@ from shardctl.core.mesh import Mesh
 from shardctl.core.placement import physical_axes, unplaceable_axis
 from shardctl.core.topology import Topology
 from shardctl.core.wording import listed, plural
-from shardctl.search.axes import is_tensor_axis
 from shardctl.search.meshes import (
-    as_given,
+    is_tensor_axis,
     needs_no_placing,
+    requested_mesh,
 )
 
 
@@ -91,7 +91,7 @@ def slow_axis(context: CheckContext) -> Iterator[Diagnostic]:
         advice = context.offer(fix)
     else:
         order = sorted(mesh.sizes, key=is_tensor_axis)
-        other = as_given(
+        other = requested_mesh(
             context.launch, mesh._replace(sizes={name: mesh.sizes[name] for name in order})
         )
         fix = Fix(mesh=other)

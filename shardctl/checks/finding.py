@@ -1,17 +1,23 @@
-"""The register of checks, and how they make a finding."""
+"""The register of checks, what they share in making a finding, and `--ignore`."""
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple, ParamSpec, TypeVar
 
 from shardctl.checks.context import CheckContext
 from shardctl.checks.fix import apply_fix
-from shardctl.core.arrays import Array
+from shardctl.core import fold
+from shardctl.core.arrays import Array, owners, path_matcher
 from shardctl.core.diagnostics import Diagnostic, Fix, distinct_origins
 from shardctl.core.dump import Dump
+from shardctl.core.errors import ShardctlError
 from shardctl.core.framework import Launch
 from shardctl.core.origin import Origin
+from shardctl.core.rules import Axes
+from shardctl.core.units import MIB
+from shardctl.core.wording import did_you_mean
+from shardctl.search.meshes import holds_copies
 
 
 def finding(
@@ -97,7 +103,7 @@ Cause = TypeVar("Cause", bound=Hashable)
 Item = TypeVar("Item")
 
 
-def by_cause(pairs: Iterable[tuple[Cause, Item]]) -> Iterable[tuple[Cause, list[Item]]]:
+def group_by_cause(pairs: Iterable[tuple[Cause, Item]]) -> Iterable[tuple[Cause, list[Item]]]:
     groups: dict[Cause, list[Item]] = defaultdict(list)
     for cause, item in pairs:
         groups[cause].append(item)
@@ -120,3 +126,86 @@ def saving(dump: Dump, arrays: Iterable[Array], fix: Fix) -> int:
     before = sum(array.device_bytes for array in few.arrays.values())
     after = sum(array.device_bytes for array in apply_fix(fix, Launch(few)).dump.arrays.values())
     return max(before - after, 0)
+
+
+LARGE = 32 * MIB
+LARGE_OVER_LAYERS = 128 * MIB
+
+
+class Dimension(NamedTuple):
+    array: Array
+    position: int
+
+
+def large_arrays(dump: Dump, suspects: Iterable[Array]) -> list[Array]:
+    """Those that are large alone, or together with their repeats in other layers."""
+    on_device = (array for array in suspects if not array.host)
+    large: list[Array] = []
+    for row in fold.rows(dump, on_device, slots=False):
+        each = row.first.nbytes or 0
+        if each >= LARGE or each * len(row.arrays) >= LARGE_OVER_LAYERS:
+            large += row.arrays
+    return large
+
+
+def idle_axes(dump: Dump, array: Array, axes: Iterable[str]) -> Axes:
+    """Of these axes, those that could split weights and leave this array copied."""
+    used = array.axes
+    idle = []
+    for axis in dump.mesh.splitting(axes):
+        if axis not in used and not holds_copies(axis):
+            idle.append(axis)
+    return tuple(idle)
+
+
+def dividing_axes(dump: Dump, dimensions: Sequence[Dimension], axes: Axes) -> Axes:
+    """As many of the axes as can still split all these dimensions."""
+    kept: Axes = ()
+    for axis in axes:
+        ways = dump.mesh.ways((*kept, axis))
+        if all(_can_take(dimension, axis, ways) for dimension in dimensions):
+            kept = (*kept, axis)
+    return kept
+
+
+def _can_take(dimension: Dimension, axis: str, ways: int) -> bool:
+    shard = dimension.array.shard_shape or ()
+    return axis not in dimension.array.axes and shard[dimension.position] % ways == 0
+
+
+def ignoring(
+    findings: Iterable[Diagnostic], ignores: Iterable[str], at: Origin | None = None
+) -> list[Diagnostic]:
+    """Drop what `CODE`, `CODE:PATTERN` or `*:PATTERN` covers. A finding keeps its other paths."""
+    kept = list(findings)
+    for ignore in ignores:
+        code, _, pattern = ignore.partition(":")
+        if code != "*" and code not in CHECKS:
+            how = "write CODE, CODE:PATTERN or *:PATTERN; see `shardctl list checks`"
+            advice = did_you_mean(code, CHECKS, how)
+            raise ShardctlError(f"there is no check {code!r} to ignore", at=at, help=advice)
+        kept = _drop_matching(kept, code, pattern)
+    return kept
+
+
+def _drop_matching(findings: list[Diagnostic], code: str, pattern: str) -> list[Diagnostic]:
+    kept = []
+    for finding in findings:
+        if code not in (finding.code, "*"):
+            kept.append(finding)
+        elif pattern:
+            paths = _unmatched_paths(finding, pattern)
+            if paths or not finding.paths:
+                kept.append(finding._replace(paths=paths))
+    return kept
+
+
+def _unmatched_paths(finding: Diagnostic, pattern: str) -> tuple[str, ...]:
+    """A pattern that covers a parameter covers its optimizer slots."""
+    matches = path_matcher(pattern)
+    owner = owners(finding.paths)
+    paths = []
+    for path in finding.paths:
+        if not matches(path) and not matches(owner.get(path, "")):
+            paths.append(path)
+    return tuple(paths)

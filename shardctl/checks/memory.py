@@ -14,8 +14,7 @@ from shardctl.core.origin import Origin
 from shardctl.core.topology import Topology
 from shardctl.core.units import size
 from shardctl.cost.limits import Limits, limits_of
-from shardctl.search.axes import holds_copies
-from shardctl.search.meshes import as_given, larger_topologies, with_sizes
+from shardctl.search.meshes import holds_copies, larger_topologies, requested_mesh, resize_mesh
 
 if TYPE_CHECKING:
     from shardctl.search.candidates import Candidate
@@ -45,7 +44,7 @@ def exceeds_memory(context: CheckContext) -> Iterator[Diagnostic]:
     elif candidate and candidate.is_over and not candidate.may_yet_fit:
         yield _step_is_over(context, candidate, limits)
     elif limits.host and offloaded > limits.host:
-        message = f"the offloaded state takes {_past_the_host(offloaded, limits.host)}"
+        message = f"the offloaded state takes {_host_excess(offloaded, limits.host)}"
         advice = "offload less, or split it over more devices"
         yield finding(message, advice, (), dump.layout.mesh_origin, cost=offloaded - limits.host)
 
@@ -74,7 +73,7 @@ def tight_memory(context: CheckContext) -> Iterator[Diagnostic]:
 
     assert context.dump.program is not None
     advice = context.dump.program.how_to_measure
-    fix = context.making_room(Fix(), candidate, may_grow=False) if context.wants_advice else None
+    fix = context.shrink_to_fit(Fix(), candidate, may_grow=False) if context.wants_advice else None
     then = context.candidate_after(fix) if fix else None
     if fix and then and then.is_settled:
         advice = f"{context.offer(fix)}: it then needs {size(then.needed)}; or {advice}"
@@ -89,12 +88,12 @@ def _device_limit(limits: Limits) -> str:
     return f"{size(limits.device)} usable"
 
 
-def _past_the_device(needed: int, limits: Limits) -> str:
+def _device_excess(needed: int, limits: Limits) -> str:
     excess = size(needed - limits.device)
     return f"{size(needed)} per device, {excess} more than the {_device_limit(limits)}"
 
 
-def _past_the_host(needed: int, host: int) -> str:
+def _host_excess(needed: int, host: int) -> str:
     return (
         f"{size(needed)} per device on the host, "
         f"{size(needed - host)} more than the {size(host)} that it has for each"
@@ -114,12 +113,12 @@ def _step(context: CheckContext, candidate: "Candidate") -> str:
 def _step_is_over(context: CheckContext, candidate: "Candidate", limits: Limits) -> Diagnostic:
     excess = candidate.needed - limits.device
     if excess > 0:
-        message = f"{_step(context, candidate)} needs {_past_the_device(candidate.needed, limits)}"
+        message = f"{_step(context, candidate)} needs {_device_excess(candidate.needed, limits)}"
     else:
         assert limits.host is not None
         excess = candidate.host_bytes - limits.host
         message = (
-            f"{_step(context, candidate)} keeps {_past_the_host(candidate.host_bytes, limits.host)}"
+            f"{_step(context, candidate)} keeps {_host_excess(candidate.host_bytes, limits.host)}"
         )
 
     advice = f"no {candidate.topology.chip.name} topology fits it; shorten the sequences"
@@ -127,7 +126,7 @@ def _step_is_over(context: CheckContext, candidate: "Candidate", limits: Limits)
     if context.faults(Fix()):
         advice = "clear the other errors first; their fixes take memory into account"
     if context.wants_advice:
-        fix = _room_for_the_step(context)
+        fix = _fix_step_memory(context)
     if fix:
         advice = _offered(context, fix)
     return finding(message, advice, (), _batch_origin(context), cost=excess, fix=fix)
@@ -137,9 +136,9 @@ def _batch_origin(context: CheckContext) -> Origin | None:
     return context.dump.program.batch_origin if context.dump.program else None
 
 
-def _room_for_the_step(context: CheckContext) -> Fix | None:
+def _fix_step_memory(context: CheckContext) -> Fix | None:
     launching = context.completed(Fix())
-    return None if launching is None else context.with_room(launching, may_grow=True)
+    return None if launching is None else context.extend_to_fit(launching, may_grow=True)
 
 
 def _offered(context: CheckContext, fix: Fix) -> str:
@@ -151,15 +150,15 @@ def _offered(context: CheckContext, fix: Fix) -> str:
 def _state_is_over(
     context: CheckContext, topology: Topology, held: int, limits: Limits
 ) -> Diagnostic:
-    message = f"the state takes {_past_the_device(held, limits)}"
+    message = f"the state takes {_device_excess(held, limits)}"
     advice = "shard the largest arrays (`shardctl show --sort bytes`)"
     fix = None
     if context.wants_advice and context.usage:
-        fix = _room_for_the_step(context)
+        fix = _fix_step_memory(context)
     if fix:
         advice = _offered(context, fix)
     elif context.wants_advice:
-        fix = _room_for_the_state(context, topology, limits.device)
+        fix = _fix_state_memory(context, topology, limits.device)
         if fix and fix.mesh:
             then = size(context.state_bytes(fix.mesh))
             advice = f"{context.offer(fix)}: the state then takes {then}"
@@ -167,7 +166,7 @@ def _state_is_over(
     return finding(message, advice, (), origin, cost=held - limits.device, fix=fix)
 
 
-def _room_for_the_state(context: CheckContext, topology: Topology, memory: int) -> Fix | None:
+def _fix_state_memory(context: CheckContext, topology: Topology, memory: int) -> Fix | None:
     copying_axes = [axis for axis in context.dump.mesh.active if holds_copies(axis)]
     roomy = [
         mesh for mesh in context.neighbours(copying_axes) if context.state_bytes(mesh) <= memory
@@ -205,5 +204,5 @@ def _grown(launch: Launch, topology: Topology) -> Mesh | None:
     if left_over:
         return None
     ici[growing] = rest
-    grown = with_sizes(mesh._replace(across_slices={}), ici, {growing: topology.slices})
-    return as_given(Launch(dump._replace(topology=topology), framework), grown)
+    grown = resize_mesh(mesh._replace(across_slices={}), ici, {growing: topology.slices})
+    return requested_mesh(Launch(dump._replace(topology=topology), framework), grown)

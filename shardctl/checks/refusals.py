@@ -14,7 +14,7 @@ from shardctl.core.request import Request
 from shardctl.sources.load import load
 
 
-def with_all_faults(error: ShardctlError, request: Request, must_fit: bool) -> ShardctlError:
+def add_hidden_faults(error: ShardctlError, request: Request, must_fit: bool) -> ShardctlError:
     """The error with a fix that launches and fits, and with the faults that it was hiding."""
     attempts = _Attempts(request, error)
     loading = FixSearch(attempts.diagnose).complete(Fix())
@@ -26,7 +26,7 @@ def with_all_faults(error: ShardctlError, request: Request, must_fit: bool) -> S
     launching = context.completed(Fix())
     if launching is None:
         return error
-    fix = context.with_room(launching)
+    fix = context.extend_to_fit(launching)
     words = _arguments(loading, fix or launching, launch)
     advice = (
         offered(words, launch.dump)

@@ -78,9 +78,9 @@ def load_or_advise(request: Request, must_fit: bool = True) -> Launch:
     except ShardctlError as error:
         if not error.guess or request.live or request.model == STDIN:
             raise
-        from shardctl.checks.refusals import with_all_faults
+        from shardctl.checks.refusals import add_hidden_faults
 
-        raise with_all_faults(error, request, must_fit) from None
+        raise add_hidden_faults(error, request, must_fit) from None
 
 
 def check_launch(launch: Launch, request: Request, ignores: Ignores) -> CheckResult:

@@ -7,10 +7,9 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
-from shardctl.checks.advice import from_fault, with_rules_pasted
+from shardctl.checks.advice import append_rule_arguments, from_fault
 from shardctl.checks.context import CheckContext
-from shardctl.checks.finding import check, finding, saving, source_of
-from shardctl.checks.waste import Dimension
+from shardctl.checks.finding import Dimension, check, finding, saving, source_of
 from shardctl.core.arrays import Array
 from shardctl.core.diagnostics import Diagnostic, Fix
 from shardctl.core.dump import Dump
@@ -72,7 +71,9 @@ def _pasteable(context: CheckContext, advice: str, fix: Fix) -> tuple[str, Fix]:
     names = {rule.name for rule in after if rule not in before}
     if not names:
         return advice, fix
-    return with_rules_pasted(context, advice, fix, [rule for rule in after if rule.name in names])
+    return append_rule_arguments(
+        context, advice, fix, [rule for rule in after if rule.name in names]
+    )
 
 
 class _Uneven(NamedTuple):
@@ -185,10 +186,10 @@ def _mesh_that_divides(
     def divides(mesh: Mesh) -> bool:
         return all(length % mesh.ways(entry) == 0 for entry in entries)
 
-    fixes = [context.on_mesh(mesh) for mesh in context.neighbours(axes) if divides(mesh)]
+    fixes = [context.move_to_mesh(mesh) for mesh in context.neighbours(axes) if divides(mesh)]
     if not fixes and not context.framework.has_train_step and context.wants_advice:
         meshes = neighbours(context.launch, axes, takers=tuple(dump.mesh.sizes))
-        fixes = [context.on_mesh(mesh) for mesh in meshes if divides(mesh)]
+        fixes = [context.move_to_mesh(mesh) for mesh in meshes if divides(mesh)]
     if not fixes and context.framework.has_train_step:  # no one axis is enough
         fixes = list(islice(context.solutions(uneven_state(length, axes, dump.mesh)), 1))
     if not fixes:

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from shardctl.checks.advice import from_fault, wasteful
 from shardctl.checks.context import CheckContext
-from shardctl.checks.finding import check
-from shardctl.core.diagnostics import Diagnostic
+from shardctl.checks.finding import check, described
+from shardctl.core.diagnostics import Diagnostic, distinct_origins
+from shardctl.core.origin import Origin
 from shardctl.core.step import is_per_layer
 from shardctl.core.units import size
 from shardctl.search import verdict
@@ -130,3 +131,22 @@ def padded_activation(context: CheckContext) -> Iterator[Diagnostic]:
 def empty_batch(context: CheckContext) -> Iterator[Diagnostic]:
     """The batch per device times the devices is under one, so a step has no rows to train on."""
     return wasteful(context, "empty-batch")
+
+
+@described("restore-fails", "error")
+def restore_fails(problem: Diagnostic, at: Origin | None) -> Diagnostic:
+    """The launch's loader would raise on this checkpoint.
+
+    The usual causes are layers that only one side stacks, a size that has changed, another
+    optimizer, the wrong level of folder, and steps that are done already.
+    """
+    return problem._replace(origins=distinct_origins(at))
+
+
+@described("restore-partial", "warning")
+def restore_partial(problem: Diagnostic, at: Origin | None) -> Diagnostic:
+    """The loader would go on, with arrays dropped, repeated or left at their initial values.
+
+    It is also given where the run has a checkpoint of its own, which wins over the one named.
+    """
+    return problem._replace(origins=distinct_origins(at))

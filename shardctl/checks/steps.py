@@ -55,7 +55,7 @@ def _cause(fault: FaultEntry) -> CauseEntry:
     return fault["cause"]
 
 
-def _turn_the_check_off(answer: StepAnswer) -> str:
+def _disable_check_advice(answer: StepAnswer) -> str:
     return f"pass {answer['jax']['check_keyword']}=False to shard_map"
 
 
@@ -159,7 +159,7 @@ def _how_to_sum_once(answer: StepAnswer, fault: FaultEntry, count: int) -> str:
         return "weight the loss in place of the gradient, and differentiate its psum"
     if fault["operation"] == "reduce_scatter":
         if by_autodiff:
-            return _turn_the_check_off(answer)
+            return _disable_check_advice(answer)
         return f"divide its result by {count}"
     if not by_autodiff:
         return "remove this psum"
@@ -167,7 +167,7 @@ def _how_to_sum_once(answer: StepAnswer, fault: FaultEntry, count: int) -> str:
     function = "pmean" if cause["kind"] == "mean" else "psum"
     return (
         f"remove this {function}, and differentiate jax.lax.{function}(loss, {fault['axis']!r}) "
-        f"instead; or keep it, and {_turn_the_check_off(answer)}"
+        f"instead; or keep it, and {_disable_check_advice(answer)}"
     )
 
 
@@ -197,7 +197,7 @@ def mixed_examples(answer: StepAnswer, fault: FaultEntry, mesh: Mesh) -> Diagnos
     )
     advice = (
         f"mark the parameters as varying before jax.grad, with jax.lax.pcast(params, {axis!r}, "
-        f"to='varying') or pvary; or {_turn_the_check_off(answer)}"
+        f"to='varying') or pvary; or {_disable_check_advice(answer)}"
     )
     return _finding(answer, fault, message, advice)
 
@@ -221,7 +221,7 @@ def jax_limitation(answer: StepAnswer, rejection: Rejection, mesh: Mesh) -> Diag
     else:
         axes = ", ".join(mesh.active) or "every axis"
         message = f"the outputs are replicated over {axes} as declared, but {message}"
-        advice = f"{_turn_the_check_off(answer)}, and let shardctl trace do the checking"
+        advice = f"{_disable_check_advice(answer)}, and let shardctl trace do the checking"
         if answer["replication"]["averages_gradients"]:
             advice += (
                 ". Leave it off when you upgrade: "
@@ -259,11 +259,11 @@ _REPORTERS: dict[FaultKind, Callable[[StepAnswer, FaultEntry, Mesh], Diagnostic]
 }
 
 
-def of_replication(answer: StepAnswer, mesh: Mesh) -> Iterator[Diagnostic]:
+def replication_findings(answer: StepAnswer, mesh: Mesh) -> Iterator[Diagnostic]:
     rejection = answer["rejection"]
     faults = [fault for fault in answer["replication"]["faults"] if fault["kind"] in _REPORTERS]
     if rejection is not None and answer["jax"]["sums_gradients"]:
-        faults = [fault for fault in faults if not _only_with_the_check_off(fault)]
+        faults = [fault for fault in faults if not _needs_check_disabled(fault)]
 
     shown = [fault for fault in faults if not _is_cleared_with_another(fault, faults)]
     yield from _merged(_REPORTERS[fault["kind"]](answer, fault, mesh) for fault in shown)
@@ -285,7 +285,7 @@ def _is_cleared_with_another(fault: FaultEntry, faults: list[FaultEntry]) -> boo
     return averaged.issuperset(fault["outputs"])
 
 
-def _only_with_the_check_off(fault: FaultEntry) -> bool:
+def _needs_check_disabled(fault: FaultEntry) -> bool:
     """With the check on, as the step is written, autodiff sums each gradient just once."""
     if fault["kind"] == "differs":
         return fault["gradient"] and _cause(fault)["kind"] == "input"

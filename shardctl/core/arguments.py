@@ -43,7 +43,7 @@ def plan_with(layout: Layout, sizes: Sizes, has_fixed_axes: bool) -> MeshPlan:
         own = layout.mesh_plan.sizes
     added = [axis for axis in sizes if axis not in own]
     for axis in added:
-        if own and _is_a_slip(axis, layout, own, has_fixed_axes):
+        if own and _is_typo(axis, layout, own, has_fixed_axes):
             advice = did_you_mean(axis, own, f"its axes are {listed(own, most=20)}")
             raise ShardctlError(f"the model's mesh has no axis {axis!r}", help=advice)
     order = list(own)
@@ -52,7 +52,7 @@ def plan_with(layout: Layout, sizes: Sizes, has_fixed_axes: bool) -> MeshPlan:
     return MeshPlan({axis: sizes.get(axis, 1) for axis in order})
 
 
-def _is_a_slip(axis: str, layout: Layout, own: Sizes, has_fixed_axes: bool) -> bool:
+def _is_typo(axis: str, layout: Layout, own: Sizes, has_fixed_axes: bool) -> bool:
     """Whether an axis that the source's mesh lacks is likelier a mistake than a new axis."""
     if any(axis in rule.axes for rule in layout.rules or ()):
         return False

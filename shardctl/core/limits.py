@@ -11,6 +11,11 @@ RULES = 10_000
 DEVICES = 2**22
 CASES = 10_000
 
+# Of one file
+FILE_BYTES = 256 * 2**20
+NESTING = 64
+VALUES = 3_000_000  # in one YAML file, with aliases expanded
+
 
 def require_within(count: int, limit: int, what: str, at: Origin | None = None) -> None:
     if count > limit:

@@ -32,7 +32,7 @@ def matching_arrays(dump: Dump, pattern: str) -> list[Array]:
     """The arrays of the state that a pattern means, with their optimizer slots."""
     paths = _matching_paths(dump, pattern)
     if paths:
-        return _with_slots(dump, paths)
+        return _arrays_and_slots(dump, paths)
     if _activations_at(dump, pattern):
         advice = "an activation's does: add --activations"
     else:
@@ -54,13 +54,13 @@ def to_explain(dump: Dump, pattern: str, only_activations: bool = False) -> Matc
         dump = dump._replace(arrays={})
     state_paths = _matching_paths(dump, pattern)
     activations = _activations_at(dump, pattern)
-    rows = fold.rows(dump, _with_slots(dump, state_paths))
+    rows = fold.rows(dump, _arrays_and_slots(dump, state_paths))
     # Words such as `query` are in both kinds of path, and mostly mean the weights.
     if not state_paths or pattern in (dump.activations or {}):
         rows += fold.unfolded(activations)
 
-    named_state = _with_name(dump.arrays, pattern)
-    named_activations = _with_name(dump.activations or {}, pattern)
+    named_state = _arrays_named(dump.arrays, pattern)
+    named_activations = _arrays_named(dump.activations or {}, pattern)
     named = named_state + named_activations
     explained = _paths_in(rows)
     rows += fold.rows(dump, _other_than(explained, named_state))
@@ -113,7 +113,7 @@ def _names_of(array: Array) -> set[str]:
     return names
 
 
-def _with_name(arrays: Mapping[str, Array], name: str) -> list[Array]:
+def _arrays_named(arrays: Mapping[str, Array], name: str) -> list[Array]:
     return [array for array in arrays.values() if name in _names_of(array)]
 
 
@@ -128,7 +128,7 @@ def _other_than(paths: set[str], arrays: Iterable[Array]) -> list[Array]:
     return [array for array in arrays if array.path not in paths]
 
 
-def _with_slots(dump: Dump, paths: set[str]) -> list[Array]:
+def _arrays_and_slots(dump: Dump, paths: set[str]) -> list[Array]:
     slots = {slot for slot, owner in owners(dump.arrays).items() if owner in paths}
     return [array for path, array in dump.arrays.items() if path in paths or path in slots]
 

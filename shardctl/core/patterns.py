@@ -38,7 +38,7 @@ def matching(pattern: str, texts: Sequence[str], at: Origin | None) -> list[str]
     try:
         if has_signals and hasattr(signal, "setitimer"):
             return _search_until_signalled(pattern, texts, seconds)
-        return _search_in_a_child(pattern, texts, seconds)
+        return _search_in_subprocess(pattern, texts, seconds)
     except TimeoutError:
         raise ShardctlError(
             f"the pattern '{pattern[:_LONGEST_SHOWN]}' takes too long to match",
@@ -71,7 +71,7 @@ def _search_until_signalled(pattern: str, texts: Sequence[str], seconds: float) 
         signal.signal(signal.SIGVTALRM, earlier_handler or signal.SIG_DFL)
 
 
-def _search_in_a_child(pattern: str, texts: Sequence[str], seconds: float) -> list[str]:
+def _search_in_subprocess(pattern: str, texts: Sequence[str], seconds: float) -> list[str]:
     import json
     import subprocess
 

@@ -84,12 +84,12 @@ def _normalized(text: str) -> str:
     """In lower case, with `x` for times, hyphens between words, and no vendor in front."""
     name = text[:_LONGEST_NAME].strip().lower()
     name = re.sub(_TIMES_SIGN, "x", name)
-    name = _without_spaces_around_times(name)
+    name = _strip_spaces_around_times(name)
     name = re.sub(_SEPARATORS, "-", name)
     return re.sub(_VENDOR_PREFIX, "", name)
 
 
-def _without_spaces_around_times(name: str) -> str:
+def _strip_spaces_around_times(name: str) -> str:
     if re.search(_CHIP_ENDING_IN_X, name):
         # The x of `tpu7x 128` does not mean times, so only one that stands alone counts.
         return name.replace(" x ", "x")

@@ -138,7 +138,7 @@ class Workload(NamedTuple):
     settings_for: Callable[[Options], Mapping[str, str]]  # those that differ from the configured
     narrower_gradients: Mapping[str, str]  # the settings for that, if they could be any narrower
     better_kernel: Mapping[str, str]  # the settings for one, if all devices repeat this one's work
-    for_split_sequences: Mapping[str, str]  # the settings that a mesh needs to split them
+    context_parallel_settings: Mapping[str, str]  # the settings that a mesh needs to split them
     # Offloading one of these may make the compiler copy a whole offloaded tensor on the device.
     copied_if_offloaded: tuple[str, ...]
     adapters: int  # bytes on each device that are trained beside the state, with all their slots

@@ -98,7 +98,7 @@ class Memory:
         return Amount.sum(held.size for held in self._placed("host"))
 
     def _times(self, moment: str, kind: str, size: Amount) -> Amount:
-        return size * self._copies.get((moment, kind), 0)
+        return size * self._copies[moment, kind]
 
     # What the forward pass leaves
 

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from shardctl.hlo.devices import integers
 from shardctl.hlo.flow import Value
-from shardctl.hlo.notations import integers
 from shardctl.probe.protocol import Backend
 
 _DEVICE_SPACE = 0

@@ -46,7 +46,7 @@ class Buffer(NamedTuple):
     bytes: int = 0  # of all of them
 
 
-def of_arguments(arguments: Dump) -> Iterator[Buffer]:
+def argument_buffers(arguments: Dump) -> Iterator[Buffer]:
     on_the_device = [array for array in arguments.arrays.values() if not array.host]
     for row in fold.rows(arguments, on_the_device):
         array = row.first
@@ -55,12 +55,12 @@ def of_arguments(arguments: Dump) -> Iterator[Buffer]:
             kind = "parameter"
         elif array.is_optimizer_state:
             kind = "optimizer state"
-        yield _of_arrays(kind, row.name, row.arrays)
+        yield _arrays_buffer(kind, row.name, row.arrays)
         if row.slots:
-            yield _of_arrays("optimizer state", row.name, row.slots)
+            yield _arrays_buffer("optimizer state", row.name, row.slots)
 
 
-def _of_arrays(kind: Kind, name: str, arrays: Sequence[Array]) -> Buffer:
+def _arrays_buffer(kind: Kind, name: str, arrays: Sequence[Array]) -> Buffer:
     size = sum(array.device_bytes for array in arrays)
     return Buffer(kind, name, arrays[0].dtype, arrays[0].shard_shape, Source(), len(arrays), size)
 
@@ -72,7 +72,7 @@ class Namer:
         self._lines = Lines(flow.program)
         self._parameters = [array for array in arguments.arrays.values() if array.is_parameter]
         self._parameter_shapes = {_sizes(array.shard_shape) for array in self._parameters}
-        self._backward_from = self._start_of_the_backward_pass()
+        self._backward_from = self._backward_pass_start()
         self._names: dict[tuple[Origin, ...], set[str]] = defaultdict(set)
         for value in named:
             for stack in value["stacks"]:
@@ -89,7 +89,7 @@ class Namer:
             sizes[buffer] += held.size
         return [each._replace(number=numbers[each], bytes=size) for each, size in sizes.items()]
 
-    def _start_of_the_backward_pass(self) -> int:
+    def _backward_pass_start(self) -> int:
         """Its first product or loop, since the compiler moves smaller things far ahead."""
         for moment, name in enumerate(self._peak.schedule):
             instruction = self._flow.instructions.get(name)
@@ -101,9 +101,9 @@ class Namer:
     def _named(self, held: Held) -> Buffer:
         life, trail = self._best_trail(held)
         dtype, shape = parser.array_of(life.type) or (None, None)
-        placed = [step for step in trail if self._lines.of(step).is_known]
+        placed = [step for step in trail if self._lines.source(step).is_known]
         placed = placed or [step for step in trail if "/" in step.operation]
-        source = self._lines.of(placed[-1]) if placed else Source()
+        source = self._lines.source(placed[-1]) if placed else Source()
         operation = placed[-1].operation if placed else ""
 
         def buffer(kind: Kind, name: str) -> Buffer:

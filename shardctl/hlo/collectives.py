@@ -2,18 +2,88 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
 from shardctl.core.mesh import Mesh
 from shardctl.core.rules import Axes
 from shardctl.cost.timing import Clock
-from shardctl.hlo import devices, notations, parser, sites
-from shardctl.hlo.devices import Reach
-from shardctl.hlo.flow import Flow
+from shardctl.hlo import devices, parser
+from shardctl.hlo.devices import GroupAxes
+from shardctl.hlo.flow import Flow, called_by, trip_count
 from shardctl.hlo.lines import Lines, Source
-from shardctl.hlo.sites import Site
+from shardctl.hlo.parser import Instruction
 from shardctl.probe.protocol import Backend
+
+_COLLECTIVES = {
+    "all-gather",
+    "all-reduce",
+    "reduce-scatter",
+    "all-to-all",
+    "ragged-all-to-all",
+    "collective-permute",
+    "collective-broadcast",
+}
+
+
+class Site(NamedTuple):
+    instruction: Instruction
+    callers: tuple[Instruction, ...]  # outermost first
+    trips: int  # how often a step runs it
+    exact: bool  # false inside a branch, or a loop of unknown length
+
+
+def transfer_kind(instruction: Instruction) -> str | None:
+    """The kind of collective that this receives from other slices, if it does.
+
+    A TPU program is one slice's, and what crosses slices is a send and a recv.
+    """
+    if instruction.opcode != "recv":
+        return None
+    kind = instruction.attribute(r'_xla_megascale_transfer_type="(\w+)"')
+    if kind is None:
+        return None
+    return kind.replace("ONE_TO_ONE", "collective-permute").replace("_", "-").lower()
+
+
+def find_sites(flow: Flow) -> list[Site]:
+    # A TPU repeats one gather in each fusion that overlaps it, even inside loops. The copies share
+    # a chain and a channel, and the outermost is the real one.
+    sites: dict[object, Site] = {}
+    found = _sites_in(flow, flow.program.entry, callers=(), trips=1, exact=True)
+    for number, site in enumerate(found):
+        key: object = number
+        chain = site.instruction.attribute(r'chain_id="?(\d+)')
+        if chain:
+            key = (chain, site.instruction.attribute(r"channel_id=(\d+)"))
+        if key not in sites or site.trips < sites[key].trips:
+            sites[key] = site
+    return list(sites.values())
+
+
+def _sites_in(
+    flow: Flow, computation: str, callers: tuple[Instruction, ...], trips: int, exact: bool
+) -> Iterator[Site]:
+    for instruction in flow.program.computations.get(computation, ()):
+        opcode = instruction.opcode
+        if opcode.removesuffix("-start") in _COLLECTIVES or transfer_kind(instruction):
+            yield Site(instruction, callers, trips, exact)
+            continue
+        if opcode.endswith(("-done", "-update")):  # what it calls was counted at its start
+            continue
+
+        inner_trips = trips
+        inner_exact = exact and opcode != "conditional"
+        if opcode == "while":
+            length = trip_count(flow, instruction)
+            if length is None:
+                inner_exact = False
+            else:
+                inner_trips *= length
+        for called in called_by(instruction):
+            yield from _sites_in(flow, called, (*callers, instruction), inner_trips, inner_exact)
+
 
 # The attribute that names the devices, up to the next attribute. `device_ids` is a part of it.
 _GROUPS = r"((?:replica_groups|source_target_pairs)=.*?)(?:, (?!device_ids)\w+=|$)"
@@ -47,26 +117,26 @@ def per_step(flow: Flow, mesh: Mesh, backend: Backend | None, clock: Clock) -> l
         program_mesh = Mesh({axis: mesh.ici(axis) for axis in mesh.sizes})
 
     @cache  # a program repeats a few groupings, which may list thousands of devices
-    def reach_of(attribute: str) -> Reach:
-        groups = notations.groups(attribute, program_mesh.devices)
-        return devices.reach_of_groups(groups, program_mesh)
+    def group_axes(attribute: str) -> GroupAxes:
+        groups = devices.groups(attribute, program_mesh.devices)
+        return devices.axes_of_groups(groups, program_mesh)
 
     calls: Counter[Collective] = Counter()
     sizes: Counter[Collective] = Counter()
-    for site in sites.find(flow):
-        if sites.transfer_kind(site.instruction):
+    for site in find_sites(flow):
+        if transfer_kind(site.instruction):
             target = site.instruction.attribute(r"_xla_megascale_target=(\S+)") or ""
-            reach = devices.reach_of_transfer(target, mesh)
+            group = devices.axes_of_transfer(target, mesh)
         else:
-            reach = reach_of(site.instruction.attribute(_GROUPS) or "")
-        if not reach.axes:  # each device is a group of its own, so nothing moves
+            group = group_axes(site.instruction.attribute(_GROUPS) or "")
+        if not group.axes:  # each device is a group of its own, so nothing moves
             continue
 
         kind, result_type = _kind_and_result(site)
         entry = Collective(
             kind=kind,
-            axes=reach.axes,
-            crosses_slices=reach.crosses_slices,
+            axes=group.axes,
+            crosses_slices=group.crosses_slices,
             source=_source(flow, lines, site),
             exact=site.exact,
         )
@@ -101,7 +171,7 @@ def _seconds(collective: Collective, mesh: Mesh, backend: Backend | None, clock:
 def _kind_and_result(site: Site) -> tuple[str, str]:
     """What the collective is, and the type of its result."""
     instruction = site.instruction
-    transfer = sites.transfer_kind(instruction)
+    transfer = transfer_kind(instruction)
     if transfer:
         received, *_bookkeeping = parser.members(instruction.type)
         return transfer, received
@@ -125,7 +195,7 @@ def _source(flow: Flow, lines: Lines, site: Site) -> Source:
     for operand in flow.operands(site.instruction)[:1]:
         nearby += flow.trail(operand)
     for instruction in nearby:
-        source = lines.of(instruction)
+        source = lines.source(instruction)
         if source.is_known:
             return source
     return Source()

@@ -49,7 +49,7 @@ def is_library(place: Origin) -> bool:
 class Lines:
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._has_lines = bool(program.frames) or _any_has_a_line(program)
+        self._has_lines = bool(program.frames) or _has_source_lines(program)
         self._callers: dict[Origin, set[Origin]] = defaultdict(set)
         for frame in program.frames.values():
             caller = program.frames.get(frame.caller)
@@ -58,7 +58,7 @@ class Lines:
             if caller is not None:
                 self._callers[frame.place].add(caller.place)
 
-    def of(self, instruction: Instruction) -> Source:
+    def source(self, instruction: Instruction) -> Source:
         stack = list(parser.places(self._program, instruction))
         if not stack and self._has_lines:
             return Source()
@@ -75,7 +75,7 @@ class Lines:
         return Source(_relative(own[0]), called_from)
 
 
-def _any_has_a_line(program: Program) -> bool:
+def _has_source_lines(program: Program) -> bool:
     instructions = chain.from_iterable(program.computations.values())
     return any("source_file=" in instruction.rest for instruction in instructions)
 

@@ -4,14 +4,14 @@ import json
 import os
 import re
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 
 from shardctl.core import limits, secrets
 from shardctl.core.errors import ShardctlError
+from shardctl.core.limits import NESTING, VALUES
 from shardctl.core.origin import Origin
-from shardctl.io.limits import NESTING, VALUES
 from shardctl.io.reading import STDIN, label, line_at, read_text, syntax_advice
 
 _LARGEST_CACHED_BYTES = 2**20
@@ -21,9 +21,8 @@ _STARTS_AS_ONLY_JSON_DOES = r'\s*(\{\s*"|\{\s*$)'  # with a key in quotes, or wi
 _TRAILING_COMMA = r",\s*[}\]]"
 _FARTHEST_KEY = 4096  # characters after the last; with no bound, absent keys take quadratic time
 
-_TYPED_TAGS = ("int", "float", "bool", "null")
+_TYPED_TAGS = [f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null")]
 _NUMBER_WITH_EXPONENT = r"[-+]?\d[\d_]*\.?[\d_]*[eE][-+]?\d+$"
-_MERGE_KEY = "<<"
 
 
 class Table(dict[str, Any]):
@@ -193,51 +192,111 @@ def _is_list_of_rules(value: Any) -> bool:
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
     """Reads scalars as OmegaConf does: `1e-5` is a number, and a date is text."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, file: str) -> None:
         super().__init__(text)
-        self._scalars: dict[object, Any] = {}
+        self._file = file
+        self._depth = 0
+        self._nodes = 0
+        self._sizes: dict[yaml.Node, int] = {}
 
-    def scalar(self, event: yaml.ScalarEvent) -> Any:
-        """Telling a scalar's type is slow, and most scalars come many times."""
-        spelling = (event.value, event.tag, event.implicit)
-        if spelling not in self._scalars:
-            self._scalars[spelling] = self._convert(event)
-        return self._scalars[spelling]
+    # The composer calls these two around each node. It recurses in C, where too deep is a crash.
 
-    def _convert(self, event: yaml.ScalarEvent) -> Any:
-        text = event.value
-        tag = event.tag or self.resolve(yaml.ScalarNode, text, event.implicit)
-        _, _, short_tag = tag.rpartition(":")
-        if short_tag not in _TYPED_TAGS:
-            return text
-        try:
-            construct = self.yaml_constructors[tag]
-            return construct(self, yaml.ScalarNode(tag, text))
-        except (ValueError, KeyError, IndexError):
-            return text
+    def descend_resolver(self, parent: yaml.Node | None, index: object) -> None:
+        self._depth += 1
+        self._nodes += 1
+        if parent and self._depth > NESTING + 1:
+            raise _too_deep(self._origin(parent))
+        if self._nodes > VALUES:
+            limits.require_within(self._nodes, VALUES, "values", Origin(self._file))
+
+    def ascend_resolver(self) -> None:
+        self._depth -= 1
+
+    def documents(self) -> list[tuple[Any, Origin]]:
+        found = []
+        while self.check_node():
+            node = self.get_node()
+            self._check(node, depth=0)
+            found.append((self.construct_document(node), self._origin(node)))
+        return found
+
+    def _origin(self, node: yaml.Node) -> Origin:
+        return Origin(self._file, _line(node))
+
+    def _check(self, node: yaml.Node, depth: int) -> int:
+        """Refuse what PyYAML would let pass. Return the number of values, with aliases expanded."""
+        if isinstance(node, yaml.ScalarNode):
+            return 1
+        if node not in self._sizes:
+            if depth >= NESTING:  # as is an alias inside its own anchor
+                raise _too_deep(self._origin(node))
+            children = node.value
+            if isinstance(node, yaml.MappingNode):
+                self._check_keys([key for key, _ in node.value])
+                children = [value for _, value in node.value]
+            size = 1 + sum(self._check(child, depth + 1) for child in children)
+            limits.require_within(size, VALUES, "values, with aliases expanded", self._origin(node))
+            self._sizes[node] = size
+        return self._sizes[node]
+
+    def _check_keys(self, keys: list[yaml.Node]) -> None:
+        lines: dict[str, int] = {}
+        for key in keys:
+            if not isinstance(key, yaml.ScalarNode):
+                at = self._origin(key)
+                raise ShardctlError("a key must be plain text", at=at, help="check the brackets")
+            if key.value in lines:
+                raise _duplicate(key.value, self._origin(key), first_line=lines[key.value])
+            lines[key.value] = _line(key)
+
+    def construct_untyped(self, node: yaml.Node) -> Any:
+        """Text, or a container that remembers its lines."""
+        if isinstance(node, yaml.ScalarNode):
+            return node.value
+        if isinstance(node, yaml.SequenceNode):
+            items = Items()
+            items.extend(self.construct_sequence(node))
+            items.lines = [_line(child) for child in node.value]
+            return items
+        self.flatten_mapping(node)  # applies `<<`
+        table = Table(self._file)
+        for key, value in node.value:
+            table[key.value] = self.construct_object(value)  # a key is text, even if it is 1 or no
+            table.lines[key.value] = _line(key)
+        return table
 
 
+_Loader.yaml_constructors = {tag: _Loader.yaml_constructors[tag] for tag in _TYPED_TAGS}
+_Loader.add_constructor(None, _Loader.construct_untyped)
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(_NUMBER_WITH_EXPONENT), first="-+0123456789"
 )
 
 
+def _line(node: yaml.Node) -> int:
+    return node.start_mark.line + 1
+
+
 def parse_yaml(text: str, file: str) -> Any:
     try:
-        documents = _Assembler(file).read(_Loader(text))
+        documents = _Loader(text, file).documents()
     except yaml.MarkedYAMLError as error:
         raise _invalid_yaml(error, text, file) from None
     except (yaml.YAMLError, UnicodeError):
         message = "the file holds control characters"
         raise ShardctlError(message, at=Origin(file), help="save it as plain text") from None
+    except (ValueError, LookupError):  # PyYAML's own words would quote the value
+        message = "a number or a boolean cannot be read"
+        raise ShardctlError(message, at=Origin(file), help="if it is text, quote it") from None
 
-    filled = [document for document in documents if document is not None]
+    filled = [(document, at) for document, at in documents if document is not None]
     if not filled:
         return None
     if len(filled) > 1:
-        at = Origin(file, documents.lines[1])
+        _, at = filled[1]
         raise ShardctlError("the file holds several YAML documents", at=at, help="keep one")
-    return filled[0]
+    document, _ = filled[0]
+    return document
 
 
 def _invalid_yaml(error: yaml.MarkedYAMLError, text: str, file: str) -> ShardctlError:
@@ -259,119 +318,3 @@ def _invalid_yaml(error: yaml.MarkedYAMLError, text: str, file: str) -> Shardctl
         if mark.line < len(lines) and "\t" in lines[mark.line]:
             advice = "indent with spaces, not tabs"
     return ShardctlError(f"invalid YAML: {error.problem}", at=at, help=syntax_advice(text, advice))
-
-
-class _Opening(NamedTuple):
-    """Where a mapping or a list began, kept until it ends."""
-
-    parent: Table | Items
-    key: str | None  # under which it goes into its parent
-    line: int
-    anchor: str | None
-    values_before: int
-
-
-class _Anchored(NamedTuple):
-    value: Any
-    size: int  # in values, with aliases expanded
-
-
-class _Assembler:
-    """Builds values from the parser's events.
-
-    It does not recurse, so that depth and aliases can be bounded as they come.
-    """
-
-    def __init__(self, file: str) -> None:
-        self._file = file
-        self._documents = Items()
-        self._container: Table | Items = self._documents
-        self._key: str | None = None  # one that waits for its value
-        self._openings: list[_Opening] = []
-        self._anchors: dict[str, _Anchored] = {}
-        self._values = 0
-
-    def read(self, loader: _Loader) -> Items:
-        while (event := loader.get_event()) is not None:
-            kind = type(event)
-            line = event.start_mark.line + 1
-            if kind is yaml.ScalarEvent:
-                # A key stays text, even if it looks like a number.
-                is_key = self._key is None and type(self._container) is Table
-                value = event.value if is_key else loader.scalar(event)
-                self._add(value, line)
-                if event.anchor:
-                    self._anchors[event.anchor] = _Anchored(value, size=1)
-            elif kind is yaml.MappingStartEvent:
-                self._open(Table(self._file), line, event.anchor)
-            elif kind is yaml.SequenceStartEvent:
-                self._open(Items(), line, event.anchor)
-            elif kind is yaml.MappingEndEvent or kind is yaml.SequenceEndEvent:
-                self._close()
-            elif kind is yaml.AliasEvent:
-                self._add_alias(event.anchor, line)
-        return self._documents
-
-    def _open(self, container: Table | Items, line: int, anchor: str | None) -> None:
-        if len(self._openings) == NESTING:
-            raise _too_deep(Origin(self._file, line))
-        self._openings.append(_Opening(self._container, self._key, line, anchor, self._values))
-        self._container = container
-        self._key = None
-
-    def _close(self) -> None:
-        finished = self._container
-        if type(finished) is Table and _MERGE_KEY in finished:
-            _merge_parents(finished)
-        opening = self._openings.pop()
-        self._container = opening.parent
-        self._key = opening.key
-        self._add(finished, opening.line)
-        if opening.anchor:
-            size = self._values - opening.values_before
-            self._anchors[opening.anchor] = _Anchored(finished, size)
-
-    def _add_alias(self, anchor: str, line: int) -> None:
-        if anchor not in self._anchors:
-            at = Origin(self._file, line)
-            raise ShardctlError(f"the alias *{anchor} has no finished anchor", at=at)
-        anchored = self._anchors[anchor]
-        self._values += anchored.size
-        self._add(anchored.value, line)
-
-    def _add(self, value: Any, line: int) -> None:
-        """Takes a finished value as the next item, the value of a key, or a key."""
-        self._values += 1
-        if self._values > VALUES:
-            at = Origin(self._file, line)
-            limits.require_within(self._values, VALUES, "values, with aliases expanded", at)
-
-        container = self._container
-        if isinstance(container, Items):
-            container.append(value)
-            container.lines.append(line)
-        elif self._key is not None:
-            container[self._key] = value
-            self._key = None
-        elif not isinstance(value, str):
-            at = Origin(self._file, line)
-            raise ShardctlError("a key must be plain text", at=at, help="check the brackets")
-        elif value in container:
-            raise _duplicate(value, Origin(self._file, line), first_line=container.lines[value])
-        else:
-            self._key = value
-            container.lines[value] = line
-
-
-def _merge_parents(table: Table) -> None:
-    """Applies YAML's `<<` key."""
-    parents = table.pop(_MERGE_KEY)
-    if not isinstance(parents, list):
-        parents = [parents]
-    for parent in parents:
-        if not isinstance(parent, Table):
-            raise ShardctlError("`<<` takes a mapping", at=table.origin(_MERGE_KEY))
-        for key, value in parent.items():  # in order, since that of mesh axes counts
-            if key not in table:
-                table[key] = value
-                table.lines[key] = parent.lines[key]

@@ -1,41 +1,30 @@
 """From a path to text, however the file was saved. Every reader starts here."""
 
-import codecs
 import io
+import json
 import re
 import sys
 from typing import BinaryIO
 
 from shardctl.core.errors import ShardctlError
+from shardctl.core.limits import FILE_BYTES
 from shardctl.core.origin import Origin
 from shardctl.core.units import size
 from shardctl.core.wording import did_you_mean
 from shardctl.io import inputs
-from shardctl.io.limits import FILE_BYTES
 
 STDIN = "-"
 
-_CHUNK_BYTES = 2**20
 _MOST_SIBLINGS = 5000  # that are searched for a similar name
 _NOT_FOR_CHECKPOINTS = "for a checkpoint, name its folder or its .safetensors file"
 
 _GZIP_START = b"\x1f\x8b"
 _DOS_END_OF_FILE = "\x1a"
-_UTF8 = "utf-8-sig"  # with or without a byte-order mark
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # first, since it starts with the mark of UTF-16
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
-_OUTSIDE_A_COMMENT = r"(?m)^[^#\n]*"
-_UNDECODED_BYTE = _OUTSIDE_A_COMMENT + r"\ufffd"
-_NO_BREAK_SPACE = _OUTSIDE_A_COMMENT + r"\u00a0"
+_NO_BREAK_SPACE = r"(?m)^[^#\n]*\u00a0"  # outside a comment
 _CODE_FENCE = r"(?m)^```"
 _JAVASCRIPT_COMMENT = r"(?m)^ *(//|/\*)"
 _CONFLICT_MARKER = r"(?m)^<{7}( |$)"
-_OTHER_LINE_ENDING = r"\r+\n?"
 
 _ADVICE_FOR_SLIPS = {
     _CODE_FENCE: "remove the ``` lines around it",
@@ -54,10 +43,11 @@ def line_at(text: str, position: int) -> int:
     return text.count("\n", 0, position) + 1
 
 
-def read_text(path: str) -> str:
+def read_text(path: str, errors: str = "strict") -> str:
+    """`errors` is that of `bytes.decode`."""
     at = Origin(label(path))
     try:
-        return to_text(_read_bytes(path, at), at)
+        return to_text(_read_bytes(path, at), at, errors)
     except FileNotFoundError:
         raise no_such_file(path) from None
     except (OSError, ValueError) as error:
@@ -89,24 +79,22 @@ def _read_bytes(path: str, at: Origin) -> bytes:
 
 
 def _read_within_limit(file: BinaryIO | io.BufferedIOBase, at: Origin) -> bytes:
-    """In chunks, since neither a pipe nor a gzip file tells its size beforehand."""
-    chunks = []
-    total = 0
-    while chunk := file.read(_CHUNK_BYTES):
-        chunks.append(chunk)
-        total += len(chunk)
-        if total > FILE_BYTES:
-            message = f"the file is over the limit of {size(FILE_BYTES)}"
-            raise ShardctlError(message, at=at, help=_NOT_FOR_CHECKPOINTS)
-    return b"".join(chunks)
+    data = file.read(FILE_BYTES + 1)
+    if len(data) > FILE_BYTES:
+        message = f"the file is over the limit of {size(FILE_BYTES)}"
+        raise ShardctlError(message, at=at, help=_NOT_FOR_CHECKPOINTS)
+    return data
 
 
-def to_text(data: bytes, at: Origin) -> str:
+def to_text(data: bytes, at: Origin, errors: str = "strict") -> str:
     if data.startswith(_GZIP_START):
         data = _gunzip(data, at)
-    text = _decode(data, at)
-    if "\r" in text:
-        text = re.sub(_OTHER_LINE_ENDING, "\n", text)
+    try:
+        # JSON's rule for telling UTF-8, UTF-16 and UTF-32 apart is YAML's too.
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()
+    except UnicodeDecodeError as error:
+        at = Origin(at.file, data.count(b"\n", 0, error.start) + 1)
+        raise ShardctlError("this is not UTF-8 text", at=at, help="save it as UTF-8") from None
     text = text.rstrip(_DOS_END_OF_FILE)
     _refuse_unusable(text, at)
     return text
@@ -121,32 +109,6 @@ def _gunzip(data: bytes, at: Origin) -> bytes:
     except (OSError, EOFError, zlib.error):
         advice = "write or download it again"
         raise ShardctlError("the gzip file is cut off or damaged", at=at, help=advice) from None
-
-
-def _encoding_of(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # With no mark, UTF-16 shows in the first two characters: in ASCII each has one zero byte.
-    start = data[:4]
-    if len(start) < 4 or start.count(0) != 2:
-        return _UTF8
-    if start[0] == 0:
-        return "utf-16-be"
-    return "utf-16-le"
-
-
-def _decode(data: bytes, at: Origin) -> str:
-    try:
-        return data.decode(_encoding_of(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-    # A legacy code page is harmless in comments; anywhere else its meaning would be a guess.
-    text = data.decode(_UTF8, "replace")
-    if re.search(_UNDECODED_BYTE, text):
-        at = Origin(at.file, line)
-        raise ShardctlError("this is not UTF-8 text", at=at, help="save it as UTF-8")
-    return text
 
 
 def _refuse_unusable(text: str, at: Origin) -> None:

@@ -4,8 +4,9 @@ import math
 from typing import NamedTuple
 
 from shardctl.io.documents import Table
-from shardctl.maxtext import model, presets
+from shardctl.maxtext import presets
 from shardctl.maxtext.config.derive import derive_arch, derive_family
+from shardctl.maxtext.family import model_variables
 from shardctl.maxtext.settings import Settings
 
 
@@ -26,7 +27,7 @@ def _entry(name: str) -> Entry:
     family = derive_family(settings)
     arch = derive_arch(settings, family)
     parameters = 0
-    for array in model.variables(family, arch):
+    for array in model_variables(family, arch):
         if array.trainable:
             parameters += math.prod(array.shape or ())
     return Entry(name, family.name, parameters, arch.embed, arch.experts.number)

@@ -54,7 +54,7 @@ def _packages_at_hand(
     """`python` is the option, and `interpreter` that of a pasted command."""
     folders = [*_around(config_file), *_around(entry_point)]
     if here:
-        folders += _in_working_folder(here)
+        folders += _local_checkouts(here)
     folders += _importable(_environments(python, interpreter))
     return list(dict.fromkeys(folder.resolve() for folder in folders))
 
@@ -91,7 +91,7 @@ def _checked_out_in(root: Path) -> list[Path]:
     return [*_packages_in(root), *_packages_in(root / "src")]
 
 
-def _in_working_folder(here: Path) -> list[Path]:
+def _local_checkouts(here: Path) -> list[Path]:
     found = _checked_out_in(here) or _checked_out_in(here / "maxtext")  # a clone, or a submodule
     return found or _checked_out_in(repository_root(here) or here)
 

@@ -73,7 +73,7 @@ def parse(words: Sequence[str]) -> Parsed:
     variables = {match[1]: match[2] for match in map(_VARIABLE.fullmatch, words[:start]) if match}
     entry, arguments = _entry_point(words[start + 1 :])
     job, config = _job_and_config(entry)
-    settings = _without_flags(arguments)
+    settings = _strip_absl_flags(arguments)
     redirections = tuple(match[0] for match in map(_REDIRECTS.match, words[:start]) if match)
     runs = Command(words[start], entry, redirections)
     if not settings or not settings[0].lower().endswith((".yml", ".yaml")) or "=" in settings[0]:
@@ -143,7 +143,7 @@ def _stock(config: str) -> str:
     return name
 
 
-def _without_flags(arguments: Sequence[str]) -> list[str]:
+def _strip_absl_flags(arguments: Sequence[str]) -> list[str]:
     """absl takes its own flags before MaxText sees the rest."""
     if not all(word.strip() for word in arguments):
         raise ShardctlError(

@@ -1,10 +1,15 @@
-"""quantization=fp8 keeps scales beside each product of the decoder's layers."""
+"""Eight-bit floats: the scales that quantization=fp8 keeps, and weights that are stored so."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatch
 from typing import NamedTuple
 
 from shardctl.core.arrays import Array, Arrays, Shape
-from shardctl.maxtext.settings import Settings
+from shardctl.core.errors import ShardctlError
+from shardctl.maxtext import keys
+from shardctl.maxtext.arch import Arch
+from shardctl.maxtext.family import Family
+from shardctl.maxtext.settings import LIVE, Settings
 
 WITH_HISTORIES = ("fp8", "nanoo_fp8", "fp8_gpu", "te_fp8_delayedscaling")
 _HISTORY = 1024  # steps, of which it remembers the largest value
@@ -28,7 +33,7 @@ def keeps_scales(settings: Settings) -> bool:
     return settings.text("quantization") in _SCHEMES and not settings.flag("use_qwix_quantization")
 
 
-def with_scales(variables: Iterable[Array], settings: Settings) -> Arrays:
+def add_scales(variables: Iterable[Array], settings: Settings) -> Arrays:
     scheme = _SCHEMES[settings.text("quantization")]
     products = ["wi_0", "wi_1", "wo"]
     if settings.factor("capacity_factor"):
@@ -59,3 +64,63 @@ def _scales(folder: str, repeats: Shape) -> Arrays:
     for operand in ("input", "kernel", "output_grad"):
         yield Array(f"{folder}/{operand}_scale", (*repeats, 1), trainable=False)
         yield Array(f"{folder}/{operand}_amax_history", (*repeats, _HISTORY), trainable=False)
+
+
+DTYPES = ("float8_e4m3fn", "float8_e5m2")
+# With any of these in eight bits, the state has not been compared with MaxText's.
+_KEPT_WIDE = (
+    "token_embedder", "logits_dense", "norm", "gate", "shared_expert_gate", "conv1d", "in_proj_ba",
+    "A_log", "dt_bias",
+)  # fmt: skip
+_OF_THE_EXPERTS = ("wi", "wi_0", "wi_1", "wo")
+
+
+def has_fp8_weights(settings: Settings) -> bool:
+    return settings.text("weight_dtype") in DTYPES
+
+
+def problems(settings: Settings) -> Iterator[ShardctlError]:
+    if not has_fp8_weights(settings):
+        return
+    modules = settings.items("unquantized_modules")
+    is_as_compared = (
+        settings.text("decoder_block") in keys.FP8_FAMILIES
+        and sorted(map(str, modules)) == sorted(_KEPT_WIDE)
+        and isinstance(settings.value("weight_block_size"), int)
+        and not settings.flag("use_multimodal")
+    )
+    if not is_as_compared:
+        message = "an fp8 weight_dtype is modelled only as the -fp8 presets of Qwen 3.5 have it"
+        yield settings.error("weight_dtype", message, LIVE)
+
+
+def quantize_weights(family: Family, settings: Settings) -> Family:
+    """The family, whose layers are built in the compute dtype and then narrowed."""
+    dtype = settings.text("weight_dtype")
+    block = settings.integer("weight_block_size")
+
+    def layer(arch: Arch, index: int) -> Arrays:
+        return _narrowed(family.layer(arch, index), dtype, block)
+
+    return family._replace(layer=layer)
+
+
+def _narrowed(arrays: Iterable[Array], dtype: str, block: int) -> Arrays:
+    for array in arrays:
+        module, _, name = array.path.rpartition("/")
+        is_of_the_experts = name in _OF_THE_EXPERTS
+        is_kept = any(fnmatch(module.rpartition("/")[2], pattern) for pattern in _KEPT_WIDE)
+        if is_kept or not (name == "kernel" or is_of_the_experts):
+            yield array
+            continue
+        yield array._replace(dtype=dtype)
+
+        shape = [size if size < block else size // block for size in array.shape or ()]
+        names = array.logical or ()
+        if is_of_the_experts:
+            shape[0] = (array.shape or ())[0]
+        else:
+            names = tuple(
+                name if size > 1 else None for name, size in zip(names, shape, strict=True)
+            )
+        yield Array(f"{array.path}_scale", tuple(shape), "float32", names)

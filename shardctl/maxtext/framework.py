@@ -78,7 +78,7 @@ def _custom_mesh_refusal(layout: Layout, mesh: Mesh) -> ShardctlError | None:
     )
 
 
-def _without_fsdp(mesh: Mesh) -> dict[str, int]:
+def _data_parallel_sizes(mesh: Mesh) -> dict[str, int]:
     sizes = {"ici_data_parallelism": FILL}
     for axis in mesh.splitting(["fsdp", "fsdp_transpose"]):
         sizes[parallelism_key("ici", axis)] = 1
@@ -96,7 +96,7 @@ def mesh_refusal(layout: Layout, mesh: Mesh, built_on: Mesh | None) -> ShardctlE
             f"which is {fsdp}-way here",
             at=layout.mesh_origin,
             help="set ici_fsdp_parallelism=1 ici_data_parallelism=-1",
-        ).guessing(**_without_fsdp(mesh))
+        ).guessing(**_data_parallel_sizes(mesh))
     if uses_custom_mesh(layout, mesh):
         error = _custom_mesh_refusal(layout, mesh)
         if error:

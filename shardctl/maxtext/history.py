@@ -10,12 +10,11 @@ from shardctl.core.errors import ShardctlError
 from shardctl.core.rules import Name
 from shardctl.core.wording import listed
 from shardctl.io.documents import Table
-from shardctl.maxtext import fp8, model, presets
+from shardctl.maxtext import fp8, presets
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.config.parse import rules_of
-from shardctl.maxtext.family import GROUPED_ATTENTION, Family
-from shardctl.maxtext.report import ErrorOrWarning
-from shardctl.maxtext.settings import LIVE, Settings
+from shardctl.maxtext.family import GROUPED_ATTENTION, Family, model_variables
+from shardctl.maxtext.settings import LIVE, ErrorOrWarning, Settings
 
 
 class Step(NamedTuple):
@@ -80,7 +79,7 @@ _ALWAYS_RULED = {
 }  # fmt: skip
 
 
-class Vintage(NamedTuple):
+class Version(NamedTuple):
     """The steps that a MaxText has taken, by their rules."""
 
     steps: frozenset[str]
@@ -113,37 +112,37 @@ class Vintage(NamedTuple):
         return f"MaxText from before {missing[0]}"
 
 
-def vintage_of(settings: Settings, version: str | None) -> Vintage:
+def version_of(settings: Settings, written: str | None) -> Version:
     """That of `--maxtext`, else the one that the root config's rules show."""
-    if version is not None:
-        return _on(date_of(version))
+    if written is not None:
+        return _version_at(date_of(written))
     root = settings.layers[0]
     if not _is_whole(root):
-        return _on(_STEPS[-1].date)
+        return _version_at(_STEPS[-1].date)
     ruled = {rule.name for rule in rules_of(root)}
     newest = max((step.date for step in _STEPS if step.rule in ruled), default="")
     if newest != _STEPS[-1].date and presets.has_stock_rules(rules_of(root)):
-        return _on(_STEPS[-1].date)
+        return _version_at(_STEPS[-1].date)
     taken = [step.rule for step in _STEPS if step.date < newest or step.rule in ruled]
-    return Vintage(frozenset(taken))
+    return Version(frozenset(taken))
 
 
-def _on(date: str) -> Vintage:
-    return Vintage(frozenset(step.rule for step in _STEPS if step.date <= date))
+def _version_at(date: str) -> Version:
+    return Version(frozenset(step.rule for step in _STEPS if step.date <= date))
 
 
-def date_of(version: str) -> str:
-    release = version.removeprefix("v")
+def date_of(written: str) -> str:
+    release = written.removeprefix("v")
     if release in _RELEASES:
         return _RELEASES[release]
-    if re.fullmatch(_MONTH_OR_DAY, version):
-        is_a_month = version.count("-") == 1
-        date = f"{version}-31" if is_a_month else version
+    if re.fullmatch(_MONTH_OR_DAY, written):
+        is_a_month = written.count("-") == 1
+        date = f"{written}-31" if is_a_month else written
         if _FIRST_DATE <= date <= _LAST_DATE:
             return date
     dates = f"a date from {_FIRST_DATE[:7]} to {_LAST_DATE[:7]}"
     advice = f"give {listed(_RELEASES, 'or', 20)}, or {dates}; for any other use --live"
-    raise ShardctlError(f"MaxText {version!r} is not modelled", help=advice)
+    raise ShardctlError(f"MaxText {written!r} is not modelled", help=advice)
 
 
 def _is_whole(root: Table) -> bool:
@@ -162,34 +161,34 @@ def _reorders_axes(settings: Settings) -> bool:
     return axes != [axis for axis in _POSITIONS if axis in axes]
 
 
-def validate_vintage(
-    vintage: Vintage, settings: Settings, version: str | None
+def validate_version(
+    version: Version, settings: Settings, written: str | None
 ) -> Iterator[ErrorOrWarning]:
-    if version is not None:
-        if date_of(version) < _PAIRED_BY_NAME and _reorders_axes(settings):
-            yield settings.error("mesh_axes", f"MaxText {version} {_BY_POSITION}", LIVE)
-        if not vintage.is_current and presets.is_bundled(settings.layers[0]):
-            message = f"the logical names are those of MaxText {version}, and the rules are newer"
+    if written is not None:
+        if date_of(written) < _PAIRED_BY_NAME and _reorders_axes(settings):
+            yield settings.error("mesh_axes", f"MaxText {written} {_BY_POSITION}", LIVE)
+        if not version.is_current and presets.is_bundled(settings.layers[0]):
+            message = f"the logical names are those of MaxText {written}, and the rules are newer"
             yield Diagnostic.warning(
                 message, help="give that MaxText's own base.yml in place of a preset"
             )
         return
-    if not vintage.steps and _reorders_axes(settings):
-        yield settings.warning("mesh_axes", f"{vintage} {_BY_POSITION}", LIVE)
-    if not vintage.is_current:
-        message = f"using the logical names of {vintage}; --maxtext says otherwise"
+    if not version.steps and _reorders_axes(settings):
+        yield settings.warning("mesh_axes", f"{version} {_BY_POSITION}", LIVE)
+    if not version.is_current:
+        message = f"using the logical names of {version}; --maxtext says otherwise"
         yield Diagnostic.note(message)
 
 
 def built_otherwise(
-    vintage: Vintage, family: Family, arch: Arch, settings: Settings
+    version: Version, family: Family, arch: Arch, settings: Settings
 ) -> Iterator[ErrorOrWarning]:
     """Where that MaxText differs by more than names, it is refused."""
-    if vintage.is_current:
+    if version.is_current:
         return
-    is_recent = vintage.has_reached(_NESTED_SCANS)
+    is_recent = version.has_reached(_NESTED_SCANS)
     keys = []
-    if family.since and not vintage.has_reached(family.since):
+    if family.since and not version.has_reached(family.since):
         keys.append("decoder_block")
     if arch.attention.fused and family.reads_all(GROUPED_ATTENTION) and not is_recent:
         keys.append("fused_qkv")
@@ -200,31 +199,31 @@ def built_otherwise(
         if has_layers_outside or not is_recent:
             keys.append("ici_pipeline_parallelism")
     for key in keys:
-        message = f"{vintage} builds other arrays for {key}={settings.value(key)}"
+        message = f"{version} builds other arrays for {key}={settings.value(key)}"
         yield settings.error(key, message, LIVE)
 
     not_compared = [key for key in ("use_multimodal", "lora.enable_lora") if settings.flag(key)]
     if fp8.keeps_scales(settings):
         not_compared.append("quantization")
     for key in not_compared:
-        message = f"{key}={settings.value(key)} is not modelled for {vintage}"
+        message = f"{key}={settings.value(key)} is not modelled for {version}"
         yield settings.error(key, message, LIVE)
 
 
-def variables(vintage: Vintage, family: Family, arch: Arch) -> Arrays:
+def variables(version: Version, family: Family, arch: Arch) -> Arrays:
     """The model as that MaxText builds it."""
-    if vintage.is_current:
-        return model.variables(family, arch)
-    return _earlier_variables(vintage, family, arch)
+    if version.is_current:
+        return model_variables(family, arch)
+    return _earlier_variables(version, family, arch)
 
 
-def _earlier_variables(vintage: Vintage, family: Family, arch: Arch) -> Arrays:
-    if arch.experts.router_bias and not vintage.uses_nnx:
+def _earlier_variables(version: Version, family: Family, arch: Arch) -> Arrays:
+    if arch.experts.router_bias and not version.uses_nnx:
         arch = arch._replace(experts=arch.experts._replace(router_bias="trained"))
-    for array in model.variables(family, arch):
-        if array.path.endswith("_final_norm/scale") and not vintage.uses_nnx:
+    for array in model_variables(family, arch):
+        if array.path.endswith("_final_norm/scale") and not version.uses_nnx:
             continue
         if array.path.endswith("/pre_forward_scale_2"):
             names = tuple("embed" if name == "norm" else name for name in array.logical or ())
             array = array._replace(logical=names)
-        yield vintage.renamed(array)
+        yield version.renamed(array)

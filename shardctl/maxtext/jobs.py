@@ -24,7 +24,7 @@ class Traits(NamedTuple):
     """How one trainer differs from the others."""
 
     title: str
-    has_a_train_step: bool = True  # serving and RL have steps of their own, which are not modelled
+    has_train_step: bool = True  # serving and RL have steps of their own, which are not modelled
     is_pre_training: bool = False  # the other trainers check no tolerance, and load otherwise
     # Under `freezes` every weight is frozen, and no adapter is made.
     lora: Literal["applied", "freezes", "ignored"] = "ignored"
@@ -54,9 +54,9 @@ TRAITS: dict[Job, Traits] = {
         not_counted=("the teacher's pass",),
     ),
     "rl": Traits(
-        "the RL trainer", has_a_train_step=False, takes_vocab_tiles=False, balances_context=False
+        "the RL trainer", has_train_step=False, takes_vocab_tiles=False, balances_context=False
     ),
-    "serve": Traits("decoding", has_a_train_step=False, offload="ignored", uses_tunix=False),
+    "serve": Traits("decoding", has_train_step=False, offload="ignored", uses_tunix=False),
 }
 
 
@@ -130,24 +130,24 @@ def disagreements(student: Settings, teacher: Settings) -> Iterator[ShardctlErro
         yield student.error(TEACHER, message, "set the rules in the config, for both")
 
 
-def as_a_second_model(arrays: Iterable[Array], name: str) -> Arrays:
+def second_model_arrays(arrays: Iterable[Array], name: str) -> Arrays:
     for array in arrays:
         if array.path.startswith(PARAMS):
             yield array._replace(path=f"{name}/{array.path.removeprefix(PARAMS)}", trainable=True)
 
 
-def has_a_reference(job: Job, settings: Settings) -> bool:
+def has_reference_model(job: Job, settings: Settings) -> bool:
     if job == "dpo":
         return settings.text("dpo.algo") != "orpo"
     return job == "rl"
 
 
-def _splits_its_slice(topology: Topology, settings: Settings) -> bool:
+def _shares_one_slice(topology: Topology, settings: Settings) -> bool:
     hosts = topology.devices // settings.integer("chips_per_vm")
     return hosts >= 2 and settings.flag("use_pathways")
 
 
-def of_the_trainer(topology: Topology, settings: Settings) -> Topology:
+def trainer_topology(topology: Topology, settings: Settings) -> Topology:
     """RL's trainer has a part of the devices, and its sampler the rest."""
     slices = settings.integer("num_trainer_slices", least=-1)
     if (slices > 0) != (settings.integer("num_samplers_slices", least=-1) > 0):
@@ -155,21 +155,21 @@ def of_the_trainer(topology: Topology, settings: Settings) -> Topology:
         raise settings.error("num_trainer_slices", message, "set the other one too")
     if slices > 0:
         return _first_slices(topology, slices, settings)
-    if _splits_its_slice(topology, settings):
+    if _shares_one_slice(topology, settings):
         return _part_of(topology, int(topology.devices * settings.number(_FRACTION)), settings)
     return topology
 
 
-def devices_of_the_sampler(topology: Topology, settings: Settings) -> int:
+def sampler_devices(topology: Topology, settings: Settings) -> int:
     slices = settings.integer("num_samplers_slices", least=-1)
     if slices > 0:
         return slices * topology.slice_devices
-    if _splits_its_slice(topology, settings):
+    if _shares_one_slice(topology, settings):
         return int(topology.devices * min(settings.number("sampler_devices_fraction"), 1))
     return topology.devices
 
 
-def sizes_of_the_trainer(settings: Settings) -> list[str]:
+def trainer_size_settings(settings: Settings) -> list[str]:
     """Over several slices, MaxText sets these two itself."""
     slices = settings.integer("num_trainer_slices", least=-1)
     if slices <= 0:

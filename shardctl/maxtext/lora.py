@@ -27,7 +27,7 @@ def is_applied(settings: Settings, job: Job) -> bool:
     return settings.flag("lora.enable_lora") and jobs.TRAITS[job].lora == "applied"
 
 
-def widens_a_scan(settings: Settings) -> bool:
+def widens_scan_carry(settings: Settings) -> bool:
     """Adapters have the weights' dtype, and their result is not cast to that of the activations."""
     dtype = settings.text("dtype")
     return settings.flag("scan_layers") and dtype not in ("float32", settings.text("weight_dtype"))

@@ -31,19 +31,19 @@ def is_model_name(name: str) -> bool:
     return plain_name(name) == DEFAULT or plain_name(name) in _models()
 
 
-def has_a_file(name: str) -> bool:
+def has_model_file(name: str) -> bool:
     """MaxText accepts a few names that it has no file for, and builds its default model."""
     return _models().get(name) is not None
 
 
 def is_refused_by_name(name: str) -> bool:
     """MaxText has a few files whose names it does not accept."""
-    return has_a_file(name) and not _models()[name]["accepted"]
+    return has_model_file(name) and not _models()[name]["accepted"]
 
 
 def is_built_in(name: str) -> bool:
     """Whether this model has a family here, and sets nothing that the family would miss."""
-    if not has_a_file(name):
+    if not has_model_file(name):
         return name == DEFAULT
     values = _models()[name]["values"]
     for key, unmodelled in keys.NOT_MODELLED.items():
@@ -66,7 +66,7 @@ def built_in() -> list[str]:
 
 def live_only() -> list[str]:
     """The rest of MaxText's models."""
-    return [name for name in _models() if has_a_file(name) and not is_built_in(name)]
+    return [name for name in _models() if has_model_file(name) and not is_built_in(name)]
 
 
 @cache

@@ -10,7 +10,7 @@ from shardctl.core.request import Job, Request
 from shardctl.core.wording import listed
 from shardctl.io.documents import Table
 from shardctl.maxtext import checkouts, jobs, keys
-from shardctl.maxtext.history import Vintage
+from shardctl.maxtext.history import Version
 from shardctl.maxtext.settings import Settings
 
 NAME = f"MaxText {keys.RELEASE}"
@@ -58,12 +58,12 @@ def other_source(config: Table | None, request: Request, advice: str) -> Iterato
 
 
 def other_config(
-    settings: Settings, vintage: Vintage, job: Job, advice: str
+    settings: Settings, version: Version, job: Job, advice: str
 ) -> Iterator[Diagnostic]:
     """A config of another date, or with keys that the release would refuse."""
-    if not vintage.is_current:
+    if not version.is_current:
         yield Diagnostic.warning(
-            f"this launch is for {vintage}, and shardctl knows {keys.RELEASE}", help=advice
+            f"this launch is for {version}, and shardctl knows {keys.RELEASE}", help=advice
         )
         return
     accepted = keys.ACCEPTED | keys.OF_RL if job == "rl" else keys.ACCEPTED

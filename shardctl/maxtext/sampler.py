@@ -34,7 +34,7 @@ class Sampler:
         self._arch = arch
         self._weights = [array for array in dump.arrays.values() if array.is_parameter]
         self._memory = job_topology.chip.memory
-        self._devices = jobs.devices_of_the_sampler(job_topology, settings)
+        self._devices = jobs.sampler_devices(job_topology, settings)
         self._trainer_devices = dump.topology.devices
         self._all_devices = job_topology.devices
         self._is_shared = self._devices + self._trainer_devices > job_topology.devices

@@ -48,7 +48,7 @@ def problems(settings: Settings, arch: Arch) -> Iterator[ShardctlError]:
         yield settings.error("quantization", message, "leave it out, to see them unquantized")
 
 
-def with_a_cache(family: Family, settings: Settings, devices: int) -> Family:
+def add_kv_cache(family: Family, settings: Settings, devices: int) -> Family:
     cache = _cache_of(family, settings, devices)
 
     def layer(arch: Arch, index: int) -> Arrays:

@@ -156,7 +156,7 @@ class NestedCycles(Stack):
         return arch.layers % self.length
 
 
-def _with_axis(array: Array, position: int, name: str, length: int) -> Array:
+def _insert_axis(array: Array, position: int, name: str, length: int) -> Array:
     shape = array.shape or ()
     names = array.logical
     if names is not None:
@@ -172,7 +172,7 @@ def scanned(arch: Arch, name: str, length: int, arrays: Iterable[Array]) -> Arra
         return
     for array in arrays:
         position = arch.scan_axis if array.trainable else 0
-        yield _with_axis(array, position, name, length)
+        yield _insert_axis(array, position, name, length)
 
 
 def unrolled(arch: Arch, name: str, layer: Layer, indices: range) -> Arrays:
@@ -206,7 +206,7 @@ def pipelined(arch: Arch, pipeline: Pipeline, unit: list[Array]) -> Arrays:
     for array in under("pipeline_module/layers", stage):
         # An empty tuple of names gains the scan's name, but not the pipeline's.
         array = array._replace(logical=array.logical or None)
-        array = _with_axis(array, 0, "layers", pipeline.stages)
+        array = _insert_axis(array, 0, "layers", pipeline.stages)
         if pipeline.repeats > 1:
-            array = _with_axis(array, 0, "circular_repeats", pipeline.repeats)
+            array = _insert_axis(array, 0, "circular_repeats", pipeline.repeats)
         yield array

@@ -11,11 +11,10 @@ from shardctl.core.request import Job, Request
 from shardctl.io import fields
 from shardctl.maxtext import jobs, lora
 from shardctl.maxtext.config.derive import weight_dtype
+from shardctl.maxtext.family import Model
 from shardctl.maxtext.framework import is_muon_matrix
-from shardctl.maxtext.history import Vintage
-from shardctl.maxtext.model import Model
-from shardctl.maxtext.report import Report
-from shardctl.maxtext.settings import Settings
+from shardctl.maxtext.history import Version
+from shardctl.maxtext.settings import Report, Settings
 
 ACCUMULATOR = "opt_state/grad_accumulator/"
 
@@ -24,7 +23,7 @@ _PIPELINE_NAMES = ("circular_repeats", "layers", "layers_per_stage")
 
 
 def train_state(
-    variables: list[Array], model: Model, vintage: Vintage, request: Request, report: Report
+    variables: list[Array], model: Model, version: Version, request: Request, report: Report
 ) -> Arrays:
     settings = model.settings
     params = [array for array in variables if array.trainable]
@@ -34,7 +33,7 @@ def train_state(
     if lora.freezes_weights(settings, model.job):  # no slot is left either
         params = []
     if model.job == "distill":
-        params = _updated_in_the_student(settings, params)
+        params = _trained_student_params(settings, params)
 
     trained = {param.path for param in params if unmasked is None or param.path in unmasked}
     offloads_params = settings.flag("parameter_memory_host_offload")
@@ -44,7 +43,7 @@ def train_state(
             trainable=array.path in trained,
         )
 
-    is_nnx = vintage.uses_nnx or str(settings.value("pure_nnx")).lower() == "true"
+    is_nnx = version.uses_nnx or str(settings.value("pure_nnx")).lower() == "true"
     step = Array("step", (), "uint32" if is_nnx else "int32")
     slots = under("opt_state", _optimizer_state(model, params, unmasked, request, report))
     offloads_optimizer = settings.flag("optimizer_memory_host_offload")
@@ -54,7 +53,7 @@ def train_state(
         yield array
 
 
-def accumulates_in_the_state(settings: Settings, job: Job) -> bool:
+def has_accumulator_state(settings: Settings, job: Job) -> bool:
     """Tunix does, from one call of its step to the next. RL's batches are configured otherwise."""
     if job == "rl" or not jobs.TRAITS[job].uses_tunix:
         return False
@@ -73,7 +72,7 @@ def tunix_accumulator(arrays: Iterable[Array], model: Model) -> Arrays:
             yield Array(path, array.shape, "float32", array.logical, origin=array.origin)
 
 
-def _updated_in_the_student(settings: Settings, params: list[Array]) -> list[Array]:
+def _trained_student_params(settings: Settings, params: list[Array]) -> list[Array]:
     key = "student_params_to_update"
     written = settings.items(key)
     if not written:
@@ -152,7 +151,7 @@ def _optimizer_state(
         )
         advice = "`shardctl check` shows the effect"
         report.add(settings.warning("ici_pipeline_parallelism", message, advice))
-        trained = [_as_its_moments_are_named(param) for param in trained]
+        trained = [_name_like_moments(param) for param in trained]
 
     is_matrix = partial(is_muon_matrix, includes_routers=settings.flag("muon_include_routers"))
     state = optimizers.state(name, trained, mu_dtype, is_matrix)
@@ -160,7 +159,7 @@ def _optimizer_state(
         state = optimizers.masked(state)
     if settings.flag("skip_step_on_spikes"):
         state = _skipping_spikes(state, settings.integer("skip_step_interval"))
-    is_distilling = model.job == "distill" and accumulates_in_the_state(settings, model.job)
+    is_distilling = model.job == "distill" and has_accumulator_state(settings, model.job)
     if request.accumulate or is_distilling:
         state = optimizers.multi_steps(state, params)
     return state
@@ -170,7 +169,7 @@ def _loses_pipeline_names(param: Array) -> bool:
     return "/pipeline_module/" in param.path and "local_layers" in (param.logical or ())
 
 
-def _as_its_moments_are_named(param: Array) -> Array:
+def _name_like_moments(param: Array) -> Array:
     if not _loses_pipeline_names(param):
         return param
     names = tuple(name for name in param.logical or () if name not in _PIPELINE_NAMES)

@@ -9,7 +9,7 @@ from shardctl.core.diagnostics import Diagnostic, Fix, distinct_origins
 from shardctl.core.dump import Dump, place
 from shardctl.core.errors import ShardctlError
 from shardctl.core.framework import Launch
-from shardctl.core.mesh import Mesh
+from shardctl.core.mesh import FILL, Mesh, divisors
 from shardctl.core.origin import COMMAND_LINE
 from shardctl.core.rules import Rule
 from shardctl.core.step import BATCH
@@ -18,17 +18,17 @@ from shardctl.maxtext import keys
 from shardctl.maxtext.arch import Tokens
 from shardctl.maxtext.config import refusals
 from shardctl.maxtext.config.derive import derive_arch
-from shardctl.maxtext.config.merge import with_rules
-from shardctl.maxtext.history import Vintage
-from shardctl.maxtext.model import Model
+from shardctl.maxtext.config.merge import merge_rules
+from shardctl.maxtext.family import Model
+from shardctl.maxtext.history import Version
+from shardctl.maxtext.keys import NETWORKS, parallelism_key
 from shardctl.maxtext.restore import Config, ConfiguredMaxText, Reload
 from shardctl.maxtext.settings import BadValue
-from shardctl.maxtext.step import tolerance, uneven, verified, waste
-from shardctl.maxtext.step.arrays import step_arrays
-from shardctl.maxtext.step.batch import Batch
-from shardctl.maxtext.step.conditions import CONDITIONS
+from shardctl.maxtext.step import verified, waste
+from shardctl.maxtext.step.arrays import Batch, step_arrays
+from shardctl.maxtext.step.conditions import CONDITIONS, batch
+from shardctl.maxtext.step.launch import Changes, MaxTextLaunch
 from shardctl.maxtext.step.rule_editor import RuleEditor
-from shardctl.maxtext.step.trial import Trial
 
 if TYPE_CHECKING:
     from shardctl.core.workload import Workload
@@ -53,7 +53,7 @@ class Built(NamedTuple):
     """How a launch came to be. It stays the same whatever settings are tried on the launch."""
 
     mesh: Mesh
-    vintage: Vintage
+    version: Version
     has_own_rules: bool  # false where `--rules` has replaced the config's
     reload: Reload
     restores: bool  # it starts from a checkpoint
@@ -67,15 +67,15 @@ class MaxTextTrainer(ConfiguredMaxText):
     ) -> None:
         """`is_reshaped` says that a fix has changed the shapes or the names of the weights."""
         super().__init__(config)
-        self.shows_activations = built.vintage.is_current
+        self.shows_activations = built.version.is_current
         self._model = model
         self._built = built
-        self._vintage = built.vintage
+        self._version = built.version
         self._is_reshaped = is_reshaped
         self._editor = RuleEditor(model.settings, built.has_own_rules)
         # `plan` asks about hundreds of meshes, and these are the same for most of them.
         self._arrays: dict[tuple[Batch, Tokens], list[Array]] = {}
-        self._weights: tuple[Mapping[str, Array], list[tolerance.Weights]] | None = None
+        self._weights: tuple[Mapping[str, Array], list[waste.Weights]] | None = None
 
     def with_config(self, config: Config) -> "MaxTextTrainer":
         """Return the same step, with checkpoints restored as `config` says."""
@@ -85,31 +85,31 @@ class MaxTextTrainer(ConfiguredMaxText):
     def _refusals(self) -> list[Diagnostic]:
         return refusals.faults(self._model.settings, self._model.changed, self._model.job)
 
-    def _trial(self, dump: Dump, activations: Mapping[str, Array] | None = None) -> Trial:
-        if not self._vintage.is_current:
+    def _launch(self, dump: Dump, activations: Mapping[str, Array] | None = None) -> MaxTextLaunch:
+        if not self._version.is_current:
             # Its activations have other names, so they are judged as today's would be.
             stock = [rule for rule in self._editor.stock if rule.name.startswith("activation")]
-            rules = with_rules(dump.layout.rules or (), stock)
+            rules = merge_rules(dump.layout.rules or (), stock)
             dump = dump._replace(layout=dump.layout._replace(rules=rules))
-        trial = Trial(self._model, dump, self._built.mesh, self._editor)
-        trial.activations = activations or {}
-        return trial
+        launch = MaxTextLaunch(self._model, dump, self._built.mesh, self._editor)
+        launch.activations = activations or {}
+        return launch
 
     def activations(self, dump: Dump) -> dict[str, Array]:
         """None at all if a key that they depend on is at fault, which `faults` then says."""
         try:
-            trial = self._trial(dump)
-            key = (trial.batch, trial.tokens)
+            launch = self._launch(dump)
+            key = (launch.batch, launch.tokens)
             if key not in self._arrays:
-                self._arrays[key] = self._arrays_of(trial)
+                self._arrays[key] = self._arrays_of(launch)
         except ShardctlError:
             return {}
-        layout = trial.dump.layout._replace(path_rules=())  # those are written for the state
+        layout = launch.dump.layout._replace(path_rules=())  # those are written for the state
         return place(self._arrays[key], layout, dump.mesh)
 
-    def _arrays_of(self, trial: Trial) -> list[Array]:
+    def _arrays_of(self, launch: MaxTextLaunch) -> list[Array]:
         model = self._model
-        arrays = step_arrays(model.settings, model.family, model.arch, trial.batch, trial.tokens)
+        arrays = step_arrays(model.settings, model.family, model.arch, launch.batch, launch.tokens)
         return list(arrays)
 
     def faults(self, dump: Dump, activations: Mapping[str, Array]) -> Iterator[Diagnostic]:
@@ -119,52 +119,55 @@ class MaxTextTrainer(ConfiguredMaxText):
             )
         refused_keys = []
         try:
-            yield from map(self._with_doubt, self._refusals)
+            yield from map(self._soften_for_older_version, self._refusals)
             refused_keys = [fault.cause for fault in self._refusals]
-            trial = self._trial(dump, activations)
+            launch = self._launch(dump, activations)
             if not activations:
-                self._arrays_of(trial)  # to learn why
+                self._arrays_of(launch)  # to learn why
             for conditions in CONDITIONS:
-                yield from map(self._with_doubt, conditions(trial))
-            yield from map(self._with_doubt, tolerance.faults(trial, self._weights_of(dump)))
+                yield from map(self._soften_for_older_version, conditions(launch))
+            yield from map(
+                self._soften_for_older_version,
+                waste.tolerance_faults(launch, self._weights_of(dump)),
+            )
         except ShardctlError as error:
             if isinstance(error, BadValue) and error.key in refused_keys:
                 return
             fault = Diagnostic(
                 error.message, code="refused-setting", cause="value", help=error.help
             )
-            yield self._with_doubt(fault._replace(origins=distinct_origins(error.at)))
+            yield self._soften_for_older_version(fault._replace(origins=distinct_origins(error.at)))
 
-    def _weights_of(self, dump: Dump) -> list[tolerance.Weights]:
+    def _weights_of(self, dump: Dump) -> list[waste.Weights]:
         if self._weights is None or self._weights[0] is not dump.arrays:
-            self._weights = (dump.arrays, tolerance.by_axes(dump.arrays.values()))
+            self._weights = (dump.arrays, waste.group_by_axes(dump.arrays.values()))
         return self._weights[1]
 
-    def _with_doubt(self, fault: Diagnostic) -> Diagnostic:
-        if self._vintage.is_current or fault.cause in _LONG_STANDING:
+    def _soften_for_older_version(self, fault: Diagnostic) -> Diagnostic:
+        if self._version.is_current or fault.cause in _LONG_STANDING:
             return fault
-        doubt = f"MaxText {keys.RELEASE} refuses this, and {self._vintage} may not"
+        doubt = f"MaxText {keys.RELEASE} refuses this, and {self._version} may not"
         return fault._replace(message=f"{fault.message} ({doubt})", severity="warning")
 
     def waste(self, dump: Dump) -> Iterator[Diagnostic]:
         if dump.activations:
-            yield from waste.faults(self._trial(dump, dump.activations))
+            yield from waste.faults(self._launch(dump, dump.activations))
 
     def explain_uneven(
         self, fault: Diagnostic, dump: Dump, array: Array, dimension: int, effect: str
     ) -> Diagnostic:
-        fault = uneven.explained(fault, self._trial(dump), array, dimension)
+        fault = batch.explain_uneven(fault, self._launch(dump), array, dimension)
         fault = fault._replace(message=fault.message + effect)
         splits_splash_batch = "/splash/" in array.path and dimension == 0
         if array.path == BATCH or splits_splash_batch:
             return fault  # as with the long-standing faults
-        return self._with_doubt(fault)
+        return self._soften_for_older_version(fault)
 
     def fix_with_rules(self, dump: Dump, rules: Sequence[Rule]) -> Fix | None:
         return self._editor.replacing(dump.layout.rules or (), rules)
 
     def fix_with_stock_rules(self, dump: Dump, name: str) -> Fix | None:
-        if not self._vintage.is_current:
+        if not self._version.is_current:
             return None
         return self._editor.restoring(dump.layout.rules or (), name)
 
@@ -195,25 +198,67 @@ class MaxTextTrainer(ConfiguredMaxText):
     def workload(self, dump: Dump) -> "Workload":
         from shardctl.maxtext.work import workload_of  # only `plan` needs it
 
-        return workload_of(self._trial(dump))
+        return workload_of(self._launch(dump))
 
     def other_pipelines(self, dump: Dump) -> Iterator[Launch]:
-        from shardctl.maxtext.work.stages import restaged
 
         if not self._built.restores:  # a pipeline renames the layers
             known = self.doubts(dump)
-            for other in restaged(self._trial(dump), self._built.reload):
+            for other in restaged(self._launch(dump), self._built.reload):
                 if other.framework.doubts(other.dump) <= known:
                     yield other
 
     def doubts(self, dump: Dump) -> set[str]:
         try:
-            return verified.doubts(self._trial(dump))
+            return verified.doubts(self._launch(dump))
         except ShardctlError:  # `faults` says which value is at fault
             return set()
 
     def gaps(self, dump: Dump, how_to_verify: str) -> list[Diagnostic]:
         try:
-            return list(verified.gaps(self._trial(dump), how_to_verify))
+            return list(verified.gaps(self._launch(dump), how_to_verify))
         except ShardctlError:  # `faults` says which value is at fault
             return []
+
+
+_MOST_STAGES = 8
+_MOST_PIPELINES = 2  # each takes as long to search as the launch itself
+
+
+def restaged(launch: MaxTextLaunch, reload: Reload) -> Iterator[Launch]:
+    if "stage" not in launch.mesh.sizes:
+        return
+    for network, stages in _choices(launch):
+        try:
+            staged = reload(_settings(launch, network, stages))
+        except ShardctlError:
+            continue
+        # In a pipeline MaxText builds some families wrongly, and that would be another model.
+        if staged.dump.parameters == launch.dump.parameters:
+            yield staged
+
+
+def _choices(launch: MaxTextLaunch) -> list[tuple[str, int]]:
+    """A pipeline gains most where it spares the slow network the weights and the gradients."""
+    topology = launch.dump.topology
+    assert topology is not None
+    network, devices = "ici", topology.slice_devices
+    if topology.slices > 1:
+        network, devices = "dcn", topology.slices
+    layers = launch.arch.layers - launch.family.stack.layers_before_pipeline(launch.arch)
+    counts = [count for count in divisors(devices) if 1 < count <= _MOST_STAGES]
+    counts = [count for count in counts if layers % count == 0]
+    configured = launch.mesh.sizes["stage"]
+    return [(network, count) for count in (1, *counts[-_MOST_PIPELINES:]) if count != configured]
+
+
+def _settings(launch: MaxTextLaunch, network: str, stages: int) -> Changes:
+    """Any mesh with these stages will do, since the search tries the others."""
+    sizes = {}
+    for each in NETWORKS:
+        for axis in launch.mesh.sizes:
+            key = parallelism_key(each, axis)
+            if launch.settings.value(key) not in (None, 1):
+                sizes[key] = 1
+        sizes[parallelism_key(each, "data")] = FILL
+    return sizes | {parallelism_key(network, "stage"): stages}

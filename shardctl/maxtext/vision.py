@@ -8,8 +8,7 @@ from shardctl.core.arrays import Array, Arrays, Shape, under
 from shardctl.core.errors import ShardctlError
 from shardctl.maxtext import keys
 from shardctl.maxtext.arch import Arch, Attention
-from shardctl.maxtext.blocks.attention import grouped_attention
-from shardctl.maxtext.blocks.basic import dense, layer_norm, mlp, norms, rms_norm
+from shardctl.maxtext.blocks import dense, grouped_attention, layer_norm, mlp, norms, rms_norm
 from shardctl.maxtext.settings import LIVE, Settings
 
 _FLOAT32 = "float32"  # what Flax's own layers have, whatever weight_dtype says

@@ -175,8 +175,8 @@ class Model:
         return self.with_settings(self.work.better_kernel) if self.work else self
 
     @cached_property
-    def for_split_sequences(self) -> "Model":
-        return self.with_settings(self.work.for_split_sequences) if self.work else self
+    def context_parallel(self) -> "Model":
+        return self.with_settings(self.work.context_parallel_settings) if self.work else self
 
     def on(
         self, topology: Topology, mesh: Mesh, choices: Iterable[Options | None]

@@ -64,7 +64,7 @@ def _state_bytes(dump: Dump) -> int:
 def shortlist(ranked: Sequence[Candidate]) -> list[Candidate]:
     """The best as they are, the fastest if memory were no object, and the leanest."""
     holding = [each for each in ranked if each.estimate.state < each.model.estimator.limits.device]
-    holding = [_with_what_its_mesh_needs(each) for each in holding]
+    holding = [_enable_context_parallelism(each) for each in holding]
     by_time = sorted(holding, key=lambda each: each.seconds)
     by_memory = sorted(holding, key=lambda each: each.estimate.needed)
     found = {}
@@ -74,14 +74,14 @@ def shortlist(ranked: Sequence[Candidate]) -> list[Candidate]:
     return list(found.values())
 
 
-def _with_what_its_mesh_needs(candidate: Candidate) -> Candidate:
+def _enable_context_parallelism(candidate: Candidate) -> Candidate:
     model = candidate.model
     if not candidate.mesh.splitting(model.launch.framework.sequence_axes):
         return candidate
-    if model.for_split_sequences is model:
+    if model.context_parallel is model:
         return candidate
     options = candidate.estimate.options
-    return model.for_split_sequences.candidate(candidate.topology, candidate.mesh, options)
+    return model.context_parallel.candidate(candidate.topology, candidate.mesh, options)
 
 
 def launches(

@@ -9,7 +9,29 @@ from shardctl.core.framework import Framework, Launch
 from shardctl.core.mesh import Mesh, MeshPlan, divisors
 from shardctl.core.placement import unplaceable_axis
 from shardctl.core.topology import Topology, slices_of
-from shardctl.search.axes import holds_copies, is_data_axis, is_tensor_axis
+
+_DATA_AXES = {
+    "data", "dp", "ddp", "batch", "replica", "replicas", "replica_dcn", "diloco", "dcn", "slice",
+    "slices",
+}  # fmt: skip
+_STAGE_AXES = {"stage", "stages", "pipeline", "pp"}
+_TENSOR_AXES = {"tensor", "model", "tp", "mp", "mdl", "autoregressive"}
+
+
+def is_data_axis(axis: str) -> bool:
+    return axis.lower() in _DATA_AXES
+
+
+def holds_copies(axis: str) -> bool:
+    """Whether weights are meant to be repeated along this axis."""
+    name = axis.lower()
+    return name in _DATA_AXES or name in _STAGE_AXES or name.startswith(("data_", "batch_"))
+
+
+def is_tensor_axis(axis: str) -> bool:
+    name = axis.lower()
+    return name in _TENSOR_AXES or name.startswith(("tensor_", "model_"))
+
 
 _MOST_SLICES = 4096
 
@@ -24,7 +46,7 @@ def needs_no_placing(framework: Framework, layout: Layout, mesh: Mesh) -> bool:
     return layout.allow_split_physical_axes or framework.places_mesh_itself(layout, mesh)
 
 
-def with_sizes(mesh: Mesh, ici: Mapping[str, int], dcn: Mapping[str, int]) -> Mesh:
+def resize_mesh(mesh: Mesh, ici: Mapping[str, int], dcn: Mapping[str, int]) -> Mesh:
     """The same axes in the same order, with other sizes."""
     sizes = {axis: ici.get(axis, 1) * dcn.get(axis, 1) for axis in mesh.sizes}
     if mesh.across_slices is None:
@@ -46,7 +68,7 @@ def neighbours(launch: Launch, givers: Sequence[str], takers: Sequence[str] = ()
                 if taker != giver:
                     moves.append((factor, preference, giver, taker))
     for factor, _, giver, taker in sorted(moves):
-        yield as_given(launch, _moved(mesh, factor, giver, taker))
+        yield requested_mesh(launch, _moved(mesh, factor, giver, taker))
 
 
 def _takers(mesh: Mesh) -> list[str]:
@@ -71,10 +93,10 @@ def _moved(mesh: Mesh, factor: int, giver: str, taker: str) -> Mesh:
     dcn[taker] *= across
     ici[giver] //= within
     ici[taker] *= within
-    return with_sizes(mesh, ici, dcn)
+    return resize_mesh(mesh, ici, dcn)
 
 
-def as_given(launch: Launch, mesh: Mesh) -> Mesh:
+def requested_mesh(launch: Launch, mesh: Mesh) -> Mesh:
     """What a mesh becomes when it is asked for. `--mesh` cannot say which axes cross slices."""
     dump, framework = launch
     if dump.topology is None:

@@ -49,10 +49,10 @@ def launch_that_fits(current: Candidate, may_grow: bool) -> Candidate | None:
     if tight or not may_grow:
         return tight
     may_split = current.model.dump.layout.allow_split_physical_axes
-    return search.smallest_that_fits(_with_the_better_kernel(current), may_split)
+    return search.smallest_that_fits(_use_sharded_attention(current), may_split)
 
 
-def _with_the_better_kernel(candidate: Candidate) -> Candidate:
+def _use_sharded_attention(candidate: Candidate) -> Candidate:
     """No mesh or policy makes up for a kernel that is not split."""
     model = candidate.model.with_the_better_kernel()
     return model.candidate(candidate.topology, candidate.mesh, candidate.estimate.options)
@@ -62,7 +62,7 @@ def _changes(current: Candidate) -> Iterator[Candidate | None]:
     """The best with other options, then on another mesh, and then with a smaller batch."""
     options = current.estimate.options
     assert options is not None
-    start = _with_the_better_kernel(current)
+    start = _use_sharded_attention(current)
     choices = [(options.batch, options.accumulation)]
     may_split = start.model.dump.layout.allow_split_physical_axes
 

@@ -9,8 +9,13 @@ from shardctl.core.mesh import Mesh, divisors
 from shardctl.core.rules import Axes
 from shardctl.core.sample import Sample
 from shardctl.core.topology import Topology
-from shardctl.search.axes import is_tensor_axis
-from shardctl.search.meshes import as_given, is_placeable, needs_no_placing, with_sizes
+from shardctl.search.meshes import (
+    is_placeable,
+    is_tensor_axis,
+    needs_no_placing,
+    requested_mesh,
+    resize_mesh,
+)
 from shardctl.search.verdict import step_launches
 
 _FEW_AXES = 4  # in a mesh of the user's own with this many, every axis is varied
@@ -57,8 +62,8 @@ class Space:
                 ici = kept_ici | dict(zip(self._axes, within, strict=True))
                 if is_free and _could_cross_further_out(crossing, ici, dcn):
                     continue
-                found = with_sizes(mesh, ici, dcn)
-                if self._divides_the_state(found) and as_given(there, found) == found:
+                found = resize_mesh(mesh, ici, dcn)
+                if self._divides_state(found) and requested_mesh(there, found) == found:
                     yield found
 
     def _sequence_multiples(self, topology: Topology, batch: float) -> dict[str, int]:
@@ -81,7 +86,7 @@ class Space:
         sequence_axes = self._framework.sequence_axes
         return not (is_tensor_axis(axis) or axis == _EXPERT or axis in sequence_axes)
 
-    def _divides_the_state(self, mesh: Mesh) -> bool:
+    def _divides_state(self, mesh: Mesh) -> bool:
         return all(size % mesh.ways(axes) == 0 for size, axes in self._splits)
 
     def is_accepted(self, topology: Topology, mesh: Mesh, may_split: bool) -> bool:

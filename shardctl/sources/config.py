@@ -8,7 +8,7 @@ from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request
 from shardctl.io.documents import Table
 from shardctl.maxtext import goldens, presets
-from shardctl.maxtext.launch import Loaded, load_launch, note_other_source
+from shardctl.maxtext.load import Loaded, load_launch, note_other_source
 from shardctl.sources.kinds import preset_name
 from shardctl.sources.source import Found, Given, Placing
 
@@ -44,7 +44,7 @@ def built_in(loaded: Loaded, config: Table | None, request: Request) -> Found:
     )
 
 
-def as_settings(request: Request) -> Request:
+def expand_preset(request: Request) -> Request:
     """With the preset's name as MaxText takes it."""
     name = preset_name(request.model) or request.model
     if name == presets.DEFAULT:
@@ -60,7 +60,7 @@ def as_settings(request: Request) -> Request:
 def read_preset(given: Given) -> Found:
     request = given.request
     name = preset_name(request.model) or request.model
-    found = read_config(given._replace(request=as_settings(request)))
+    found = read_config(given._replace(request=expand_preset(request)))
     if not os.path.exists(request.model):
         return found
     advice = f"for the file or folder, write ./{request.model}"

@@ -47,7 +47,7 @@ def read_stored(document: Table) -> Dump:
         message = "something has sorted this dump's keys, so the order of its mesh axes may be lost"
         advice = "write the dump again, and keep JSON formatters off it"
         dump = dump.noting(Diagnostic.warning(message, document.origin("mesh"), advice))
-    dump = _with_stored_specs(dump, stored)
+    dump = _keep_stored_specs(dump, stored)
     if document.get("activations") is None:
         return dump
     return dump._replace(activations=_activations(document, dump))
@@ -116,7 +116,7 @@ def _array(entry: Any, at: Origin) -> Array:
     return array
 
 
-def _with_stored_specs(dump: Dump, stored: list[Array]) -> Dump:
+def _keep_stored_specs(dump: Dump, stored: list[Array]) -> Dump:
     """The stored spec is the record. Where the rules do not lead to it, it was given outright."""
     outright = []
     for array in stored:

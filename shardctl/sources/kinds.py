@@ -46,7 +46,7 @@ def is_stock_config(request: Request) -> bool:
     return presets.is_stock_config(request.model) and not os.path.exists(request.model)
 
 
-def is_on_the_hub(request: Request) -> bool:
+def is_hub_repository(request: Request) -> bool:
     """A local path wins, and so does a slip in the name of a file whose folder is here."""
     model = request.model
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) or model.endswith((*_FILE_ENDINGS, ".sh")):

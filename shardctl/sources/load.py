@@ -56,7 +56,7 @@ _BY_NAME: list[tuple[Callable[[Request], bool], Source]] = [
     (kinds.is_stock_config, STOCK_CONFIG),
     (kinds.is_axlearn, AXLEARN),
     (kinds.is_checkpoint, CHECKPOINT),
-    (kinds.is_on_the_hub, HUB),
+    (kinds.is_hub_repository, HUB),
 ]
 _BY_CONTENT: list[tuple[Callable[[Table], bool], Source]] = [
     (kinds.is_dump, DUMP),
@@ -84,7 +84,7 @@ def _reader(source: Source) -> Callable[[Given], Found]:
     elif source is CHECKPOINT:
         from shardctl.sources.checkpoints import read
     elif source is HUB:
-        from shardctl.sources.huggingface.hub import read
+        from shardctl.sources.huggingface import read_repository as read
     elif source is HUGGING_FACE:
         from shardctl.sources.huggingface import read
     elif source is DUMP:
@@ -101,7 +101,7 @@ def load(request: Request) -> Launch:
     with inputs.recording() as files:
         rules = Layout()
         if request.rules is not None:
-            from shardctl.sources.rules_file import read_rules
+            from shardctl.sources.sections import read_rules
 
             rules = read_rules(expanded(request.rules))
         source, documents = identify(request)
@@ -118,12 +118,12 @@ def refuse_options(request: Request, source: Source) -> None:
     if "maxtext" in source.refuses:
         request.reject(source.title, "serve", "job")
     if request.live:
-        as_plain_training(request).reject(
+        drop_train_job(request).reject(
             "--live, which builds the state of pre-training", "serve", "job"
         )
 
 
-def as_plain_training(request: Request) -> Request:
+def drop_train_job(request: Request) -> Request:
     """For what runs the framework's own trainer, and so has no use for `--job train`."""
     if request.job == "train":
         return request._replace(job=None)

@@ -24,14 +24,14 @@ def finish(found: Found, request: Request, rules: Layout) -> Launch:
     if found.slices is not None:
         request = request._replace(slices=found.slices)
     framework = found.framework or launch_of(found.dump).framework
-    dump = with_rules(found.dump, rules)
+    dump = apply_rules(found.dump, rules)
     if dump is not found.dump:
         dump = Launch(dump, framework).place_activations().dump
     if not found.took_optimizer:
-        dump = with_optimizer(Launch(dump, framework), request, found.optimizer_state)
+        dump = apply_optimizer(Launch(dump, framework), request, found.optimizer_state)
     is_asked = (request.topology, request.slices, request.mesh) != (None, None, None)
     if found.placing is Placing.NEEDED or (found.placing is Placing.IF_ASKED and is_asked):
-        dump = on_target(Launch(dump, framework), request)
+        dump = reshard(Launch(dump, framework), request)
     if request.device_memory is not None:
         topology = request._replace(topology=None, slices=None).target(dump.topology)
         dump = dump._replace(topology=request.with_memory(topology))
@@ -43,7 +43,7 @@ def _rebuilt(dump: Dump, arrays: Iterable[Array], layout: Layout) -> Dump:
     return dump._replace(arrays=placed, layout=layout)
 
 
-def with_rules(dump: Dump, given: Layout) -> Dump:
+def apply_rules(dump: Dump, given: Layout) -> Dump:
     """The given rules beat what the arrays declare, and a slot follows its parameter."""
     if given.rules is None and not given.path_rules:
         return dump
@@ -80,7 +80,7 @@ def trained(dump: Dump) -> list[Array]:
     return [array for array in dump.arrays.values() if array.is_parameter and array.trainable]
 
 
-def with_optimizer(launch: Launch, request: Request, traced: TracedState | None = None) -> Dump:
+def apply_optimizer(launch: Launch, request: Request, traced: TracedState | None = None) -> Dump:
     """Also `--accumulate`, which wraps the new optimizer or the source's own.
 
     `traced` gives the new one's state, where the source has it already.
@@ -127,7 +127,7 @@ def _new_state(
     return optimizer_state(request, trained(dump))
 
 
-def on_target(launch: Launch, request: Request) -> Dump:
+def reshard(launch: Launch, request: Request) -> Dump:
     """Shard afresh on the topology and mesh asked for, keeping the source's own where none is."""
     dump, framework = launch
     if _lacks_rules(dump, framework):

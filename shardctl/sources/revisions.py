@@ -100,7 +100,7 @@ class _Tree:
     def files_under(self, path: str, followed_links: tuple[str, ...] = ()) -> dict[str, bytes]:
         """Each file's object, by the path that leads to it through `path`."""
         real_path = self._resolved(path)
-        if real_path is None or self._holds_a_submodule(real_path):
+        if real_path is None or self._has_submodule(real_path):
             raise ShardctlError(
                 "this is or holds a submodule or a link that leaves the repository",
                 at=Origin(f"{self._revision}:{path}"),
@@ -134,7 +134,7 @@ class _Tree:
     def _resolved(self, path: str) -> str | None:
         """None if a link on the way leads out of the repository, or round in a circle."""
         for _ in range(_MOST_LINKS):
-            link = self._link_on_the_way(path)
+            link = self._symlink_in_path(path)
             if link is None:
                 is_outside = path.startswith(("/", ".."))
                 return None if is_outside else path
@@ -143,13 +143,13 @@ class _Tree:
             path = posixpath.normpath(linked + path.removeprefix(link))
         return None
 
-    def _link_on_the_way(self, path: str) -> str | None:
+    def _symlink_in_path(self, path: str) -> str | None:
         for link in self._links:
             if _is_within(path, link):
                 return link
         return None
 
-    def _holds_a_submodule(self, folder: str) -> bool:
+    def _has_submodule(self, folder: str) -> bool:
         return any(_is_within(submodule, folder) for submodule in self._submodules)
 
 

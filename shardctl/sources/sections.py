@@ -12,7 +12,7 @@ from shardctl.core.topology import Topology
 from shardctl.core.topology_names import parse_topology
 from shardctl.core.units import parse_dtype
 from shardctl.io import fields
-from shardctl.io.documents import Table
+from shardctl.io.documents import Table, read_table
 from shardctl.maxtext.framework import LAYOUT as MAXTEXT
 
 
@@ -159,3 +159,18 @@ def array(entry: dict[str, Any], at: Origin) -> Array:
     return found._replace(
         trainable=switch(entry, "trainable", at, default=True), host=switch(entry, "host", at)
     )
+
+
+def read_rules(path: str) -> Layout:
+    """Its `rules` and `path_rules`. A MaxText config or a dump serves too."""
+    document = read_table(path, "a rules file")
+    key = "rules" if "rules" in document else "logical_axis_rules"
+    if document.get(key) is None and document.get("path_rules") is None:
+        raise ShardctlError(
+            "the file has neither rules nor path_rules",
+            at=document.origin(),
+            help="write `rules: [[embed, fsdp]]` or `path_rules: [['kernel$', [null, tensor]]]`",
+        )
+    if key == "rules" and "arrays" not in document:
+        fields.only_keys(document, ["rules", "path_rules"], document.origin())
+    return rules(document, key)

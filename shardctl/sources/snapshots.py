@@ -100,7 +100,7 @@ class Snapshots:
             if name in names or self._is_needed(_real(file)):
                 continue
             stamp = _stamp_of(file)
-            if stamp is None or self._is_left_to_its_own_config(stamp, name):
+            if stamp is None or self._belongs_to_other_config(stamp, name):
                 continue
             is_where_it_was_written = stamp.case == name
             yield Orphan(name, file, is_ours=is_where_it_was_written and self._wrote(stamp))
@@ -118,7 +118,7 @@ class Snapshots:
     def _is_needed(self, file: Path) -> bool:
         return file in self._models or file in self._wanted_by_others
 
-    def _is_left_to_its_own_config(self, stamp: _Stamp, name: str) -> bool:
+    def _belongs_to_other_config(self, stamp: _Stamp, name: str) -> bool:
         """Whether another config wrote it here, and is still there to report it."""
         if stamp.config is None or stamp.config == self._config:
             return False
@@ -127,7 +127,7 @@ class Snapshots:
     def _wrote(self, stamp: _Stamp) -> bool:
         if stamp.config is None:
             # 0.1.0 did not say whose it was. It is ours if no other config uses the folder.
-            return not self._shares_its_folder
+            return not self._is_folder_shared
         return stamp.config == self._config
 
     @cached_property
@@ -139,7 +139,7 @@ class Snapshots:
         return wanted
 
     @cached_property
-    def _shares_its_folder(self) -> bool:
+    def _is_folder_shared(self) -> bool:
         folder = _real(self._folder)
         return any(file.is_relative_to(folder) for file in self._wanted_by_others)
 

@@ -17,29 +17,29 @@ _NOT_IN_THE_STEP = ("rules", "optimizer", "accumulate", "maxtext", "serve", "job
 
 
 def real_step_of(request: Request, depth: Depth, progress: Progress) -> RealStep:
-    step = _of_its_source(request, depth, progress)
+    step = _compile_step(request, depth, progress)
     compilation = step.answer["compilation"]
     if compilation and compilation["error"]:
         failures.require_cuda_tools(environment.interpreter(request.python), compilation["error"])
     return step
 
 
-def _of_its_source(request: Request, depth: Depth, progress: Progress) -> RealStep:
+def _compile_step(request: Request, depth: Depth, progress: Progress) -> RealStep:
     request = load.checked(request)
-    request = load.as_plain_training(request)
+    request = load.drop_train_job(request)
     request.reject("the real step, which its own code defines", *_NOT_IN_THE_STEP)
     source, documents = load.identify(request._replace(live=True))  # a fork has its own presets
     request = request._replace(live=False)
     load.refuse_options(request, source)
 
     if source is load.CODE:
-        return _of_python(request, depth, progress)
+        return _compile_python_step(request, depth, progress)
     if source is load.AXLEARN:
         return axlearn.step(request, depth, progress)
     if source is load.PRESET:
-        return _of_maxtext(None, config.as_settings(request), depth, progress)
+        return _compile_maxtext_step(None, config.expand_preset(request), depth, progress)
     if source is load.CONFIG:
-        return _of_maxtext(documents[0], request, depth, progress)
+        return _compile_maxtext_step(documents[0], request, depth, progress)
     if source is load.STOCK_CONFIG:
         message = f"the installed MaxText needs {request.model} as a file"
         raise ShardctlError(message, help="name it by its path in that MaxText's configs")
@@ -50,7 +50,7 @@ def _of_its_source(request: Request, depth: Depth, progress: Progress) -> RealSt
     )
 
 
-def _of_python(request: Request, depth: Depth, progress: Progress) -> RealStep:
+def _compile_python_step(request: Request, depth: Depth, progress: Progress) -> RealStep:
     topology = request.with_memory(request.target())
     mesh = MeshPlan(parse_sizes(request.mesh or _DEFAULT_MESH)).on(topology)
     compiling = real_step.compiling(topology, depth, mesh)
@@ -63,7 +63,7 @@ def _of_python(request: Request, depth: Depth, progress: Progress) -> RealStep:
     return RealStep(answer, reports, topology, mesh)
 
 
-def _of_maxtext(
+def _compile_maxtext_step(
     document: Table | None, request: Request, depth: Depth, progress: Progress
 ) -> RealStep:
     step = maxtext.step(document, request, depth, progress)

@@ -50,7 +50,7 @@ def _collect(folder: Path, root: Path, above: frozenset[str], found: dict[str, P
                 _collect(path, root, above | {real_path}, found)
         elif not os.path.exists(path) and not is_hidden:
             found[relative.removesuffix(".json")] = path  # a broken link may have led to dumps
-        elif name not in _GOLDEN_FILES and _may_be_a_dump(path):
+        elif name not in _GOLDEN_FILES and _may_be_dump(path):
             case = relative.removesuffix(".gz").removesuffix(".json")
             if case in found:  # a.json and a.json.gz are two cases
                 case = relative
@@ -71,7 +71,7 @@ def _names_in(folder: Path) -> list[str]:
     return names
 
 
-def _may_be_a_dump(path: Path) -> bool:
+def _may_be_dump(path: Path) -> bool:
     """A file that cannot be read counts, so that it is reported."""
     if not path.name.lower().endswith(DUMP_ENDINGS):
         return False

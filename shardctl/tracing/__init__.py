@@ -85,8 +85,8 @@ def trace(request: Request, depth: Depth, progress: Progress = no_progress) -> T
 
 def analysed(step: RealStep, name: str) -> Trace:
     answer = step.answer
-    given = arguments.of(step, name)
-    inputs = given.as_in_the_step()
+    given = arguments.step_arguments(step, name)
+    inputs = given.step_arrays()
     limits = limits_of(step.topology.chip, answer["jax"]["version"])
 
     results = []
@@ -112,7 +112,7 @@ def analysed(step: RealStep, name: str) -> Trace:
         arguments=given,
         findings=[],
         collectives=traffic,
-        memory=memory.of(step, flow, given.together),
+        memory=memory.read_memory(step, flow, given.together),
         estimate=_estimate(step, limits),
         donates=answer["donates"],
         has_compiled_to_the_end=compilation is not None and compilation["has_ended"],
@@ -181,23 +181,23 @@ def _findings(step: RealStep, result: Trace) -> Iterator[Diagnostic]:
             yield compiled.refused(refusal, step.framework)
         else:
             yield compiled.sharding_type(refusal["message"], answers.origin(refusal["at"]))
-    yield from step_checks.of_replication(answer, step.mesh)
-    yield from _of_the_compiler(step, result)
+    yield from step_checks.replication_findings(answer, step.mesh)
+    yield from _compiler_findings(step, result)
     if result.resharded:
         yield compiled.resharded_state(result.dump, result.resharded)
-    for finding in _of_check(step, result.arguments):
+    for finding in _check_findings(step, result.arguments):
         if finding.code != "exceeds-memory" or result.memory is None:  # the peak says more
             yield finding
 
 
-def _of_the_compiler(step: RealStep, result: Trace) -> Iterator[Diagnostic]:
+def _compiler_findings(step: RealStep, result: Trace) -> Iterator[Diagnostic]:
     compilation = step.answer["compilation"]
     backend = step.answer["backend"]
     if compilation is None or backend is None:
         return
     excesses = []
     if result.memory is not None:
-        excesses = list(memory.findings(result.memory, step, result.limits))
+        excesses = list(memory.memory_findings(result.memory, step, result.limits))
     yield from excesses
 
     error = compilation["error"]
@@ -205,11 +205,13 @@ def _of_the_compiler(step: RealStep, result: Trace) -> Iterator[Diagnostic]:
     if error and not is_explained:
         yield compiled.does_not_compile(error, backend)
     log = step.reports.log or ""
-    for gathering in rematerialization.find(log, step.reports.shardings, step.mesh):
+    for gathering in rematerialization.find_rematerializations(
+        log, step.reports.shardings, step.mesh
+    ):
         yield compiled.rematerialization(gathering)
 
 
-def _of_check(step: RealStep, given: Arguments) -> list[Diagnostic]:
+def _check_findings(step: RealStep, given: Arguments) -> list[Diagnostic]:
     """Whether a launch is refused is the framework's to say. The built-in checks add the fixes."""
     if step.built_in is None:
         return arguments.findings(given)
@@ -218,10 +220,10 @@ def _of_check(step: RealStep, given: Arguments) -> list[Diagnostic]:
         return errors or arguments.findings(given)
     if not _is_as_built_in(step):
         return arguments.findings(given)
-    return [each for each in run_checks(step.built_in) if _holds_for_a_lowered_step(each)]
+    return [each for each in run_checks(step.built_in) if _survives_lowering(each)]
 
 
-def _holds_for_a_lowered_step(finding: Diagnostic) -> bool:
+def _survives_lowering(finding: Diagnostic) -> bool:
     if finding.severity == "warning" or finding.outlasts_lowering:
         return True
     return finding.code == "exceeds-memory"

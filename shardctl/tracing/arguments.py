@@ -23,12 +23,12 @@ class Arguments(NamedTuple):
     def together(self) -> Dump:
         return self.state._replace(arrays={**self.state.arrays, **self.others.arrays})
 
-    def as_in_the_step(self) -> list[Array]:
+    def step_arrays(self) -> list[Array]:
         arrays = self.together.arrays.values()
         return [array._replace(path=self.own_paths[array.path]) for array in arrays]
 
 
-def of(step: RealStep, name: str) -> Arguments:
+def step_arguments(step: RealStep, name: str) -> Arguments:
     inputs = [answers.array(entry) for entry in step.answer["inputs"]]
     own_paths = {}
     state = step.state
@@ -63,7 +63,7 @@ def findings(arguments: Arguments) -> list[Diagnostic]:
         return []
     found = run_checks(launch_of(arguments.state)) if arguments.state.arrays else []
     found += [
-        _of_a_batch(each, arguments.others)
+        _advise_padding_batch(each, arguments.others)
         for each in run_checks(launch_of(arguments.others), _OF_ANY_INPUT)
     ]
     renamed = []
@@ -73,7 +73,7 @@ def findings(arguments: Arguments) -> list[Diagnostic]:
     return renamed
 
 
-def _of_a_batch(finding: Diagnostic, inputs: Dump) -> Diagnostic:
+def _advise_padding_batch(finding: Diagnostic, inputs: Dump) -> Diagnostic:
     """Another mesh would only move the fault to another batch."""
     array = inputs.arrays[finding.paths[0]]
     if not array.shape or not array.spec:

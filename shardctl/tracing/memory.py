@@ -26,7 +26,7 @@ class Memory(NamedTuple):
     buffers: list[Buffer]  # the largest first; none where the compiler does not say
 
 
-def of(step: RealStep, flow: Flow | None, arguments: Dump) -> Memory | None:
+def read_memory(step: RealStep, flow: Flow | None, arguments: Dump) -> Memory | None:
     reports = step.reports
     backend = step.answer["backend"]
     totals = assignment.totals(reports.memory or "", reports.buffers or "", backend)
@@ -39,12 +39,12 @@ def of(step: RealStep, flow: Flow | None, arguments: Dump) -> Memory | None:
     lifetimes = reports.lifetimes or reports.buffers  # an older XLA writes both in one file
     peak = assignment.peak(reports.buffers, lifetimes, backend)
     found = buffers.Namer(flow, peak, arguments, step.answer["named_values"]).buffers()
-    found += buffers.of_arguments(arguments)
+    found += buffers.argument_buffers(arguments)
     found.sort(key=lambda buffer: buffer.bytes, reverse=True)
     return Memory(totals.device, host, peak.arguments, found)
 
 
-def findings(memory: Memory, step: RealStep, limits: Limits) -> Iterator[Diagnostic]:
+def memory_findings(memory: Memory, step: RealStep, limits: Limits) -> Iterator[Diagnostic]:
     if memory.peak > limits.device:
         advice = _how_to_fit(memory, step, limits)
         yield compiled.exceeds_memory("the step peaks at", memory.peak, limits.device, advice)

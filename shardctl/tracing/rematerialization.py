@@ -16,7 +16,7 @@ _SHARDINGS = re.compile(r"from sharding \{(.*?)\} to \{(.*?)\} (?:efficiently|wi
 _INSTRUCTION = re.compile(r"for HLO operation:? %?(\S+) = (\S+) [\w-]+\((.*)")
 
 
-def find(log: str, unpartitioned: str | None, mesh: Mesh) -> Iterator[Gathering]:
+def find_rematerializations(log: str, unpartitioned: str | None, mesh: Mesh) -> Iterator[Gathering]:
     """`unpartitioned` is the program just before partitioning, where arrays are still whole."""
     warnings = [line for line in log.splitlines() if _WARNING in line.lower()]
     if not warnings:
@@ -33,12 +33,12 @@ def find(log: str, unpartitioned: str | None, mesh: Mesh) -> Iterator[Gathering]
         quoted = _INSTRUCTION.search(warning)
         if quoted is not None:
             instruction = Instruction(quoted[1], type=quoted[2], opcode="", rest=quoted[3])
-            gathering = _with_array(gathering, instruction, flow, mesh)
-            gathering = gathering._replace(origins=_origins(lines.of(instruction)))
+            gathering = _identify_array(gathering, instruction, flow, mesh)
+            gathering = gathering._replace(origins=_origins(lines.source(instruction)))
         yield gathering
 
 
-def _with_array(gathering: Gathering, quoted: Instruction, flow: Flow, mesh: Mesh) -> Gathering:
+def _identify_array(gathering: Gathering, quoted: Instruction, flow: Flow, mesh: Mesh) -> Gathering:
     """The warning quotes the type of one shard."""
     whole = flow.instructions.get(quoted.name)
     array = parser.array_of((whole or quoted).type)

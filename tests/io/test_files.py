@@ -187,9 +187,9 @@ def test_letter_case_and_other_spellings():
     )
     assert read("array list", typed.encode()) == read("array list", LIST.encode())
 
-    ascii_outside_comments = LIST.replace("params/größe", "w")
-    assert read("array list", ascii_outside_comments.encode("cp1252")).status == 0
-    assert "UTF-8" in read("array list", LIST.encode("cp1252")).err
+    legacy = read("array list", LIST.encode("cp1252"))
+    assert legacy.status == 2
+    assert "this is not UTF-8 text" in legacy.err
 
     misspelt = LIST.replace("logical", "logicl")
     assert "did you mean logical" in read("array list", misspelt.encode()).err
@@ -210,6 +210,27 @@ def test_scalars_are_read_as_omegaconf_reads_them():
     ]
 
 
+@pytest.mark.parametrize(
+    ("text", "said", "line"),
+    [
+        ("a: 1\nb: &b [*b]\n", "nested more than", 2),
+        ("a: 1\nb: *c\n", "undefined alias", 2),
+        ("a: 1\n[b]: 2\n", "a key must be plain text", 2),
+        ("a: 1\n<<: 2\n", "expected a mapping", 2),
+        ("a: 1\n---\nb: 2\n", "several YAML documents", 3),
+        ("a: !!int s3cr3t\n", "a number or a boolean cannot be read", None),
+    ],
+)
+def test_yaml_that_means_nothing_is_refused_by_its_cause(text, said, line):
+    with pytest.raises(shardctl.ShardctlError, match=said) as raised:
+        parse_yaml(text, "f")
+    assert raised.value.at.line == line
+
+
+def test_no_yaml_tag_runs_code():
+    assert parse_yaml("!!python/object/apply:os.getcwd []", "f") == []
+
+
 def test_a_base_config_cycle():
     write("a.yml", "base_config: b.yml")
     write("b.yml", "base_config: a.yml")
@@ -225,6 +246,14 @@ def alias_bomb():
     return "".join(lines).encode()
 
 
+def merge_bomb():
+    lines = ["a0: &a0 {x: 1}\n"]
+    for level in range(1, 31):
+        aliases = f"*a{level - 1}," * 9
+        lines.append(f"a{level}: &a{level} {{<<: [{aliases}]}}\n")
+    return "".join(lines).encode()
+
+
 def config_of_too_many_arrays():
     return (
         b"{base_config: base.yml, compile_topology: v5e-4, decoder_block: olmo3,"
@@ -236,6 +265,7 @@ def config_of_too_many_arrays():
 # A function that makes the file, and what is said of it.
 HOSTILE = {
     "aliases": (alias_bomb, "aliases expanded"),
+    "merges": (merge_bomb, "aliases expanded"),
     "deep YAML": (lambda: b"a: " + b"[" * 200_000, "nested"),
     "deep JSON": (lambda: b'{"a":' * 200_000, "nested"),
     "gzip": (lambda: gzip.compress(b" " * 2**24) * 200, "limit of 256 MiB"),

@@ -6,7 +6,7 @@ import pytest
 from conftest import EXAMPLES, cli, environment, write
 
 from shardctl.core.mesh import Mesh
-from shardctl.hlo import devices, notations
+from shardctl.hlo import devices
 
 # The body of `build` follows, from line 12.
 HEAD = """\
@@ -196,7 +196,7 @@ def test_a_crash_is_the_users_and_no_limitation():
 )
 def test_xlas_notations_for_groups(attribute, axes, crosses_slices):
     mesh = Mesh({"a": 4, "b": 2}, across_slices={"a": 2})
-    reach = devices.reach_of_groups(notations.groups(attribute, mesh.devices), mesh)
+    reach = devices.axes_of_groups(devices.groups(attribute, mesh.devices), mesh)
     assert reach.axes == axes
     assert reach.crosses_slices == crosses_slices
 

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from shardctl.checks.restore import problems
+from shardctl.checks.restore import causes
 from shardctl.checks.restore.summary import Summary, summary_of
-from shardctl.checks.restoring import restore_fails, restore_partial
+from shardctl.checks.step_faults import restore_fails, restore_partial
 from shardctl.core.checkpoint import Checkpoint, NoCheckpoint, RestoreRequest
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.errors import ShardctlError
 from shardctl.core.framework import Launch
 from shardctl.core.request import Request
 from shardctl.io.paths import expanded
-from shardctl.sources.checkpoints.finding import Nothing, find
+from shardctl.sources.checkpoints import Nothing, find
 from shardctl.sources.checkpoints.stores import is_remote
 
 
@@ -35,7 +35,7 @@ def check_restore(launch: Launch, request: Request) -> Restore:
 
 
 def _first_read(all_asked: list[RestoreRequest], launch: Launch, request: Request) -> Restore:
-    is_named = any(not asked.is_its_own for asked in all_asked)
+    is_named = any(not asked.is_resume for asked in all_asked)
     notes: list[Diagnostic] = []
     for position, asked in enumerate(all_asked):
         problem = _absent_step(asked, request)
@@ -43,27 +43,27 @@ def _first_read(all_asked: list[RestoreRequest], launch: Launch, request: Reques
             return Restore([_finding(problem, asked)], notes)
         reason = _why_unread(asked, request)
         if reason:
-            if not asked.is_its_own or (is_named and is_remote(asked.path)):
+            if not asked.is_resume or (is_named and is_remote(asked.path)):
                 notes.append(reason)
             continue
         try:
             checkpoint = find(expanded(asked.path), request)
         except NoCheckpoint as error:
-            if asked.is_its_own and isinstance(error, Nothing):
+            if asked.is_resume and isinstance(error, Nothing):
                 continue
             message = f"{error.at or asked.path}: {error.message}"
             return Restore([_finding(Diagnostic(message, error.help), asked)], notes)
-        restore = _with(checkpoint, asked, launch)
+        restore = _check_checkpoint(checkpoint, asked, launch)
         ignored = list(_passed_over(all_asked[position + 1 :], checkpoint))
         findings = restore.findings + ignored
-        return restore._replace(findings=findings, notes=notes, is_resumed=asked.is_its_own)
+        return restore._replace(findings=findings, notes=notes, is_resumed=asked.is_resume)
     return Restore([], notes[-1:])
 
 
 def _absent_step(asked: RestoreRequest, request: Request) -> Diagnostic | None:
     """A path that is not here may be on the launch's machine, but not if its run is here."""
     path = Path(expanded(asked.path))
-    if asked.is_its_own or is_remote(asked.path) or os.path.exists(path):
+    if asked.is_resume or is_remote(asked.path) or os.path.exists(path):
         return None
     above = next((folder for folder in path.parents[:2] if os.path.isdir(folder)), None)
     if above is None or above == Path():
@@ -82,7 +82,7 @@ def _why_unread(asked: RestoreRequest, request: Request) -> Diagnostic | None:
     if asked.path == request.restore:
         return None
     what = asked.path
-    if asked.is_its_own:
+    if asked.is_resume:
         what = f"{asked.path}, where a checkpoint of this run would win,"
     if is_remote(asked.path) and not request.remote:
         message = f"{what} is remote, so the restore was not checked"
@@ -93,11 +93,11 @@ def _why_unread(asked: RestoreRequest, request: Request) -> Diagnostic | None:
     return None
 
 
-def _with(checkpoint: Checkpoint, asked: RestoreRequest, launch: Launch) -> Restore:
+def _check_checkpoint(checkpoint: Checkpoint, asked: RestoreRequest, launch: Launch) -> Restore:
     dump, framework = launch
     pairing = framework.pair(dump, asked, checkpoint)
-    found = problems.of(pairing, problems.Attempt(framework, asked, checkpoint))
-    if asked.is_its_own:
+    found = causes.diagnose_pairing(pairing, causes.Attempt(framework, asked, checkpoint))
+    if asked.is_resume:
         lead = f"the run resumes from {checkpoint.location}, and "
         found = [problem._replace(message=lead + problem.message) for problem in found]
     findings = [_finding(problem, asked) for problem in found]

@@ -1,12 +1,16 @@
-"""Why a model and a checkpoint do not pair up, as a few causes in place of many arrays."""
+"""Why a model and a checkpoint do not pair up, as a few causes, and the settings that fix it."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
 from typing import NamedTuple
 
+from shardctl.checks.fix import FixSearch, setting_arguments
 from shardctl.core.arrays import PARAMS, Array, owners
-from shardctl.core.checkpoint import Cause, Pairing
+from shardctl.core.checkpoint import Cause, Checkpoint, Pairing, RestoreRequest
+from shardctl.core.diagnostics import Diagnostic, Fix, Severity
+from shardctl.core.framework import Framework
 from shardctl.core.wording import listed, plural
 
 _NUMBER = re.compile(r"[_/](\d+)(?=/)")  # of a layer, as in layers_3/ and layers/3/
@@ -39,15 +43,15 @@ def mismatch_of(pairing: Pairing) -> Mismatch:
     )
 
 
-def of(mismatch: Mismatch, pairing: Pairing) -> Iterator[Cause]:
+def find_causes(mismatch: Mismatch, pairing: Pairing) -> Iterator[Cause]:
     """Each array is under one cause. One on the stacking of layers hides all others."""
     stacking = _stacking(mismatch.missing, mismatch.extra)
     if stacking is not None:
         yield stacking
         return
-    yield from of_shapes(mismatch.reshaped)
-    yield from of_absence(mismatch.missing, pairing, "missing")
-    yield from of_absence(mismatch.extra, pairing, "extra")
+    yield from shape_causes(mismatch.reshaped)
+    yield from absence_causes(mismatch.missing, pairing, "missing")
+    yield from absence_causes(mismatch.extra, pairing, "extra")
 
 
 def _paths(arrays: Sequence[Array]) -> tuple[str, ...]:
@@ -78,8 +82,8 @@ def _stacking(missing: Sequence[Array], extra: Sequence[Array]) -> Cause | None:
     return None
 
 
-def of_shapes(pairs: Sequence[tuple[Array, Array]]) -> Iterator[Cause]:
-    moved = {wanted.path: _place_of_the_layers(wanted, stored) for wanted, stored in pairs}
+def shape_causes(pairs: Sequence[tuple[Array, Array]]) -> Iterator[Cause]:
+    moved = {wanted.path: _layer_axis(wanted, stored) for wanted, stored in pairs}
     places = set(moved.values())
     if len(places) == 1 and None not in places:
         message = "the layers are stacked along another dimension in the checkpoint"
@@ -96,14 +100,14 @@ def of_shapes(pairs: Sequence[tuple[Array, Array]]) -> Iterator[Cause]:
             )
             yield Cause("size", message, _paths(arrays))
         elif "layers" in name:
-            yield _of_layers(here, there, arrays)
+            yield _layer_count_cause(here, there, arrays)
         else:
             what = name or f"a dimension of {_short(arrays[0].path)}"
             message = f"{what} is {there:,} in the checkpoint, and {here:,} in this run"
             yield Cause("size", message, _paths(arrays), name, there)
 
 
-def _place_of_the_layers(wanted: Array, stored: Array) -> int | None:
+def _layer_axis(wanted: Array, stored: Array) -> int | None:
     """Where the stored array has them, if that is all that differs."""
     shape = list(wanted.shape or ())
     position = next(
@@ -132,12 +136,12 @@ def _spelt(shape: Sequence[int]) -> str:
     return "×".join(map(str, shape)) or "a scalar"
 
 
-def _of_layers(here: object, there: int, arrays: Sequence[Array]) -> Cause:
+def _layer_count_cause(here: object, there: int, arrays: Sequence[Array]) -> Cause:
     message = f"the checkpoint has {plural(there, 'layer')}, and this run has {here}"
     return Cause("layers", message, _paths(arrays), stored=there)
 
 
-def of_absence(arrays: Sequence[Array], pairing: Pairing, kind: str) -> Iterator[Cause]:
+def absence_causes(arrays: Sequence[Array], pairing: Pairing, kind: str) -> Iterator[Cause]:
     """`kind` is missing, for arrays that only the run has, or else extra."""
     other_side = pairing.offered if kind == "missing" else pairing.wanted
     patterns = {_NUMBER.sub("#", path) for path in other_side if _NUMBER.search(path)}
@@ -150,7 +154,7 @@ def of_absence(arrays: Sequence[Array], pairing: Pairing, kind: str) -> Iterator
     here = _count_of_layers(pairing.wanted)
     there = _count_of_layers(pairing.offered)
     if of_layers and here != there:
-        yield _of_layers(here, there, of_layers)
+        yield _layer_count_cause(here, there, of_layers)
     else:
         others += of_layers
     if not others:
@@ -190,3 +194,101 @@ def _parts(arrays: Sequence[Array], other_side: Mapping[str, Array]) -> list[str
 
 def _short(path: str) -> str:
     return path.removeprefix(PARAMS)
+
+
+_WITHOUT_A_SETTING = {
+    "stacked": "stack the layers in the model too, or convert the checkpoint",
+    "unstacked": "keep the layers apart in the model too, or convert the checkpoint",
+}
+_OTHERWISE = "restore a checkpoint of this model, or convert this one"
+
+
+class Attempt(NamedTuple):
+    framework: Framework
+    asked: RestoreRequest
+    checkpoint: Checkpoint
+
+
+def diagnose_pairing(pairing: Pairing, attempt: Attempt) -> list[Diagnostic]:
+    """What would stop the restore, or else what it would get wrong in silence."""
+    fatal = [problem for problem in pairing.problems if problem.severity == "error"]
+    fatal_causes = list(_fatal_causes(pairing))
+    if fatal or fatal_causes:
+        fix = _fix_that_pairs_up(pairing, attempt) if fatal_causes else None
+        return [*(_diagnostic(cause, "error", fix) for cause in fatal_causes), *fatal]
+
+    silent = list(_silent_causes(pairing))
+    fix = _fix_that_pairs_up(pairing, attempt) if silent else None
+    return [*(_diagnostic(cause, "warning", fix) for cause in silent), *pairing.problems]
+
+
+def _fatal_causes(pairing: Pairing) -> Iterator[Cause]:
+    whole = mismatch_of(pairing)
+    fatal = Mismatch(
+        missing=[array for array in whole.missing if array.path not in pairing.optional],
+        extra=whole.extra,
+        reshaped=[pair for pair in whole.reshaped if pairing.stretch(*pair) == "refused"],
+    )
+    for cause in find_causes(fatal, pairing):
+        is_only_extra = all(
+            path in pairing.offered and path not in pairing.wanted for path in cause.paths
+        )
+        if pairing.refuses_others or not is_only_extra:
+            yield cause
+
+
+def _silent_causes(pairing: Pairing) -> Iterator[Cause]:
+    mismatch = mismatch_of(pairing)
+    repeated = [pair for pair in mismatch.reshaped if pairing.stretch(*pair) == "repeats"]
+    for cause in shape_causes(repeated):
+        yield _append_effect(cause, "so the loader repeats what is stored to fill it")
+    for cause in absence_causes(mismatch.missing, pairing, "missing"):
+        yield _append_effect(cause, "so the run starts that afresh")
+    for cause in absence_causes(mismatch.extra, pairing, "extra"):
+        yield _append_effect(
+            cause, "so the rest is dropped" if cause.stored else "so it is dropped"
+        )
+
+
+def _append_effect(cause: Cause, effect: str) -> Cause:
+    return cause._replace(message=f"{cause.message}, {effect}")
+
+
+def _diagnostic(cause: Cause, severity: Severity, fix: Fix | None) -> Diagnostic:
+    advice = _WITHOUT_A_SETTING.get(cause.kind, _OTHERWISE)
+    if fix:
+        advice = f"set {setting_arguments(fix)}"
+    elif severity == "warning":
+        advice = "if that is meant, ignore restore-partial"
+    fixes = (fix,) if fix else ()
+    return Diagnostic(cause.message, advice, cause.paths, severity=severity, fixes=fixes)
+
+
+def _fix_that_pairs_up(pairing: Pairing, attempt: Attempt) -> Fix | None:
+    """Another model whose checkpoint this is, or else the settings that differ."""
+
+    def diagnose(fix: Fix) -> list[Diagnostic]:
+        if not fix.settings:
+            return _mismatches(pairing, attempt.framework)
+        launch = attempt.framework.rebuild(fix.settings)
+        if launch is None:
+            return [Diagnostic("the launch cannot be built so")]
+        paired = launch.framework.pair(launch.dump, attempt.asked, attempt.checkpoint)
+        return _mismatches(paired, attempt.framework)
+
+    search = FixSearch(diagnose)
+    for model in attempt.framework.models_like(pairing):
+        if not search.faults(Fix(model)):
+            return Fix(model)
+    return search.complete(Fix())
+
+
+def _mismatches(pairing: Pairing, framework: Framework) -> list[Diagnostic]:
+    """One diagnostic for all, since the guess for one cause often clears the others."""
+    mismatch = mismatch_of(pairing)
+    if not any(mismatch):
+        return list(pairing.problems)
+    found = list(find_causes(mismatch, pairing))
+    guess = reduce(Fix.then, (Fix(framework.guess_settings(cause)) for cause in found), Fix())
+    message = "; ".join(cause.message for cause in found)
+    return [Diagnostic(message, cause=message, fixes=(guess,) if guess.settings else ())]

@@ -36,7 +36,7 @@ def summary_of(pairing: Pairing, checkpoint: Checkpoint, dump: Dump) -> Summary 
 
     host_bytes = None
     if dump.topology is not None:
-        host_bytes = sum(_read_by_a_host(*pair, dump.topology.host_devices) for pair in pairs)
+        host_bytes = sum(_host_read_bytes(*pair, dump.topology.host_devices) for pair in pairs)
     return Summary(
         location=checkpoint.location,
         arrays=len(pairs),
@@ -55,7 +55,7 @@ def _is_resharded(wanted: Array, stored: Array, saved_on: Mesh) -> bool:
     return shard_shape(stored.shape, spec, saved_on) != wanted.shard_shape
 
 
-def _read_by_a_host(wanted: Array, stored: Array, devices: int) -> int:
+def _host_read_bytes(wanted: Array, stored: Array, devices: int) -> int:
     """A shard for each of its devices, or less where those hold the same one."""
     shard = wanted._replace(dtype=stored.dtype).bytes_per_device
     whole = stored.nbytes or 0

@@ -7,7 +7,7 @@ from shardctl.core import limits
 from shardctl.core.rules import Names
 from shardctl.core.units import parse_dtype
 from shardctl.core.wording import did_you_mean
-from shardctl.maxtext import families, fp8_weights, keys
+from shardctl.maxtext import families, fp8, keys
 from shardctl.maxtext.arch import Arch, Attention, DeltaNet, Experts, Indexer, Latent, Pipeline
 from shardctl.maxtext.config import mesh
 from shardctl.maxtext.family import EXPERTS, LATENT_ATTENTION, LINEAR_ATTENTION, Family
@@ -42,7 +42,7 @@ def derive_arch(settings: Settings, family: Family) -> Arch:
     arch = Arch(
         attention=_attention(settings, family, scales.width),
         embed=scales.embed * settings.integer("base_emb_dim"),
-        dtype=weight_dtype(settings, "dtype" if fp8_weights.are_used(settings) else "weight_dtype"),
+        dtype=weight_dtype(settings, "dtype" if fp8.has_fp8_weights(settings) else "weight_dtype"),
         mlp=scales.width * settings.integer("base_mlp_dim"),
         vocab=settings.integer("vocab_size"),
         layers=layers,
@@ -73,7 +73,7 @@ def derive_arch(settings: Settings, family: Family) -> Arch:
 def weight_dtype(settings: Settings, key: str) -> str:
     name = parse_dtype(settings.text(key), settings.origin(key))
     if name not in keys.WEIGHT_DTYPES and not (
-        key == "weight_dtype" and fp8_weights.are_used(settings)
+        key == "weight_dtype" and fp8.has_fp8_weights(settings)
     ):
         raise settings.bad_value(key, f"{key}={name} is not modelled", LIVE)
     return name
@@ -201,12 +201,12 @@ def _size_or(settings: Settings, key: str, otherwise: int) -> int:
 def _router_bias(settings: Settings, family: Family) -> Literal["", "trained", "buffer"]:
     if not settings.flag("routed_bias"):
         return ""
-    if router_bias_is_a_buffer(settings, family):
+    if has_router_bias_buffer(settings, family):
         return "buffer"
     return "trained"
 
 
-def router_bias_is_a_buffer(settings: Settings, family: Family) -> bool:
+def has_router_bias_buffer(settings: Settings, family: Family) -> bool:
     if family.router_bias_is_a_buffer:
         return True
     return settings.text("model_name").startswith(_ROUTER_BIAS_IS_A_BUFFER)

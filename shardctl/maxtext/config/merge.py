@@ -11,11 +11,9 @@ from shardctl.core.rules import Rule
 from shardctl.core.wording import did_you_mean, listed
 from shardctl.io.documents import Table, read_table
 from shardctl.maxtext import families, keys, presets
-from shardctl.maxtext.config.parse import find_beside, read_chain, rules_of
-from shardctl.maxtext.config.renamed import FORMER_KEYS
+from shardctl.maxtext.config.parse import FORMER_KEYS, find_beside, read_chain, rules_of
 from shardctl.maxtext.keys import RELEASE, RULES
-from shardctl.maxtext.report import ErrorOrWarning, Report
-from shardctl.maxtext.settings import BOOLEANS, LIVE, Settings
+from shardctl.maxtext.settings import BOOLEANS, LIVE, ErrorOrWarning, Report, Settings
 
 _REPLACE_RULES = "override_logical_axis_rules"
 _RULE_SET = "custom_mesh_and_rule"
@@ -41,13 +39,13 @@ def read_config(
     """
     try:
         written = read_chain(config, overrides, report)
-        return _merged(_with_former_keys(written, date), model, date, report)
+        return _merged(_translate_former_keys(written, date), model, date, report)
     except ShardctlError as error:
         report.add(error)
         raise report.failure() from None
 
 
-def _with_former_keys(written: Settings, date: str | None) -> Settings:
+def _translate_former_keys(written: Settings, date: str | None) -> Settings:
     """A key of an older MaxText stands for its successor, where only its name has changed."""
     *chain, typed = written.layers
     for key, former in FORMER_KEYS.items():
@@ -77,14 +75,14 @@ def _merged(written: Settings, model: Table | None, date: str | None, report: Re
     typed_rules = tuple(rule._replace(is_edited=True) for rule in rules_of(typed))
     settings = Settings(
         layers=(*chain, model, typed),
-        rules=with_rules(inherited, typed_rules),
+        rules=merge_rules(inherited, typed_rules),
         model=model_file,
         inherited_rules=inherited,
         typed_rules=typed_rules,
         files=len(chain) + 1,
     )
     settings = settings.with_layer(_environment(settings, parts, report))
-    return _with_rule_set(settings, chain, report)
+    return _apply_rule_set(settings, chain, report)
 
 
 def _model_file(settings: Settings, chain: Sequence[Table], report: Report) -> Table:
@@ -109,7 +107,7 @@ def _model_file(settings: Settings, chain: Sequence[Table], report: Report) -> T
 
     if presets.is_built_in(name):
         return presets.model(name)
-    if presets.has_a_file(name):
+    if presets.has_model_file(name):
         raise settings.error(key, f"model_name={name} is not built in", LIVE)
     if presets.is_model_name(name):
         message = f"MaxText has no file for {name} and builds its default model instead"
@@ -246,10 +244,10 @@ def _inherited_rules(base: tuple[Rule, ...], parts: _Parts, report: Report) -> t
         return ()
     if model_replaces:
         return model_rules
-    return with_rules(base, model_rules)
+    return merge_rules(base, model_rules)
 
 
-def with_rules(rules: Sequence[Rule], later: Sequence[Rule]) -> tuple[Rule, ...]:
+def merge_rules(rules: Sequence[Rule], later: Sequence[Rule]) -> tuple[Rule, ...]:
     """A later layer deletes the rules of each name that it mentions, and appends its own."""
     mentioned = {rule.name for rule in later}
     kept = [rule for rule in rules if rule.name not in mentioned]
@@ -322,7 +320,7 @@ def _taken_from_environment(table: Table) -> Diagnostic:
     return Diagnostic.note(f"taken from the environment: {listed(said, most=20)}")
 
 
-def _with_rule_set(settings: Settings, chain: Sequence[Table], report: Report) -> Settings:
+def _apply_rule_set(settings: Settings, chain: Sequence[Table], report: Report) -> Settings:
     name = settings.text(_RULE_SET)
     if not name:
         return settings

@@ -56,12 +56,12 @@ def derive_placement(
     else:
         known = layout._replace(path_rules=given.path_rules)
         plan = requested_plan(settings, request.mesh, known, topology)
-        sizes_as_keys = as_keys(plan, topology)
+        sizes_as_keys = size_settings(plan, topology)
         typed = [word for word in request.overrides if re.match(r"(ici|dcn)_\w*parallelism=", word)]
         if typed:
             notes.append(Diagnostic.warning(f"--mesh takes the place of {listed(typed)}"))
     if given.rules is None:
-        rules = as_maxtext_edits(settings.rules, settings.with_layer(sizes_as_keys))
+        rules = apply_rule_edits(settings.rules, settings.with_layer(sizes_as_keys))
         layout = layout._replace(rules=rules)
     return Placement(topology, layout._replace(mesh_plan=plan), plan, sizes_as_keys, notes)
 
@@ -104,18 +104,18 @@ def ignores_slices(settings: Settings, topology: Topology) -> bool:
     return settings.flag("inference_benchmark_test")
 
 
-def as_maxtext_edits(rules: tuple[Rule, ...], settings: Settings) -> tuple[Rule, ...]:
+def apply_rule_edits(rules: tuple[Rule, ...], settings: Settings) -> tuple[Rule, ...]:
     """MaxText changes a few of the rules after it has merged them."""
     if settings.text("dense_grad_reduce") == "all_reduce":
         rules = tuple(rule for rule in rules if rule.name != "embed_grad")
     if is_pipelined(settings):
-        rules = _with_stages_first(rules)
+        rules = _put_stage_rule_first(rules)
         if settings.text("quantization") in WITH_HISTORIES and _HISTORY_RULE not in rules:
             rules = (*rules, _HISTORY_RULE)
     return rules
 
 
-def _with_stages_first(rules: Sequence[Rule]) -> tuple[Rule, ...]:
+def _put_stage_rule_first(rules: Sequence[Rule]) -> tuple[Rule, ...]:
     """In a pipeline MaxText overwrites the first rule for the batch."""
     changed = list(rules)
     for index, rule in enumerate(rules):
@@ -138,7 +138,7 @@ def _configured_plan(settings: Settings, topology: Topology, notes: list[Diagnos
     axes = _axes(settings)
     notes.extend(_ignored_sizes(settings, axes))
     if is_pipelined(settings):
-        axes = _with_stage_outermost(axes)
+        axes = _put_stage_outermost(axes)
     ici = _sizes(settings, "ici", axes, notes)
     dcn = _sizes(settings, "dcn", axes, notes)
     if FILL in (ici.get("stage"), dcn.get("stage")):
@@ -163,17 +163,17 @@ def requested_plan(settings: Settings, text: str, layout: Layout, topology: Topo
     axes = _axes(settings)
     sizes = parse_sizes(text)
 
-    def in_order(order: list[str]) -> MeshPlan:
+    def plan_for(order: list[str]) -> MeshPlan:
         own = MeshPlan(dict.fromkeys(order, 1))
         return plan_with(layout._replace(mesh_plan=own), sizes, has_fixed_axes=True)
 
-    plan = in_order(axes)
+    plan = plan_for(axes)
     if plan.on(topology).ways(["stage"]) > 1:
-        plan = in_order(_with_stage_outermost(axes))
+        plan = plan_for(_put_stage_outermost(axes))
     return plan._replace(ignores_slices=ignores_slices(settings, topology), is_requested=True)
 
 
-def as_keys(plan: MeshPlan, topology: Topology) -> Table:
+def size_settings(plan: MeshPlan, topology: Topology) -> Table:
     mesh = plan.on(topology)
     if plan.ignores_slices:
         mesh = Mesh(mesh.sizes)
@@ -199,7 +199,7 @@ def is_pipelined(settings: Settings) -> bool:
     return max(written_sizes(settings, "stage")) > 1
 
 
-def _with_stage_outermost(axes: list[str]) -> list[str]:
+def _put_stage_outermost(axes: list[str]) -> list[str]:
     """A pipeline swaps places with data, so that it crosses slices first."""
     if "stage" not in axes or "data" not in axes or axes.index("stage") < axes.index("data"):
         return axes
@@ -265,11 +265,11 @@ def _last_change(settings: Settings, axes: list[str]) -> Origin | None:
     return None
 
 
-def with_a_way_out(error: ShardctlError, placement: Placement) -> ShardctlError:
+def add_mesh_guess(error: ShardctlError, placement: Placement) -> ShardctlError:
     """A command does not say how many slices it runs on, so one may be a mere default."""
     plan, topology = placement.plan, placement.topology
     wanted = math.prod(size for size in (plan.dcn or {}).values() if size != FILL)
-    if topology.slices == 1 and wanted > 1 and _fills_a_slice(plan, topology):
+    if topology.slices == 1 and wanted > 1 and _fills_one_slice(plan, topology):
         error.help = f"add --slices {wanted}"
         if topology.chip.platform == "gpu":
             error.help = (
@@ -279,7 +279,7 @@ def with_a_way_out(error: ShardctlError, placement: Placement) -> ShardctlError:
     return error.guessing(**_sizes_that_fit(plan, topology))
 
 
-def _fills_a_slice(plan: MeshPlan, topology: Topology) -> bool:
+def _fills_one_slice(plan: MeshPlan, topology: Topology) -> bool:
     fixed = math.prod(size for size in plan.sizes.values() if size != FILL)
     if FILL in plan.sizes.values():
         return topology.slice_devices % fixed == 0
@@ -305,7 +305,7 @@ def _sizes_that_fit(plan: MeshPlan, topology: Topology) -> dict[str, int]:
     return changes
 
 
-def under_the_mesh_option(guess: Fix, placement: Placement) -> Fix:
+def guess_for_mesh_option(guess: Fix, placement: Placement) -> Fix:
     """`--mesh` takes the place of the size keys, so a guess at them has to be spelt with it."""
     settings = guess.settings
     others = {key: value for key, value in settings.items() if key not in keys.size_keys()}

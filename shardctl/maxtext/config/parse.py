@@ -4,22 +4,80 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardctl.core import limits, secrets
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.errors import ShardctlError
+from shardctl.core.limits import NESTING
 from shardctl.core.origin import COMMAND_LINE, Origin
 from shardctl.core.request import Argument
 from shardctl.core.rules import Rule
 from shardctl.core.wording import listed
 from shardctl.io import fields
 from shardctl.io.documents import Items, Table, parse_yaml, read_table
-from shardctl.io.limits import NESTING
 from shardctl.maxtext import families, keys, presets
 from shardctl.maxtext.keys import RULES
-from shardctl.maxtext.report import Report
-from shardctl.maxtext.settings import Settings
+from shardctl.maxtext.settings import Report, Settings
+
+
+class Former(NamedTuple):
+    gone: str  # the date; a release's name sorts after any date
+    successor: str = ""
+    is_the_same: bool = False  # only its name has changed
+
+
+_TILES = "wi_tile_fwd_{0} and wo_tile_fwd_{0}"
+_BUFFER_COUNTS = [
+    f"{weight}_tile_{use}_buffer_count"
+    for weight in ("wi", "wo")
+    for use in ("fwd", "dlhs", "drhs")
+]
+_PAGED = [
+    "max_pages_per_group",
+    "tokens_per_page",
+    "head_dim_alignment",
+    "pages_per_compute_block",
+    "num_pages",
+]
+
+FORMER_KEYS = {
+    "enable_nnx": Former("release 0.2.7"),
+    "pure_nnx": Former("release 0.2.7"),
+    "pure_nnx_decoder": Former("release 0.2.7"),
+    "tile_activation_dim": Former("2025-10-02", _TILES.format("embed_dim")),
+    "tile_weight_dim": Former("2025-10-02", _TILES.format("mlp_dim")),
+    "tile_batch_seq": Former("2025-11-19", _TILES.format("batch_seq")),
+    "tile_embed_dim": Former("2025-11-19", _TILES.format("embed_dim")),
+    "tile_mlp_dim": Former("2025-11-19", _TILES.format("mlp_dim")),
+    "quantization_calibration_method": Former(
+        "2025-11-19", "weight_quantization_calibration_method"
+    ),
+    "model_fsdp_ag_once": Former("2025-12-29"),
+    "fsdp_shard_on_exp": Former("2026-01-05", "shard_exp_on_fsdp", is_the_same=True),
+    "cosine_learning_rate_final_fraction": Former(
+        "2026-01-20", "learning_rate_final_fraction", is_the_same=True
+    ),
+    "index_topk": Former("2026-03-20", "indexer_topk", is_the_same=True),
+    "use_sparse_indexer": Former("2026-03-20", "use_indexer"),
+    "sparse_indexer_loss": Former("2026-03-20", "indexer_sparse_training"),
+    "expert_shard_attention_option": Former("2026-04-16", "context_sharding"),
+    **dict.fromkeys(
+        [*_BUFFER_COUNTS, "wi_combine_scopes", "wo_combine_scopes"], Former("2026-04-16")
+    ),
+    "dpo_beta": Former("2026-05-20", "dpo.dpo_beta"),
+    "dpo_label_smoothing": Former("2026-05-20", "dpo.dpo_label_smoothing"),
+    **dict.fromkeys(
+        ["collect_stack_trace", "stack_trace_interval_seconds", "stack_trace_to_cloud"],
+        Former("2026-05-21"),
+    ),
+    **dict.fromkeys([f"pagedattn_{name}" for name in _PAGED], Former("2026-05-28")),
+    "ici_tensor_transpose_parallelism": Former("2026-07-06"),
+    "dcn_tensor_transpose_parallelism": Former("2026-07-06"),
+    "debug": Former("2026-07-22"),
+    "use_te_comm_gemm_overlap": Former("2026-08-12", "te_comm_gemm_overlap"),
+}
+
 
 _CHECKOUT_CONFIGS = ["src/maxtext/configs", "src/MaxText/configs", "MaxText/configs"]
 _TOPOLOGY = r"(v\d|tpu)[\w-]*\d|\d+[x×][\w-]+"
@@ -30,7 +88,7 @@ def read_chain(config: Table | None, overrides: Sequence[str], report: Report) -
 
     Without `config`, MaxText's own base.yml.
     """
-    chain = [presets.rule_set("base")] if config is None else _with_parents(config, report)
+    chain = [presets.rule_set("base")] if config is None else _read_base_configs(config, report)
     layers = (*chain, parse_overrides(overrides))
     rules: tuple[Rule, ...] = ()
     for link in reversed(chain):
@@ -58,13 +116,13 @@ def parse_overrides(overrides: Sequence[str]) -> Table:
     for index, word in enumerate(overrides):
         key, equals, text = word.partition("=")
         if not equals or not re.fullmatch(r"[\w.-]+", key):
-            raise _not_a_setting(overrides, index)
+            raise _malformed_setting_error(overrides, index)
         at = word.origin if isinstance(word, Argument) else None
         if at:
             table.file = at.file
             table.lines[key] = at.line or 0
         try:
-            table[key] = _on_its_line(parse_yaml(text, COMMAND_LINE.file), at)
+            table[key] = _relocate_lines(parse_yaml(text, COMMAND_LINE.file), at)
         except ShardctlError as error:
             if key == RULES or key in families.every_key_read():
                 message = f"cannot read the value of {key}: {error.message}"
@@ -73,14 +131,14 @@ def parse_overrides(overrides: Sequence[str]) -> Table:
     return table
 
 
-def _on_its_line(value: Any, at: Origin | None) -> Any:
+def _relocate_lines(value: Any, at: Origin | None) -> Any:
     """A value counts its lines from its own start, and not from that of the file."""
     if at and isinstance(value, Items):
         value.lines = [at.line or 0] * len(value)
     return value
 
 
-def _not_a_setting(overrides: Sequence[str], index: int) -> ShardctlError:
+def _malformed_setting_error(overrides: Sequence[str], index: int) -> ShardctlError:
     word = overrides[index]
     advice = "write key=value, with no spaces around ="
     if index > 0 and secrets.is_secret_key(overrides[index - 1].rstrip("=:")):
@@ -106,7 +164,7 @@ def swallowed_settings(layers: Iterable[Table]) -> Iterator[Diagnostic]:
                 yield Diagnostic.warning(message, layer.origin(key), advice)
 
 
-def _with_parents(config: Table, report: Report) -> list[Table]:
+def _read_base_configs(config: Table, report: Report) -> list[Table]:
     """The `base_config` chain, root first."""
     chain = [config]
     while "base_config" in chain[0]:

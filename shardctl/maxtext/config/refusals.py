@@ -22,8 +22,8 @@ def faults(settings: Settings, changed: Iterable[str], job: Job) -> list[Diagnos
     found = list(_values(settings, changed))
     if found:
         return found
-    found += _by_trainer(settings, changed, job)
-    if jobs.TRAITS[job].has_a_train_step:
+    found += _trainer_faults(settings, changed, job)
+    if jobs.TRAITS[job].has_train_step:
         found += _schedule(settings, job)
         found += _data(settings)
     found += _buckets(settings, changed)
@@ -179,7 +179,7 @@ def _data_keys(settings: Settings, kind: str, evaluates: bool) -> list[tuple[str
     return training + evaluation if evaluates else training
 
 
-def _by_trainer(settings: Settings, changed: Iterable[str], job: Job) -> Iterator[Diagnostic]:
+def _trainer_faults(settings: Settings, changed: Iterable[str], job: Job) -> Iterator[Diagnostic]:
     traits = jobs.TRAITS[job]
     if job == "rl":
         for key in changed:

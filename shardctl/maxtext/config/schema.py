@@ -49,7 +49,7 @@ def _schema() -> dict[str, list[Kind]]:
 def changed_keys(settings: Settings) -> list[str]:
     """Those whose value is not the one in the release's own base.yml and model file."""
     name = presets.plain_name(settings.text("model_name"))
-    model = presets.model(name) if settings.model and presets.has_a_file(name) else {}
+    model = presets.model(name) if settings.model and presets.has_model_file(name) else {}
     written: dict[str, Any] = {}
     for layer in settings.layers:
         written.update(layer)

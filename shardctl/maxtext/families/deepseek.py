@@ -2,10 +2,13 @@
 
 from shardctl.core.arrays import Arrays, under
 from shardctl.maxtext.arch import Arch, Experts
-from shardctl.maxtext.blocks.activations import residual
-from shardctl.maxtext.blocks.attention import latent_attention
-from shardctl.maxtext.blocks.basic import mlp, norms
-from shardctl.maxtext.blocks.experts import routed_and_shared_experts
+from shardctl.maxtext.blocks import (
+    latent_attention,
+    mlp,
+    norms,
+    residual,
+    routed_and_shared_experts,
+)
 from shardctl.maxtext.families import llama2
 from shardctl.maxtext.family import EXPERTS, LATENT_ATTENTION, Family
 from shardctl.maxtext.stacks import Layer, Stack, copies, pipelined, unrolled

@@ -9,7 +9,7 @@ from shardctl.maxtext.stacks import FixedCycles
 CYCLE = 6
 
 
-def with_qk_norm(arch: Arch, settings: Settings) -> Arch:
+def force_qk_norm(arch: Arch, settings: Settings) -> Arch:
     """Queries and keys are normalized whatever use_qk_norm says."""
     return arch._replace(attention=arch.attention._replace(qk_norm="head"))
 
@@ -20,7 +20,7 @@ FAMILY = Family(
     stack=FixedCycles(CYCLE),
     reads=GROUPED_ATTENTION | POST_NORMS | {"use_qk_norm"},
     takes_soft_cap=True,
-    adjust=with_qk_norm,
+    adjust=force_qk_norm,
     takes_muon=True,
     window="sliding",
     is_calibrated=True,

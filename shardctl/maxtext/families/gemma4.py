@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from shardctl.core.arrays import Array, Arrays, under
 from shardctl.core.errors import ShardctlError
 from shardctl.maxtext.arch import Arch
-from shardctl.maxtext.blocks.basic import mlp, norms
-from shardctl.maxtext.blocks.experts import routed_and_shared_experts
+from shardctl.maxtext.blocks import mlp, norms, routed_and_shared_experts
 from shardctl.maxtext.families import gemma, gemma3
 from shardctl.maxtext.family import EXPERTS, GROUPED_ATTENTION, POST_NORMS, Family
 from shardctl.maxtext.settings import Settings
@@ -47,7 +46,7 @@ def _experts(arch: Arch) -> Arrays:
 
 
 def _adjust(arch: Arch, settings: Settings) -> Arch:
-    sizes = gemma3.with_qk_norm(arch, settings).attention
+    sizes = gemma3.force_qk_norm(arch, settings).attention
     sizes = sizes._replace(value_norm=settings.flag("v_norm_with_scale"))
     return arch._replace(
         attention=sizes._replace(key_is_value=False),  # only the global layers share them

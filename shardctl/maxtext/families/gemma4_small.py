@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from shardctl.core.arrays import Array, Arrays, under
 from shardctl.core.errors import ShardctlError
 from shardctl.maxtext.arch import Arch, SmallGemma
-from shardctl.maxtext.blocks.basic import dense, mlp, norms, rms_norm
+from shardctl.maxtext.blocks import dense, mlp, norms, rms_norm
 from shardctl.maxtext.families import gemma, gemma4
 from shardctl.maxtext.family import GROUPED_ATTENTION, POST_NORMS, Family
 from shardctl.maxtext.settings import LIVE, Settings
@@ -71,12 +71,14 @@ class _Unscanned(Stack):
 
     def kinds(self, arch: Arch, layer: Layer) -> dict[str, Arrays]:
         """The last of each kind, which is the widest."""
-        return {kind: layer(arch, max(indices)) for kind, indices in self._by_kind(arch).items()}
+        return {
+            kind: layer(arch, max(indices)) for kind, indices in self._layers_by_kind(arch).items()
+        }
 
     def census(self, arch: Arch) -> dict[str, int]:
-        return {kind: len(indices) for kind, indices in self._by_kind(arch).items()}
+        return {kind: len(indices) for kind, indices in self._layers_by_kind(arch).items()}
 
-    def _by_kind(self, arch: Arch) -> dict[str, list[int]]:
+    def _layers_by_kind(self, arch: Arch) -> dict[str, list[int]]:
         kinds: dict[str, list[int]] = {}
         for index in range(arch.layers):
             kind = "global_layers" if _is_global(arch, index) else "local_layers"

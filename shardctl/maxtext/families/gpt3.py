@@ -2,9 +2,7 @@
 
 from shardctl.core.arrays import Arrays, under
 from shardctl.maxtext.arch import Arch
-from shardctl.maxtext.blocks.activations import residual
-from shardctl.maxtext.blocks.attention import multi_head_attention
-from shardctl.maxtext.blocks.basic import layer_norm, mlp
+from shardctl.maxtext.blocks import layer_norm, mlp, multi_head_attention, residual
 from shardctl.maxtext.family import Family
 from shardctl.maxtext.stacks import Uniform
 

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from shardctl.core.arrays import Arrays, under
 from shardctl.core.errors import ShardctlError
 from shardctl.maxtext.arch import Arch
-from shardctl.maxtext.blocks.activations import residual
-from shardctl.maxtext.blocks.experts import routed_and_shared_experts
+from shardctl.maxtext.blocks import residual, routed_and_shared_experts
 from shardctl.maxtext.families import llama2
 from shardctl.maxtext.family import EXPERTS, GROUPED_ATTENTION, Family
 from shardctl.maxtext.settings import Settings

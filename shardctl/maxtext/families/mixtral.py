@@ -2,8 +2,7 @@
 
 from shardctl.core.arrays import Arrays, under
 from shardctl.maxtext.arch import Arch
-from shardctl.maxtext.blocks.activations import residual
-from shardctl.maxtext.blocks.experts import routed_experts
+from shardctl.maxtext.blocks import residual, routed_experts
 from shardctl.maxtext.families import llama2
 from shardctl.maxtext.family import EXPERTS, GROUPED_ATTENTION, Family
 from shardctl.maxtext.stacks import Uniform

@@ -2,9 +2,7 @@
 
 from shardctl.core.arrays import Arrays, under
 from shardctl.maxtext.arch import Arch
-from shardctl.maxtext.blocks.activations import residual
-from shardctl.maxtext.blocks.attention import grouped_attention
-from shardctl.maxtext.blocks.basic import mlp, norms
+from shardctl.maxtext.blocks import grouped_attention, mlp, norms, residual
 from shardctl.maxtext.family import GROUPED_ATTENTION, Family
 from shardctl.maxtext.stacks import Cycles
 

@@ -2,8 +2,7 @@
 
 from shardctl.core.arrays import Arrays, under
 from shardctl.maxtext.arch import Arch
-from shardctl.maxtext.blocks.activations import residual_if_explicit
-from shardctl.maxtext.blocks.basic import mlp
+from shardctl.maxtext.blocks import mlp, residual_if_explicit
 from shardctl.maxtext.families import llama2
 from shardctl.maxtext.family import GROUPED_ATTENTION, Family
 from shardctl.maxtext.stacks import Uniform

@@ -2,7 +2,7 @@
 
 from shardctl.core.arrays import Arrays, under
 from shardctl.maxtext.arch import Arch
-from shardctl.maxtext.blocks.basic import mlp
+from shardctl.maxtext.blocks import mlp
 from shardctl.maxtext.families import qwen3_next
 from shardctl.maxtext.family import EXPERTS, GROUPED_ATTENTION, LINEAR_ATTENTION, Family
 from shardctl.maxtext.stacks import NestedCycles

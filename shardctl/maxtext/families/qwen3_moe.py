@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from shardctl.core.arrays import Arrays, under
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.maxtext.arch import Arch
-from shardctl.maxtext.blocks.activations import residual_if_explicit
-from shardctl.maxtext.blocks.basic import mlp
-from shardctl.maxtext.blocks.experts import routed_experts
+from shardctl.maxtext.blocks import mlp, residual_if_explicit, routed_experts
 from shardctl.maxtext.families import llama2
 from shardctl.maxtext.family import EXPERTS, GROUPED_ATTENTION, Family
 from shardctl.maxtext.settings import Settings

@@ -2,10 +2,15 @@
 
 from shardctl.core.arrays import Arrays, under
 from shardctl.maxtext.arch import Arch
-from shardctl.maxtext.blocks.activations import residual_if_explicit
-from shardctl.maxtext.blocks.attention import delta_net, gated_attention
-from shardctl.maxtext.blocks.basic import dense, mlp, rms_norm
-from shardctl.maxtext.blocks.experts import routed_experts
+from shardctl.maxtext.blocks import (
+    delta_net,
+    dense,
+    gated_attention,
+    mlp,
+    residual_if_explicit,
+    rms_norm,
+    routed_experts,
+)
 from shardctl.maxtext.family import EXPERTS, GROUPED_ATTENTION, LINEAR_ATTENTION, Family
 from shardctl.maxtext.stacks import NestedCycles
 

@@ -22,11 +22,11 @@ FULL_STATE = "load_full_state_path"
 
 
 def _restore_request(
-    path: str, at: Origin | None, is_whole_state: bool, is_its_own: bool = False
+    path: str, at: Origin | None, is_whole_state: bool, is_resume: bool = False
 ) -> "RestoreRequest":
     from shardctl.core.checkpoint import RestoreRequest  # most launches name no checkpoint
 
-    return RestoreRequest(path, at, is_whole_state, is_its_own)
+    return RestoreRequest(path, at, is_whole_state, is_resume)
 
 
 Reload = Callable[[Mapping[str, object]], Launch]  # builds the launch again, with settings on top
@@ -55,7 +55,7 @@ class ConfiguredMaxText(MaxText):
         is_off = BOOLEANS.get(self._settings.path("enable_checkpointing").lower()) is False
         if not self._config.is_pretraining or is_off:
             return named
-        return [*self._its_own(), *named]
+        return [*self._resume_requests(), *named]
 
     def _named(self, given: str | None) -> "list[RestoreRequest]":
         settings = self._settings
@@ -78,7 +78,7 @@ class ConfiguredMaxText(MaxText):
         message = f"Orbax needs an absolute path, and {path} is relative"
         return Diagnostic(message, f"set {key}={whole}")
 
-    def _its_own(self) -> "list[RestoreRequest]":
+    def _resume_requests(self) -> "list[RestoreRequest]":
         settings = self._settings
         folder = settings.path("checkpoint_dir") if settings.is_set("checkpoint_dir") else ""
         if not folder and settings.path("run_name") and settings.path("base_output_directory"):
@@ -88,7 +88,7 @@ class ConfiguredMaxText(MaxText):
             return []
         return [
             _restore_request(
-                folder, settings.origin("run_name"), is_whole_state=True, is_its_own=True
+                folder, settings.origin("run_name"), is_whole_state=True, is_resume=True
             )
         ]
 
@@ -96,7 +96,7 @@ class ConfiguredMaxText(MaxText):
         from shardctl.maxtext.restore import pairing
 
         if self._config.is_pretraining:
-            return pairing.by_the_trainer(dump, request, checkpoint, self._settings)
+            return pairing.pair_for_trainer(dump, request, checkpoint, self._settings)
 
         # from_pretrained stacks layers as the checkpoint does, unless the command line says how.
         saved = checkpoint.custom.get("scan_layers")
@@ -104,17 +104,17 @@ class ConfiguredMaxText(MaxText):
         if is_open and saved != self._settings.flag("scan_layers"):
             restacked = self.rebuild({"scan_layers": str(saved).lower()})
             dump = restacked.dump if restacked else dump
-        return pairing.by_from_pretrained(dump, checkpoint, self._settings)
+        return pairing.pair_for_from_pretrained(dump, checkpoint, self._settings)
 
     def guess_settings(self, cause: "Cause") -> Mapping[str, str]:
-        from shardctl.maxtext.restore import guesses
+        from shardctl.maxtext.restore import pairing
 
-        return guesses.for_cause(cause, self._settings)
+        return pairing.guess_settings(cause, self._settings)
 
     def models_like(self, pairing: "Pairing") -> list[Mapping[str, str]]:
-        from shardctl.maxtext.restore import guesses
+        from shardctl.maxtext.restore.pairing import models_like
 
-        return guesses.models_like(pairing, self._settings) if self._config.may_rename else []
+        return models_like(pairing, self._settings) if self._config.may_rename else []
 
     def rebuild(self, settings: Mapping[str, str]) -> Launch | None:
         if self._config.reload is None:

@@ -1,22 +1,24 @@
-"""Which arrays each of MaxText's loaders asks for, and where in a checkpoint it looks."""
+"""Which arrays MaxText's loaders ask for, and the settings that may make a checkpoint agree."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from shardctl.core.arrays import OPT_STATE, PARAMS, Array
 from shardctl.core.checkpoint import (
+    Cause,
     Checkpoint,
     Keys,
     Pairing,
     RestoreRequest,
     Stretch,
-    as_array,
     state_of,
+    to_array,
 )
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
 from shardctl.core.wording import plural
-from shardctl.maxtext.config.derive import derive_family, router_bias_is_a_buffer
+from shardctl.maxtext import presets
+from shardctl.maxtext.config.derive import derive_family, has_router_bias_buffer
 from shardctl.maxtext.settings import Settings
 
 _ITEM = "items"
@@ -26,12 +28,12 @@ _SKIPS_SPIKES = "skip_step_on_spikes=true"
 _PADDED_WITH_ZEROS = ("mlp_moe", "mlp_moe_out", "activation_mlp")
 
 
-def by_the_trainer(
+def pair_for_trainer(
     dump: Dump, request: RestoreRequest, checkpoint: Checkpoint, settings: Settings
 ) -> Pairing:
-    obstacle = _of_another_format(checkpoint, settings)
-    if obstacle is None and not request.is_its_own:
-        obstacle = _at_another_level(checkpoint, takes_a_step=True)
+    obstacle = _wrong_format(checkpoint, settings)
+    if obstacle is None and not request.is_resume:
+        obstacle = _wrong_level(checkpoint, takes_step_folder=True)
     if obstacle is not None:
         return obstacle
 
@@ -42,13 +44,13 @@ def by_the_trainer(
         return _failing(message, advice)
     if request.is_whole_state:
         return _whole_state(dump, checkpoint, settings, weights)
-    offered = _without_fresh_starts(_apart(checkpoint) | weights)
+    offered = _drop_reinitialized(_apart(checkpoint) | weights)
     return Pairing(_parameters(dump), offered)
 
 
-def by_from_pretrained(dump: Dump, checkpoint: Checkpoint, settings: Settings) -> Pairing:
-    obstacle = _of_another_format(checkpoint, settings)
-    obstacle = obstacle or _at_another_level(checkpoint, takes_a_step=False)
+def pair_for_from_pretrained(dump: Dump, checkpoint: Checkpoint, settings: Settings) -> Pairing:
+    obstacle = _wrong_format(checkpoint, settings)
+    obstacle = obstacle or _wrong_level(checkpoint, takes_step_folder=False)
     if obstacle is not None:
         return obstacle
     if any(array.keys[0] == "base" for array in checkpoint.arrays):  # RL saves its wrapper
@@ -59,14 +61,14 @@ def by_from_pretrained(dump: Dump, checkpoint: Checkpoint, settings: Settings) -
         ]
         checkpoint = checkpoint._replace(arrays=inner)
     stored = {array.path: array for array in state_of(checkpoint) if array.path.startswith(PARAMS)}
-    return Pairing(_parameters(dump), _without_fresh_starts(stored), stretch=_stretch)
+    return Pairing(_parameters(dump), _drop_reinitialized(stored), stretch=_stretch)
 
 
 def _failing(message: str, advice: str) -> Pairing:
     return Pairing(problems=[Diagnostic(message, advice)])
 
 
-def _of_another_format(checkpoint: Checkpoint, settings: Settings) -> Pairing | None:
+def _wrong_format(checkpoint: Checkpoint, settings: Settings) -> Pairing | None:
     if settings.text("source_checkpoint_layout") != "orbax":
         return Pairing(remarks=["MaxText converts it as it loads, under names of its own."])
     if checkpoint.format == "Orbax":
@@ -77,7 +79,7 @@ def _of_another_format(checkpoint: Checkpoint, settings: Settings) -> Pairing | 
     return _failing(f"MaxText reads Orbax, and this checkpoint is {checkpoint.format}", advice)
 
 
-def _at_another_level(checkpoint: Checkpoint, takes_a_step: bool) -> Pairing | None:
+def _wrong_level(checkpoint: Checkpoint, takes_step_folder: bool) -> Pairing | None:
     if checkpoint.level == "item":
         return None
     item = _ITEM if _ITEM in checkpoint.items else next(iter(checkpoint.items), "")
@@ -86,46 +88,46 @@ def _at_another_level(checkpoint: Checkpoint, takes_a_step: bool) -> Pairing | N
         return _failing(
             "this folder holds the steps, and MaxText does not look for the newest", advice
         )
-    if takes_a_step and item == _ITEM:
+    if takes_step_folder and item == _ITEM:
         return None
     return _failing("this is the folder of a step, and the loader wants that of its arrays", advice)
 
 
-def _without_fresh_starts(arrays: dict[str, Array]) -> dict[str, Array]:
+def _drop_reinitialized(arrays: dict[str, Array]) -> dict[str, Array]:
     return {path: array for path, array in arrays.items() if not _STARTS_AFRESH.search(path)}
 
 
 def _parameters(dump: Dump) -> dict[str, Array]:
     arrays = {path: array for path, array in dump.arrays.items() if path.startswith(PARAMS)}
-    return _without_fresh_starts(arrays)
+    return _drop_reinitialized(arrays)
 
 
-def _under(checkpoint: Checkpoint, prefix: Keys) -> dict[str, Array]:
+def _arrays_under(checkpoint: Checkpoint, prefix: Keys) -> dict[str, Array]:
     arrays = []
     for stored in checkpoint.arrays:
         if stored.keys[: len(prefix)] == prefix and "rngs" not in stored.keys:
-            arrays.append(as_array(stored, ("params", *stored.keys[len(prefix) :])))
+            arrays.append(to_array(stored, ("params", *stored.keys[len(prefix) :])))
     return {array.path: array for array in arrays}
 
 
 def _weights(checkpoint: Checkpoint) -> dict[str, Array]:
-    return _under(checkpoint, ("params", "params"))
+    return _arrays_under(checkpoint, ("params", "params"))
 
 
 def _apart(checkpoint: Checkpoint) -> dict[str, Array]:
     """The model's variables that are no parameters. Before NNX each kind had a collection."""
     if any(stored.keys[0] == "nnx_aux" for stored in checkpoint.arrays):
-        return _under(checkpoint, ("nnx_aux", "model"))
+        return _arrays_under(checkpoint, ("nnx_aux", "model"))
     found: dict[str, Array] = {}
     for collection in {each.keys[:2] for each in checkpoint.arrays if each.keys[0] == "params"}:
         if collection != ("params", "params"):
-            found |= _under(checkpoint, collection)
+            found |= _arrays_under(checkpoint, collection)
     return found
 
 
 def _is_apart(path: str, settings: Settings) -> bool:
     if path.endswith("/gate/bias"):
-        return router_bias_is_a_buffer(settings, derive_family(settings))
+        return has_router_bias_buffer(settings, derive_family(settings))
     return _STARTS_AFRESH.search(path) is not None
 
 
@@ -133,7 +135,7 @@ def _whole_state(
     dump: Dump, checkpoint: Checkpoint, settings: Settings, weights: dict[str, Array]
 ) -> Pairing:
     """Only the parameters are required. Whatever else is absent keeps its initial value."""
-    problems = list(_of_the_steps(checkpoint, settings))
+    problems = list(_step_count_faults(checkpoint, settings))
     wanted = dict(dump.arrays)
     offered = {path: array for path, array in weights.items() if not _is_apart(path, settings)}
     offered |= {
@@ -153,7 +155,7 @@ def _whole_state(
     rest = {
         array.path: array for array in state_of(checkpoint) if not array.path.startswith(PARAMS)
     }
-    on_the_optimizer = _of_the_optimizer(wanted, rest, checkpoint)
+    on_the_optimizer = _optimizer_mismatch(wanted, rest, checkpoint)
     if on_the_optimizer is not None:
         problems.append(on_the_optimizer)
         wanted = {path: array for path, array in wanted.items() if path.startswith(PARAMS)}
@@ -163,7 +165,7 @@ def _whole_state(
     return Pairing(wanted, offered, frozenset(optional), problems=problems)
 
 
-def _of_the_steps(checkpoint: Checkpoint, settings: Settings) -> Iterator[Diagnostic]:
+def _step_count_faults(checkpoint: Checkpoint, settings: Settings) -> Iterator[Diagnostic]:
     steps = settings.integer("steps", least=-1)
     if steps == -1:
         steps = settings.integer("learning_rate_schedule_steps", least=-1)
@@ -173,7 +175,7 @@ def _of_the_steps(checkpoint: Checkpoint, settings: Settings) -> Iterator[Diagno
         yield Diagnostic(message, f"set steps above {done}, since it counts from the start")
 
 
-def _of_the_optimizer(
+def _optimizer_mismatch(
     wanted: dict[str, Array], stored: dict[str, Array], checkpoint: Checkpoint
 ) -> Diagnostic | None:
     """Orbax raises where two containers clash, and passes over keys that only one side has."""
@@ -266,3 +268,67 @@ def _stretch(wanted: Array, stored: Array) -> Stretch:
         if name != "kv_heads":
             outcome = "repeats"
     return outcome
+
+
+_EMBEDDING = "params/token_embedder/embedding"
+_SIZES = {
+    "vocab": "vocab_size",
+    "embed": "base_emb_dim",
+    "norm": "base_emb_dim",
+    "mlp": "base_mlp_dim",
+    "mlp_moe": "base_moe_mlp_dim",
+    "q_heads": "base_num_query_heads",
+    "heads": "base_num_query_heads",
+    "kv_heads": "base_num_kv_heads",
+    "kv": "head_dim",
+    "kv_head_dim": "head_dim",
+    "exp": "num_experts",
+}
+# A part of a path, the key that decides whether it is there, and its values with and without.
+_PARTS = [
+    (r"/logits_dense/", "logits_via_embedding", "false", "true"),
+    (r"/qkv_proj/", "fused_qkv", "true", "false"),
+    (r"/mlp/wi/", "fused_mlp", "true", "false"),
+    (r"/mtp_block/", "mtp_num_layers", "1", "0"),
+    (r"/query_norm/", "use_qk_norm", "true", "false"),
+    (r"/query/bias$", "attention_bias", "true", "false"),
+    (r"/gate/bias$", "routed_bias", "true", "false"),
+]
+
+
+def guess_settings(cause: Cause, settings: Settings) -> Mapping[str, str]:
+    guessed = _guessed(cause)
+    if settings.model_sets_any(guessed) and not settings.flag("override_model_config"):
+        guessed["override_model_config"] = "true"
+    return guessed
+
+
+def _guessed(cause: Cause) -> dict[str, str]:
+    if cause.kind in ("stacked", "unstacked"):
+        return {"scan_layers": str(cause.kind == "stacked").lower()}
+    if cause.kind == "order":
+        return {"param_scan_axis": str(cause.stored)}
+    if cause.kind == "layers":
+        return {"base_num_decoder_layers": str(cause.stored)}
+    if cause.kind == "size":
+        return {_SIZES[cause.name]: str(cause.stored)} if cause.name in _SIZES else {}
+
+    guessed = {}
+    for pattern, key, having, lacking in _PARTS:
+        if any(re.search(pattern, path) for path in cause.paths):
+            guessed[key] = lacking if cause.kind == "missing" else having
+    return guessed
+
+
+def models_like(pairing: Pairing, settings: Settings) -> list[Mapping[str, str]]:
+    """The presets that have the checkpoint's embedding."""
+    stored = pairing.offered.get(_EMBEDDING)
+    if stored is None:
+        return []
+    found: list[Mapping[str, str]] = []
+    for name in presets.built_in():
+        model = presets.model(name)
+        shape = (model.get("vocab_size"), model.get("base_emb_dim"))
+        if shape == stored.shape and name != settings.text("model_name"):
+            found.append({"model_name": name})
+    return found

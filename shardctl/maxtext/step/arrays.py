@@ -1,10 +1,12 @@
-"""The arrays of a step: the batch, one layer of each kind, and the loss."""
+"""The batch of a step, and its arrays: the input, one layer of each kind, and the loss."""
+
+from typing import NamedTuple
 
 from shardctl.core.arrays import Array, Arrays, Role, under
 from shardctl.core.step import BATCH as BATCH_PATH
 from shardctl.io import fields
 from shardctl.maxtext.arch import Arch, Tokens
-from shardctl.maxtext.blocks.activations import (
+from shardctl.maxtext.blocks import (
     BATCH,
     EMBED,
     LENGTH,
@@ -14,7 +16,51 @@ from shardctl.maxtext.blocks.activations import (
 )
 from shardctl.maxtext.family import Family
 from shardctl.maxtext.settings import Settings
-from shardctl.maxtext.step.batch import Batch
+
+
+class Batch(NamedTuple):
+    per_device: float
+    length: int
+    accumulation: int
+    loaded: int  # the rows of the step's input
+    micro: int  # of one forward pass, which the step cuts out of them
+    microbatches: int  # that a pipeline cuts those into; 1 without one
+
+    @property
+    def rows(self) -> int:
+        """What one layer sees."""
+        return self.micro // self.microbatches
+
+
+def derive_batch(settings: Settings, arch: Arch, devices: int) -> Batch:
+    per_device = settings.number("per_device_batch_size")
+    accumulation = settings.integer("gradient_accumulation_steps")
+    expansion = settings.factor("expansion_factor_real_data") or 1
+    # A device loads at least one row, even where it trains on less.
+    if per_device < 1:
+        loaded = int(devices * expansion * accumulation)
+    else:
+        loaded = int(devices * per_device * expansion) * accumulation
+    return Batch(
+        per_device=per_device,
+        length=settings.integer("max_target_length"),
+        accumulation=accumulation,
+        loaded=loaded,
+        micro=min(int(devices * per_device), loaded // accumulation),
+        microbatches=_microbatches(settings, arch),
+    )
+
+
+def _microbatches(settings: Settings, arch: Arch) -> int:
+    if arch.pipeline is None:
+        return 1
+    key = "num_pipeline_microbatches"
+    if settings.integer(key, least=-1) != -1:
+        return settings.integer(key)
+    if settings.flag("pipeline_delay_activation_forwarding"):
+        return 2 * arch.pipeline.stages
+    return arch.pipeline.stages
+
 
 _LOSS_BATCH = "activation_embed_and_logits_batch"
 _VOCAB = "activation_vocab"

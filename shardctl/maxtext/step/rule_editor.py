@@ -6,8 +6,8 @@ from functools import cached_property
 from shardctl.core.diagnostics import Fix
 from shardctl.core.rules import Axes, Rule
 from shardctl.maxtext import presets
-from shardctl.maxtext.config.merge import with_rules
-from shardctl.maxtext.config.mesh import as_maxtext_edits
+from shardctl.maxtext.config.merge import merge_rules
+from shardctl.maxtext.config.mesh import apply_rule_edits
 from shardctl.maxtext.config.parse import rules_of
 from shardctl.maxtext.keys import RULES
 from shardctl.maxtext.settings import Settings
@@ -29,14 +29,14 @@ class RuleEditor:
         """The rules that this launch would have if the user had written none."""
         rule_set = self._settings.text("custom_mesh_and_rule")
         if rule_set in presets.rule_set_names():
-            return as_maxtext_edits(rules_of(presets.rule_set(rule_set)), self._settings)
+            return apply_rule_edits(rules_of(presets.rule_set(rule_set)), self._settings)
         if rule_set:
             return self._settings.rules  # one of the user's own has nothing to be compared with
         rules = rules_of(presets.rule_set("base"))
         model = self._settings.model
         if model is not None and model.get("override_logical_axis_rules"):
             rules = ()
-        return as_maxtext_edits(with_rules(rules, self._model_rules), self._settings)
+        return apply_rule_edits(merge_rules(rules, self._model_rules), self._settings)
 
     @cached_property
     def _model_rules(self) -> tuple[Rule, ...]:
@@ -45,12 +45,12 @@ class RuleEditor:
         return rules_of(self._settings.model)
 
     def replacing(self, rules: Sequence[Rule], new: Sequence[Rule]) -> Fix | None:
-        return self._typing(with_rules(self._typed(rules), new))
+        return self._typing(merge_rules(self._typed(rules), new))
 
     def renaming(self, rules: Sequence[Rule], old: str, new: str) -> Fix | None:
         renamed = [rule._replace(name=new) for rule in rules if rule.name == old]
         others = [rule for rule in self._typed(rules) if rule.name != old]
-        return self._typing(with_rules(others, renamed))
+        return self._typing(merge_rules(others, renamed))
 
     def restoring(self, rules: Sequence[Rule], name: str) -> Fix | None:
         stock = alternatives(self.stock, name)
@@ -63,12 +63,12 @@ class RuleEditor:
 
     def _typed(self, rules: Sequence[Rule]) -> list[Rule]:
         """The last `logical_axis_rules` replaces an earlier one, so it must repeat what stays."""
-        inherited = as_maxtext_edits(self._settings.inherited_rules, self._settings)
+        inherited = apply_rule_edits(self._settings.inherited_rules, self._settings)
         typed = [rule for rule in rules if rule not in inherited]
         if self._settings.typed_rules:
             return typed
         # MaxText drops a model's rules as soon as the command line has any.
-        return list(with_rules(self._model_rules, typed))
+        return list(merge_rules(self._model_rules, typed))
 
     def _typing(self, typed: Sequence[Rule]) -> Fix | None:
         if not self._can_edit:
@@ -77,5 +77,5 @@ class RuleEditor:
         settings = {RULES: f"[{written}]"}
         if self._settings.model_sets_any([RULES]):
             settings["override_model_config"] = "true"
-        rules = with_rules(self._settings.inherited_rules, typed)
-        return Fix(settings, rules=as_maxtext_edits(rules, self._settings))
+        rules = merge_rules(self._settings.inherited_rules, typed)
+        return Fix(settings, rules=apply_rule_edits(rules, self._settings))

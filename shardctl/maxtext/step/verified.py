@@ -10,12 +10,12 @@ from typing import Any
 
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.wording import listed
-from shardctl.maxtext import fp8_weights, jobs, keys, lora
+from shardctl.maxtext import fp8, jobs, keys, lora
 from shardctl.maxtext.config import schema
 from shardctl.maxtext.family import SWITCHES
 from shardctl.maxtext.settings import Settings
-from shardctl.maxtext.step.conditions import tiles
-from shardctl.maxtext.step.trial import Trial
+from shardctl.maxtext.step.conditions import experts
+from shardctl.maxtext.step.launch import MaxTextLaunch
 
 # Names, paths, logging, the schedule and the data. They leave the step as it is.
 _EVERYDAY = """
@@ -91,40 +91,40 @@ _ACTIVATIONS = ("linear", "silu", "swish", "gelu", "relu", "sigmoid", "tanh")
 _MOST_INT32 = 2**31 - 1
 
 
-def gaps(trial: Trial, how_to_verify: str) -> Iterator[Diagnostic]:
-    settings = trial.settings
-    unknown = [key for key in trial.changed if not _is_compared(key, trial)]
+def gaps(launch: MaxTextLaunch, how_to_verify: str) -> Iterator[Diagnostic]:
+    settings = launch.settings
+    unknown = [key for key in launch.changed if not _is_compared(key, launch)]
     for key in _STATE_ONLY:
         if settings.value(key) and key not in unknown:  # a model's own file may have set it
             unknown.append(key)
 
     subjects = [(key, _spelt(key, settings)) for key in unknown]
-    subjects += _combinations(trial)
+    subjects += _combinations(launch)
     if subjects:
         what = listed(subject for _, subject in subjects)
         message = f"shardctl has not been held against {what}"
         yield Diagnostic.warning(message, settings.origin(subjects[0][0]), how_to_verify)
 
 
-def doubts(trial: Trial) -> set[str]:
+def doubts(launch: MaxTextLaunch) -> set[str]:
     """Those that another mesh, batch or policy may bring about, which advice then avoids."""
-    found = {key for key, _ in _combinations(trial)}
-    if trial.splits_length_twice:
+    found = {key for key, _ in _combinations(launch)}
+    if launch.splits_length_twice:
         found.add("tensor_sequence")
     return found
 
 
-def _is_compared(key: str, trial: Trial) -> bool:
+def _is_compared(key: str, launch: MaxTextLaunch) -> bool:
     if key in _VALUES:
-        value = trial.settings.value(key)
+        value = launch.settings.value(key)
         return value in _VALUES[key] or not schema.is_accepted(key, value)  # then it is refused
     if key == "mlp_activations":
-        return all(name in _ACTIVATIONS for name in trial.settings.items(key))
+        return all(name in _ACTIVATIONS for name in launch.settings.items(key))
     if key in _STATE_ONLY:
-        return not trial.settings.value(key)
+        return not launch.settings.value(key)
     if key in keys.READ_FOR_ALL or key in keys.REMAT_TENSORS or key in keys.size_keys():
         return True
-    if key in trial.family.reads or key in SWITCHES:
+    if key in launch.family.reads or key in SWITCHES:
         return True
     return any(fnmatchcase(key, pattern) for pattern in (*_EVERYDAY, *_COMPARED))
 
@@ -138,40 +138,40 @@ def _spelt(key: str, settings: Settings) -> str:
     return key
 
 
-def _combinations(trial: Trial) -> Iterator[tuple[str, str]]:
+def _combinations(launch: MaxTextLaunch) -> Iterator[tuple[str, str]]:
     """Of settings that are known one by one. Each with the key to point at."""
-    settings = trial.settings
+    settings = launch.settings
     is_zero1 = settings.flag("shard_optimizer_over_data")
 
     hardware = settings.text("hardware")
-    if hardware == "cpu" or (trial.is_on_tpu and hardware != "tpu"):
+    if hardware == "cpu" or (launch.is_on_tpu and hardware != "tpu"):
         yield "hardware", f"hardware={hardware} on these chips"
     if is_zero1 and settings.flag("skip_step_on_spikes"):
         yield "skip_step_on_spikes", "skip_step_on_spikes under ZeRO-1"
     if is_zero1 and settings.flag("lora.enable_lora"):
         yield "lora.enable_lora", "LoRA under ZeRO-1"
-    if is_zero1 and jobs.TRAITS[trial.job].uses_tunix:
-        yield "shard_optimizer_over_data", f"ZeRO-1 in {jobs.TRAITS[trial.job].title}"
-    is_untried = trial.family.wide_adapters == "untried"
-    if is_untried and lora.is_applied(settings, trial.job) and lora.widens_a_scan(settings):
+    if is_zero1 and jobs.TRAITS[launch.job].uses_tunix:
+        yield "shard_optimizer_over_data", f"ZeRO-1 in {jobs.TRAITS[launch.job].title}"
+    is_untried = launch.family.wide_adapters == "untried"
+    if is_untried and lora.is_applied(settings, launch.job) and lora.widens_scan_carry(settings):
         yield "lora.enable_lora", "LoRA in this model with a weight_dtype other than dtype"
-    if trial.is_explicit and settings.text("opt_type") == "muon":
+    if launch.is_explicit and settings.text("opt_type") == "muon":
         yield "opt_type", "muon in explicit mode"
-    if trial.is_explicit and trial.arch.experts.number > 1 and trial.expert_path == "dense":
+    if launch.is_explicit and launch.arch.experts.number > 1 and launch.expert_path == "dense":
         yield "sparse_matmul", "dense MoE dispatch in explicit mode"
     is_aqt = settings.text("quantization") and not settings.flag("use_qwix_quantization")
-    if trial.is_explicit and is_aqt:
+    if launch.is_explicit and is_aqt:
         yield "quantization", "quantization without Qwix in explicit mode"
-    if fp8_weights.are_used(settings):  # the presets that have them are for serving
+    if fp8.has_fp8_weights(settings):  # the presets that have them are for serving
         yield "weight_dtype", "training weights that are stored in fp8"
-    if trial.arch.delta_net and "head_dim" in trial.changed:
+    if launch.arch.delta_net and "head_dim" in launch.changed:
         yield "head_dim", "another head_dim in this model"
-    if trial.arch.delta_net and settings.flag("fused_qkv"):
+    if launch.arch.delta_net and settings.flag("fused_qkv"):
         yield "fused_qkv", "fused_qkv in this model"
 
     key = "parameter_memory_host_offload"
     if settings.flag(key) and (
-        trial.arch.pipeline or is_zero1 or settings.flag("lora.enable_lora")
+        launch.arch.pipeline or is_zero1 or settings.flag("lora.enable_lora")
     ):
         yield key, f"{key} with a pipeline, ZeRO-1 or LoRA"
     if settings.text("quantization") and settings.text("dtype") == "float16":
@@ -179,25 +179,25 @@ def _combinations(trial: Trial) -> Iterator[tuple[str, str]]:
     casts_gradients = settings.text("grad_dtype") not in ("float32", settings.text("weight_dtype"))
     if settings.flag("skip_step_on_spikes") and casts_gradients:
         yield "skip_step_on_spikes", "skip_step_on_spikes with gradients of another type"
-    uses_tokamax_splash = trial.uses_splash and settings.flag("use_tokamax_splash")
+    uses_tokamax_splash = launch.uses_splash and settings.flag("use_tokamax_splash")
     is_tiled = settings.integer("num_vocab_tiling") > 1
-    if trial.arch.attention.sinks and uses_tokamax_splash and is_tiled:
+    if launch.arch.attention.sinks and uses_tokamax_splash and is_tiled:
         yield "num_vocab_tiling", "attention sinks under tokamax with vocabulary tiles"
     if settings.flag("use_tokamax_gmm") and settings.flag("use_ring_of_experts"):
         yield "use_ring_of_experts", "use_ring_of_experts with use_tokamax_gmm"
 
     # MaxText divides by the number of a layer's output values, as an int32.
-    values = trial.batch.rows * trial.batch.length * trial.arch.embed
+    values = launch.batch.rows * launch.batch.length * launch.arch.embed
     if settings.value("record_internal_nn_metrics") and values > _MOST_INT32:
         yield "record_internal_nn_metrics", "record_internal_nn_metrics with a batch this large"
 
-    yield from tiles.doubts(trial)
+    yield from experts.tile_doubts(launch)
 
     key = "eval_per_device_batch_size"
     batch = settings.factor(key)
     if batch and settings.integer("eval_interval", least=-1) > 0:
         is_smaller = (
-            batch.is_integer() and batch <= trial.batch.per_device and not trial.arch.pipeline
+            batch.is_integer() and batch <= launch.batch.per_device and not launch.arch.pipeline
         )
-        if batch != trial.batch.per_device and not is_smaller:
+        if batch != launch.batch.per_device and not is_smaller:
             yield key, f"the evaluation step of {key}={batch:g}"

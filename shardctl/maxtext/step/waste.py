@@ -1,6 +1,8 @@
-"""What MaxText launches without a word, although nobody could have meant it."""
+"""What MaxText launches without a word, and `sharding_tolerance`, with which it refuses some."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from shardctl.core.arrays import Array
 from shardctl.core.diagnostics import Diagnostic, distinct_origins
@@ -8,57 +10,56 @@ from shardctl.core.dump import place
 from shardctl.core.rules import Rule
 from shardctl.core.step import BATCH, is_per_layer, title_of
 from shardctl.core.units import MIB, size
-from shardctl.core.wording import nearest, plural
-from shardctl.maxtext import presets
-from shardctl.maxtext.config.merge import with_rules
-from shardctl.maxtext.step import sizes
+from shardctl.core.wording import listed, nearest, plural
+from shardctl.maxtext import jobs, presets
+from shardctl.maxtext.config.merge import merge_rules
 from shardctl.maxtext.step.conditions import gpu_kernels, splash
+from shardctl.maxtext.step.launch import MaxTextLaunch, other_layer_batches, round_up
 from shardctl.maxtext.step.rule_editor import alternatives
-from shardctl.maxtext.step.trial import Trial
 
 _COPIED = "copied-activation"
 _LEAST_COST = MIB
 _MEANT_TO_COPY = ("stage", "diloco")  # each has other layers, or another model
 
 
-def faults(trial: Trial) -> Iterator[Diagnostic]:
-    yield from _misspelt_names(trial)
-    if trial.batch.micro == 0:
-        yield _empty_batch(trial)
+def faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+    yield from _misspelt_names(launch)
+    if launch.batch.micro == 0:
+        yield _empty_batch(launch)
         return
-    yield from splash.wrong_results(trial)
-    yield from gpu_kernels.wrong_results(trial)
-    yield from _copied_by_rules(trial)
-    yield from _copied_for_experts(trial)
-    yield from _copied_for_attention(trial)
-    yield from _idle_axes(trial)
+    yield from splash.wrong_results(launch)
+    yield from gpu_kernels.wrong_results(launch)
+    yield from _copied_by_rules(launch)
+    yield from _copied_for_experts(launch)
+    yield from _copied_for_attention(launch)
+    yield from _idle_axes(launch)
 
 
-def _empty_batch(trial: Trial) -> Diagnostic:
-    batch = trial.batch
+def _empty_batch(launch: MaxTextLaunch) -> Diagnostic:
+    batch = launch.batch
     message = (
-        f"per_device_batch_size={batch.per_device:g} on {plural(trial.mesh.devices, 'device')} "
+        f"per_device_batch_size={batch.per_device:g} on {plural(launch.mesh.devices, 'device')} "
         "is less than one sequence, so every step trains on nothing"
     )
-    changes = sizes.layer_batches(trial, trial.ways("activation_batch"))
-    return trial.fault("empty-batch", "empty", message, *changes, paths=(BATCH,))
+    changes = other_layer_batches(launch, launch.ways("activation_batch"))
+    return launch.fault("empty-batch", "empty", message, *changes, paths=(BATCH,))
 
 
-def _misspelt_names(trial: Trial) -> Iterator[Diagnostic]:
+def _misspelt_names(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     """The name that was meant keeps its stock rule, so nothing else shows the slip."""
-    edited = {rule.name: rule for rule in trial.rules if rule.is_edited}
+    edited = {rule.name: rule for rule in launch.rules if rule.is_edited}
     if not edited:
         return
     known = set(presets.logical_names())
-    for logical in {array.logical for array in trial.dump.arrays.values()}:
+    for logical in {array.logical for array in launch.dump.arrays.values()}:
         known.update(name for name in logical or () if isinstance(name, str))
     for name, rule in edited.items():
         if name in known:
             continue
-        meant = nearest(name, [each for each in known if alternatives(trial.rules, each)], 1, 0.8)
+        meant = nearest(name, [each for each in known if alternatives(launch.rules, each)], 1, 0.8)
         if not meant:
             continue  # it may be a fork's own
-        renaming = trial.editor.renaming(trial.rules, name, meant[0])
+        renaming = launch.editor.renaming(launch.rules, name, meant[0])
         yield Diagnostic(
             f"no array has a dimension {name}, so the rule {rule} has no effect",
             code="unused-rule",
@@ -69,44 +70,44 @@ def _misspelt_names(trial: Trial) -> Iterator[Diagnostic]:
         )
 
 
-def _copied_by_rules(trial: Trial) -> Iterator[Diagnostic]:
+def _copied_by_rules(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     """MaxText's own rules show what could be split, and what a kernel needs whole."""
     names: dict[str, None] = {}
-    for array in trial.activations.values():
-        names.update(dict.fromkeys(trial.names(array)))
+    for array in launch.activations.values():
+        names.update(dict.fromkeys(launch.names(array)))
     for name in names:
-        written = alternatives(trial.rules, name)
-        stock = [rule for rule in trial.editor.stock if rule.name == name]
+        written = alternatives(launch.rules, name)
+        stock = [rule for rule in launch.editor.stock if rule.name == name]
         if not stock or written == alternatives(stock, name) or not name.startswith("activation"):
             continue
-        own = [rule for rule in trial.rules if rule.name == name]
-        if any(rule.is_edited and not set(rule.axes) <= set(trial.mesh.sizes) for rule in own):
+        own = [rule for rule in launch.rules if rule.name == name]
+        if any(rule.is_edited and not set(rule.axes) <= set(launch.mesh.sizes) for rule in own):
             continue  # the unknown axis is the finding
-        fault = _copied_by_rule(trial, name, own, stock)
+        fault = _copied_by_rule(launch, name, own, stock)
         if fault:
             yield fault
 
 
 def _copied_by_rule(
-    trial: Trial, name: str, own: list[Rule], stock: list[Rule]
+    launch: MaxTextLaunch, name: str, own: list[Rule], stock: list[Rule]
 ) -> Diagnostic | None:
-    restoring = trial.editor.restoring(trial.rules, name)
-    rules = restoring.rules if restoring else with_rules(trial.rules, stock)
-    layout = trial.dump.layout._replace(rules=rules, path_rules=())
-    better = place(trial.activations.values(), layout, trial.mesh)
-    costs = _costs(trial.activations, better)
+    restoring = launch.editor.restoring(launch.rules, name)
+    rules = restoring.rules if restoring else merge_rules(launch.rules, stock)
+    layout = launch.dump.layout._replace(rules=rules, path_rules=())
+    better = place(launch.activations.values(), layout, launch.mesh)
+    costs = _costs(launch.activations, better)
     if not costs:
         return None
     residuals = [path for path in costs if path.endswith("/residual")]
     path = max(residuals or costs, key=costs.__getitem__)
-    array = trial.activations[path]
-    lost = [axis for axis in trial.mesh.splitting(better[path].axes) if axis not in array.axes]
+    array = launch.activations[path]
+    lost = [axis for axis in launch.mesh.splitting(better[path].axes) if axis not in array.axes]
     cause = f"the rule {own[0]}" if own else f"no rule for {name}"
     message = (
-        f"with {cause}, {title_of(path)} is copied {trial.dump.copies(array)} times, "
-        f"although {trial.spell(lost)} could split it; {_cost(path, costs[path])}"
+        f"with {cause}, {title_of(path)} is copied {launch.dump.copies(array)} times, "
+        f"although {launch.spell(lost)} could split it; {_cost(path, costs[path])}"
     )
-    origins = [rule.origin for rule in own] or trial.origins(["logical_axis_rules"])
+    origins = [rule.origin for rule in own] or launch.origins(["logical_axis_rules"])
     return Diagnostic(
         message,
         code=_COPIED,
@@ -134,56 +135,56 @@ def _cost(path: str, count: int) -> str:
     return f"that costs each device {size(count)}"
 
 
-def _copied_for_experts(trial: Trial) -> Iterator[Diagnostic]:
+def _copied_for_experts(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     """With no expert axis, MaxText takes every axis off a batch that does not divide."""
-    paths = trial.paths("/tokens")
-    tokens = trial.tokens
+    paths = launch.paths("/tokens")
+    tokens = launch.tokens
     if not paths or tokens.expert_path != "sparse" or tokens.experts_split_batch:
         return
     if tokens.uses_splash or tokens.is_explicit:
         return  # they refuse such a batch
-    axes = trial.axes("activation_batch")
-    ways = trial.mesh.ways(axes)
-    whole = trial.activations[paths[0]].device_bytes
-    cost = whole - whole * sizes.rounded_up(tokens.rows, ways) // ways // tokens.rows
+    axes = launch.axes("activation_batch")
+    ways = launch.mesh.ways(axes)
+    whole = launch.activations[paths[0]].device_bytes
+    cost = whole - whole * round_up(tokens.rows, ways) // ways // tokens.rows
     message = (
-        f"{trial.spell(axes)} does not divide {plural(tokens.rows, 'sequence')}, "
+        f"{launch.spell(axes)} does not divide {plural(tokens.rows, 'sequence')}, "
         f"so every device runs all of them through the experts; {_cost(paths[0], cost)}"
     )
-    changes = sizes.layer_batches(trial, ways)
-    fault = trial.fault(_COPIED, "copied for experts", message, *changes, axes=axes, paths=paths)
+    changes = other_layer_batches(launch, ways)
+    fault = launch.fault(_COPIED, "copied for experts", message, *changes, axes=axes, paths=paths)
     yield fault._replace(bytes_per_device=cost)
 
 
-def _copied_for_attention(trial: Trial) -> Iterator[Diagnostic]:
+def _copied_for_attention(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     """The compiler cannot split a GPU's flash kernel, and MaxText does not."""
-    better = gpu_kernels.better_kernel(trial)
-    paths = trial.paths("/query")
+    better = gpu_kernels.better_kernel(launch)
+    paths = launch.paths("/query")
     if not better or not paths:
         return
     cost = 0
     for leaf in ("/query", "/key", "/value"):
-        of_each_kind_of_layer = trial.paths(leaf)
-        array = trial.activations[of_each_kind_of_layer[0]]
+        of_each_kind_of_layer = launch.paths(leaf)
+        array = launch.activations[of_each_kind_of_layer[0]]
         cost += (array.nbytes or 0) - array.device_bytes
     if cost < _LEAST_COST:
         return
     message = (
-        f"attention={trial.settings.text('attention')} is not split over GPUs, so each gathers "
+        f"attention={launch.settings.text('attention')} is not split over GPUs, so each gathers "
         f"the whole batch and repeats the others' work; for its inputs {_cost(paths[0], cost)}"
     )
-    fault = trial.fault(_COPIED, "copied for attention", message, better, paths=paths)
+    fault = launch.fault(_COPIED, "copied for attention", message, better, paths=paths)
     yield fault._replace(bytes_per_device=cost)
 
 
-def _idle_axes(trial: Trial) -> Iterator[Diagnostic]:
+def _idle_axes(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     """An axis that MaxText's own rules give no activation, such as one that is for decoding."""
     used = set(_MEANT_TO_COPY)
-    for rule in (*trial.rules, *trial.editor.stock):
+    for rule in (*launch.rules, *launch.editor.stock):
         if rule.name.startswith("activation"):
             used.update(rule.axes)
-    per_layer = [array for array in trial.activations.values() if is_per_layer(array.path)]
-    for axis, count in trial.mesh.active.items():
+    per_layer = [array for array in launch.activations.values() if is_per_layer(array.path)]
+    for axis, count in launch.mesh.active.items():
         if axis in used:
             continue
         array = per_layer[0]
@@ -192,5 +193,77 @@ def _idle_axes(trial: Trial) -> Iterator[Diagnostic]:
             f"no rule splits an activation over {axis}={count}, so those devices repeat each "
             f"other's work; for {title_of(array.path)} alone {_cost(array.path, cost)}"
         )
-        fault = trial.fault(_COPIED, f"idle {axis}", message, axes=(axis,), paths=(array.path,))
+        fault = launch.fault(_COPIED, f"idle {axis}", message, axes=(axis,), paths=(array.path,))
         yield fault._replace(bytes_per_device=cost)
+
+
+_KEY = "sharding_tolerance"
+_TARGET_AXES = (
+    "fsdp", "fsdp_transpose", "sequence", "context", "context_usp_ulysses",
+    "context_autoregressive", "tensor", "tensor_sequence", "stage", "expert",
+)  # fmt: skip
+
+
+class Weights(NamedTuple):
+    """The parameters whose specs name the same mesh axes, whatever their sizes are."""
+
+    axes: frozenset[str]
+    values: int
+    nbytes: int
+    arrays: list[Array]
+
+
+def group_by_axes(arrays: Iterable[Array]) -> list[Weights]:
+    groups: dict[frozenset[str], list[Array]] = {}
+    for array in arrays:
+        if array.is_parameter:
+            groups.setdefault(frozenset(array.axes), []).append(array)
+    found = []
+    for axes, members in groups.items():
+        values = sum(math.prod(array.shape or ()) for array in members)
+        nbytes = sum(array.nbytes or 0 for array in members)
+        found.append(Weights(axes, values, nbytes, members))
+    return found
+
+
+def tolerance_faults(launch: MaxTextLaunch, weights: list[Weights]) -> Iterator[Diagnostic]:
+    if not jobs.TRAITS[launch.job].is_pre_training:
+        return
+    if launch.arch.pipeline or launch.settings.flag("use_multimodal"):
+        return  # the trainer skips the test then
+    targets = launch.mesh.splitting(_TARGET_AXES)
+    short = [group for group in weights if not group.axes.issuperset(targets)]
+    if not short:
+        return
+    # MaxText divides values by bytes, so its 2% is 8% of float32 weights.
+    unsharded = sum(group.values for group in short)
+    measure = unsharded / sum(group.nbytes for group in weights)
+    tolerance = launch.settings.factor(_KEY)
+    if measure <= tolerance:
+        return
+
+    largest = max(short, key=lambda group: group.values)
+    missing = tuple(axis for axis in targets if axis not in largest.axes)
+    share = unsharded / sum(group.values for group in weights)
+    message = (
+        f"{share:.0%} of the weights are not split over every axis, most of them not over "
+        f"{listed(missing, 'or')}; MaxText counts that as {measure:.2%}, "
+        f"and its {_KEY} is {tolerance:.2%}"
+    )
+    names = []
+    paths = []
+    for group in sorted(short, key=lambda group: group.values, reverse=True):
+        if group.values * 100 >= unsharded:  # the norms would only be noise
+            paths += [array.path for array in group.arrays]
+            for array in group.arrays:
+                names += launch.names(array)
+    enough = {_KEY: math.ceil(measure * 100 + 1e-6) / 100}
+    yield launch.fault(
+        "sharding-tolerance",
+        "tolerance",
+        message,
+        enough,
+        axes=missing,
+        paths=tuple(paths),
+        names=names,
+    )

@@ -9,108 +9,107 @@ from shardctl.core.arrays import Array
 from shardctl.core.rules import Axes
 from shardctl.core.units import nbytes, parse_dtype
 from shardctl.core.workload import Head, Itemsizes, Layer, Options, Turn, Weight, Workload
-from shardctl.maxtext import jobs, lora
+from shardctl.maxtext import fp8, jobs, keys, lora
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.state import ACCUMULATOR
 from shardctl.maxtext.step.conditions import gpu_kernels
-from shardctl.maxtext.step.trial import Trial
-from shardctl.maxtext.work import gaps, policies
-from shardctl.maxtext.work.arrays import LayerArrays, in_order, without
+from shardctl.maxtext.step.launch import MaxTextLaunch
+from shardctl.maxtext.work import policies
+from shardctl.maxtext.work.arrays import LayerArrays, attention_span, axes_except, sorted_axes
 from shardctl.maxtext.work.layers import layer_of
-from shardctl.maxtext.work.reach import reach_of
 
 _ANY_ROWS = 2  # sizes are per sequence, and MaxText has other rules for a batch of one
 _LOSS_BATCH = "activation_embed_and_logits_batch"
 
 
-def workload_of(trial: Trial) -> Workload:
-    settings = trial.settings
-    tokens = trial.tokens._replace(
+def workload_of(launch: MaxTextLaunch) -> Workload:
+    settings = launch.settings
+    tokens = launch.tokens._replace(
         rows=_ANY_ROWS, experts_split_batch=True, delta_net_splits_batch=True
     )
-    arch = trial.arch._replace(tokens=tokens)
+    arch = launch.arch._replace(tokens=tokens)
     options = Options(
-        batch=trial.batch.per_device,
-        accumulation=trial.batch.accumulation,
+        batch=launch.batch.per_device,
+        accumulation=launch.batch.accumulation,
         policy=policies.configured(settings),
         tiles=settings.integer("num_vocab_tiling"),
     )
-    itemsizes = _itemsizes(trial)
-    turns = list(_turns(trial, arch))
-    head = _head(trial, itemsizes)
-    can_offload = not arch.pipeline and (trial.family.offloads_scanned_inputs or not arch.scan)
+    itemsizes = _itemsizes(launch)
+    turns = list(_turns(launch, arch))
+    head = _head(launch, itemsizes)
+    can_offload = not arch.pipeline and (launch.family.offloads_scanned_inputs or not arch.scan)
     return Workload(
         options=options,
         length=tokens.length,
         turns=turns,
         head=head,
         itemsizes=itemsizes,
-        model_operations=_model_operations(trial, arch),
-        policies=policies.worth_a_try(can_offload=can_offload),
+        model_operations=_model_operations(launch, arch),
+        policies=policies.candidate_policies(can_offload=can_offload),
         sparing=partial(policies.sparing, can_offload=can_offload),
         settings_for=partial(policies.settings_for, given=options, settings=settings),
         narrower_gradients={"grad_dtype": "bfloat16"} if itemsizes.gradient > 2 else {},
-        better_kernel=gpu_kernels.better_kernel(trial),
-        for_split_sequences=gpu_kernels.for_split_sequences(trial),
-        copied_if_offloaded=_copied_if_offloaded(trial),
-        adapters=_adapters(trial),
-        missing=tuple(gaps.missing(trial)),
-        uncalibrated=tuple(gaps.uncalibrated(trial)),
+        better_kernel=gpu_kernels.better_kernel(launch),
+        context_parallel_settings=gpu_kernels.context_parallel_settings(launch),
+        copied_if_offloaded=_copied_if_offloaded(launch),
+        adapters=_adapters(launch),
+        missing=tuple(missing(launch)),
+        uncalibrated=tuple(uncalibrated(launch)),
     )
 
 
-def _adapters(trial: Trial) -> int:
-    if not lora.is_applied(trial.settings, trial.job):
+def _adapters(launch: MaxTextLaunch) -> int:
+    if not lora.is_applied(launch.settings, launch.job):
         return 0
-    return lora.adapters(trial.dump.arrays.values(), trial.settings, trial.arch.dtype).bytes
+    return lora.adapters(launch.dump.arrays.values(), launch.settings, launch.arch.dtype).bytes
 
 
-def _copied_if_offloaded(trial: Trial) -> tuple[str, ...]:
-    if not trial.is_on_tpu or not trial.family.may_copy_offloads:
+def _copied_if_offloaded(launch: MaxTextLaunch) -> tuple[str, ...]:
+    if not launch.is_on_tpu or not launch.family.may_copy_offloads:
         return ()
-    if trial.arch.experts.number > 1 and trial.expert_path == "capacity":
+    if launch.arch.experts.number > 1 and launch.expert_path == "capacity":
         return ("out_proj", "mlpwi_0", "mlpwi_1")
     return ("out_proj",)
 
 
-def _itemsizes(trial: Trial) -> Itemsizes:
-    settings = trial.settings
-    weight = nbytes(1, trial.arch.dtype)
+def _itemsizes(launch: MaxTextLaunch) -> Itemsizes:
+    settings = launch.settings
+    weight = nbytes(1, launch.arch.dtype)
     gradient = nbytes(1, parse_dtype(settings.text("grad_dtype"), settings.origin("grad_dtype")))
-    if lora.freezes_weights(settings, trial.job):  # a frozen weight has none
+    if lora.freezes_weights(settings, launch.job):  # a frozen weight has none
         gradient = 0
     return Itemsizes(
-        weight, nbytes(1, trial.tokens.dtype), min(gradient, weight), _accumulator(trial, weight)
+        weight, nbytes(1, launch.tokens.dtype), min(gradient, weight), _accumulator(launch, weight)
     )
 
 
-def _accumulator(trial: Trial, weight: int) -> int:
-    if not jobs.TRAITS[trial.job].uses_tunix:
+def _accumulator(launch: MaxTextLaunch, weight: int) -> int:
+    if not jobs.TRAITS[launch.job].uses_tunix:
         return weight
-    is_in_the_state = any(path.startswith(ACCUMULATOR) for path in trial.dump.arrays)
-    if is_in_the_state or lora.is_applied(trial.settings, trial.job):
+    is_in_the_state = any(path.startswith(ACCUMULATOR) for path in launch.dump.arrays)
+    if is_in_the_state or lora.is_applied(launch.settings, launch.job):
         return 0
     return nbytes(1, "float32")
 
 
-def _layers(trial: Trial, arch: Arch, microbatches: int) -> dict[str, Layer]:
+def _layers(launch: MaxTextLaunch, arch: Arch, microbatches: int) -> dict[str, Layer]:
     layers = {}
-    for kind, arrays in trial.family.stack.kinds(arch, trial.family.layer).items():
+    for kind, arrays in launch.family.stack.kinds(arch, launch.family.layer).items():
         layers[kind] = layer_of(
-            LayerArrays(trial, arch, arrays, microbatches, reach_of(trial, kind))
+            LayerArrays(launch, arch, arrays, microbatches, attention_span(launch, kind))
         )
     return layers
 
 
-def _turns(trial: Trial, arch: Arch) -> Iterator[Turn]:
-    stack = trial.family.stack
-    layers = _layers(trial, arch, microbatches=1)
+def _turns(launch: MaxTextLaunch, arch: Arch) -> Iterator[Turn]:
+    stack = launch.family.stack
+    layers = _layers(launch, arch, microbatches=1)
     counts = stack.census(arch)
     last = list(counts)[-1]
     if arch.predicted_tokens:
         yield _each_alone(layers[last], arch.predicted_tokens, is_scanned=False)
     if arch.pipeline:
-        yield _pipelined(trial, arch, last)
+        yield _pipelined(launch, arch, last)
         counts[last] = max(
             counts[last] - arch.pipeline.layers * stack.depth(arch) // arch.layers, 0
         )
@@ -138,17 +137,17 @@ def _each_alone(layer: Layer, count: int, is_scanned: bool) -> Turn:
     return Turn([(layer, 1)], repeats=count, runs=count, is_scanned=is_scanned, named_inputs=1)
 
 
-def _pipelined(trial: Trial, arch: Arch, kind: str) -> Turn:
+def _pipelined(launch: MaxTextLaunch, arch: Arch, kind: str) -> Turn:
     """Every stage works in every iteration, on nothing while the pipeline fills and drains."""
     pipeline = arch.pipeline
     assert pipeline is not None
-    microbatches = trial.batch.microbatches
-    delay = 2 if trial.settings.flag("pipeline_delay_activation_forwarding") else 1
+    microbatches = launch.batch.microbatches
+    delay = 2 if launch.settings.flag("pipeline_delay_activation_forwarding") else 1
     iterations = microbatches * pipeline.repeats + delay * (pipeline.stages - 1)
-    stack = trial.family.stack
+    stack = launch.family.stack
     cycle = stack.layers_in_unit(arch)  # MaxText builds one for each layer, and keeps every input
-    layer = _layers(trial, arch, microbatches)[kind]
-    stages = trial.first_rule("activation_stage")
+    layer = _layers(launch, arch, microbatches)[kind]
+    stages = launch.first_rule("activation_stage")
     queued = None
     if microbatches > pipeline.stages:
         ((split, sequence),) = layer.stream.size.terms.items()
@@ -164,30 +163,32 @@ def _pipelined(trial: Trial, arch: Arch, kind: str) -> Turn:
     )
 
 
-def _head(trial: Trial, itemsizes: Itemsizes) -> Head:
+def _head(launch: MaxTextLaunch, itemsizes: Itemsizes) -> Head:
     """The compiler splits the logits as the tokens are, and as the weight's vocabulary is."""
-    arch = trial.arch
-    embedding = trial.dump.arrays["params/token_embedder/embedding"]
-    projection = trial.dump.arrays.get("params/decoder/logits_dense/kernel", embedding)
-    rows = in_order(trial.first_rule(_LOSS_BATCH))
-    length = without(trial.first_rule("activation_length"), rows)
-    vocabulary = without(trial.first_rule("activation_vocab"), (*rows, *length))
+    arch = launch.arch
+    embedding = launch.dump.arrays["params/token_embedder/embedding"]
+    projection = launch.dump.arrays.get("params/decoder/logits_dense/kernel", embedding)
+    rows = sorted_axes(launch.first_rule(_LOSS_BATCH))
+    length = axes_except(launch.first_rule("activation_length"), rows)
+    vocabulary = axes_except(launch.first_rule("activation_vocab"), (*rows, *length))
 
     def per_token(whole: float, axes: Axes, row_axes: Axes = rows) -> Amount:
-        split = Split(without((*length, *axes), rows), row_axes)
-        return Amount.of(whole * trial.batch.length * (1 + arch.predicted_tokens), split)
+        split = Split(axes_except((*length, *axes), rows), row_axes)
+        return Amount.of(whole * launch.batch.length * (1 + arch.predicted_tokens), split)
 
     def weight(array: Array) -> Weight:
         used = tuple(sorted(set(vocabulary).intersection(array.axes)))
-        stored = in_order(array.axes)
-        return Weight(math.prod(array.shape or ()), stored, used, without((*rows, *length), used))
+        stored = sorted_axes(array.axes)
+        return Weight(
+            math.prod(array.shape or ()), stored, used, axes_except((*rows, *length), used)
+        )
 
-    logit_size = 4 if trial.settings.flag("logits_dot_in_fp32") else itemsizes.activation
+    logit_size = 4 if launch.settings.flag("logits_dot_in_fp32") else itemsizes.activation
     logits = per_token(arch.vocab * logit_size, vocabulary)
-    of_the_stream = {*trial.first_rule("activation_batch"), *trial.first_rule("activation_stage")}
-    as_made = per_token(arch.vocab * logit_size, vocabulary, in_order(of_the_stream & set(rows)))
-    embed_axes = in_order(trial.first_rule("activation_embed"))
-    sequence = trial.batch.length * arch.embed * itemsizes.activation
+    of_the_stream = {*launch.first_rule("activation_batch"), *launch.first_rule("activation_stage")}
+    as_made = per_token(arch.vocab * logit_size, vocabulary, sorted_axes(of_the_stream & set(rows)))
+    embed_axes = sorted_axes(launch.first_rule("activation_embed"))
+    sequence = launch.batch.length * arch.embed * itemsizes.activation
     return Head(
         stream=per_token(arch.embed * itemsizes.activation, embed_axes),
         logits=logits,
@@ -199,16 +200,74 @@ def _head(trial: Trial, itemsizes: Itemsizes) -> Head:
     )
 
 
-def _model_operations(trial: Trial, arch: Arch) -> float:
+def _model_operations(launch: MaxTextLaunch, arch: Arch) -> float:
     """As MaxText counts them: a token's own experts, and attention under a causal mask."""
     tokens = arch.tokens
     assert tokens is not None
     ideal = arch._replace(tokens=tokens._replace(expert_path="sparse"))
-    counts = trial.family.stack.census(arch)
+    counts = launch.family.stack.census(arch)
     counts[list(counts)[-1]] += arch.predicted_tokens
     forward = 2.0 * arch.embed * arch.vocab * (1 + arch.predicted_tokens)
-    layers = _layers(trial, ideal, microbatches=1)
+    layers = _layers(launch, ideal, microbatches=1)
     for kind, count in counts.items():
         for product in layers[kind].products:
             forward += count * sum(product.operations.terms.values()) / tokens.length
     return 3 * forward
+
+
+# Each of these holds memory of its own, or moves the peak, once it differs from its default.
+_NOT_COUNTED = (
+    "use_indexer",
+    "use_multimodal",
+    "enable_diloco",
+    "parameter_memory_host_offload",
+    "use_batch_split_schedule",
+    "te_moe_block",
+    "pipeline_fsdp_ag_once",
+    "pipeline_fsdp_ag_per_repeat",
+    "prefetch_fsdp_weights",
+    "save_fsdp_gathered_weights",
+    "expert_replicas_per_device",
+)
+_NOT_COUNTED_IN_A_CUSTOM_POLICY = ("gdn", "gdn_states", "ulysses_qkv", "moe_routed_output")
+_NEVER_COMPARED = (
+    "dtype",
+    "mtp_num_layers",
+    "custom_mesh_and_rule",
+    "trainable_parameters_mask",
+    "shard_mode",
+    "num_moe_token_chunks",
+    "ragged_buffer_factor",
+    "num_layers_per_pipeline_stage",
+)
+_COMPARED_CHIPS = ("v4", "v5e", "v5p", "v6e", "tpu7x", "H100")
+
+
+def _changed(launch: MaxTextLaunch, names: tuple[str, ...]) -> Iterator[str]:
+    for key in names:
+        value = launch.settings.value(key)
+        if value and str(value).lower() != str(keys.default(key)).lower():
+            yield f"{key}={str(value).lower()}"
+
+
+def missing(launch: MaxTextLaunch) -> Iterator[str]:
+    yield from _changed(launch, _NOT_COUNTED)
+    yield from jobs.TRAITS[launch.job].not_counted
+    if launch.splits_length_twice:
+        yield "context together with tensor_sequence"
+    if launch.settings.text("remat_policy") == "custom":
+        yield from _changed(launch, _NOT_COUNTED_IN_A_CUSTOM_POLICY)
+
+
+def uncalibrated(launch: MaxTextLaunch) -> Iterator[str]:
+    topology = launch.dump.topology
+    if topology and topology.chip.name not in _COMPARED_CHIPS:
+        yield topology.chip.name
+    if not launch.family.is_calibrated:
+        yield f"the {launch.family.name} family"
+    if lora.freezes_weights(launch.settings, launch.job):
+        yield "LoRA"
+    if fp8.has_fp8_weights(launch.settings):
+        yield "fp8 weights"
+    yield from jobs.TRAITS[launch.job].never_compared
+    yield from _changed(launch, _NEVER_COMPARED)

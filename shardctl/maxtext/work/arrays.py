@@ -3,15 +3,47 @@
 import math
 from collections.abc import Iterable
 from functools import cached_property
+from typing import NamedTuple
 
 from shardctl.core.amounts import Amount, Split
 from shardctl.core.arrays import Array
 from shardctl.core.dump import place
 from shardctl.core.rules import Axes
 from shardctl.maxtext.arch import Arch
-from shardctl.maxtext.blocks.activations import residual
-from shardctl.maxtext.step.trial import Trial
-from shardctl.maxtext.work.reach import Reach
+from shardctl.maxtext.blocks import residual
+from shardctl.maxtext.step.launch import MaxTextLaunch
+
+_LOCAL_SHARES = {"local_layers": 1.0, "global_layers": 0.0}
+
+
+class AttentionSpan(NamedTuple):
+    keys: float  # that the mask leaves it
+    visited: float  # in the blocks that the kernel works through
+
+
+def attention_span(launch: MaxTextLaunch, kind: str) -> AttentionSpan:
+    length = launch.batch.length
+    window = min(launch.window_size, length)
+    local = window - window**2 / (2 * length)
+    if launch.window == "chunked":
+        local = window / 2
+    cycle = launch.family.stack.recomputed_together(launch.arch)
+    local_share = _LOCAL_SHARES.get(kind, 1 - 1 / cycle) if launch.window else 0
+    keys = local_share * local + (1 - local_share) * length / 2
+    if not launch.has_fused_attention:
+        return AttentionSpan(keys, length)
+    if not launch.uses_splash:
+        return AttentionSpan(keys, keys)
+    # Half a block is wasted at the diagonal, and another half where a window slides.
+    block = min(launch.settings.integer("sa_block_kv"), length)
+    local_block = block
+    if launch.settings.value("local_sa_block_kv"):
+        local_block = min(launch.settings.integer("local_sa_block_kv"), length)
+    edges = 2 if launch.window == "sliding" else 1
+    everywhere = (length + block) / 2
+    nearby = min(local + edges * local_block / 2, everywhere)
+    return AttentionSpan(keys, local_share * nearby + (1 - local_share) * everywhere)
+
 
 # The name by which a policy keeps the result of a projection.
 RESULTS = {
@@ -36,13 +68,13 @@ def leaf_of(array: Array) -> str:
     return array.path.rpartition("/")[2]
 
 
-def in_order(axes: Iterable[str]) -> Axes:
+def sorted_axes(axes: Iterable[str]) -> Axes:
     """Equal sets of axes must be equal keys."""
     return tuple(sorted(set(axes)))
 
 
-def without(axes: Iterable[str], others: Iterable[str]) -> Axes:
-    return in_order(set(axes) - set(others))
+def axes_except(axes: Iterable[str], others: Iterable[str]) -> Axes:
+    return sorted_axes(set(axes) - set(others))
 
 
 def axes_named(array: Array, *words: str) -> Axes:
@@ -63,7 +95,7 @@ def length_axes(array: Array) -> Axes:
 
 
 def width_axes(array: Array) -> Axes:
-    return without(array.axes, axes_named(array, "batch", "length"))
+    return axes_except(array.axes, axes_named(array, "batch", "length"))
 
 
 def has_length(array: Array) -> bool:
@@ -73,18 +105,23 @@ def has_length(array: Array) -> bool:
 
 class LayerArrays:
     def __init__(
-        self, trial: Trial, arch: Arch, arrays: Iterable[Array], microbatches: int, reach: Reach
+        self,
+        launch: MaxTextLaunch,
+        arch: Arch,
+        arrays: Iterable[Array],
+        microbatches: int,
+        span: AttentionSpan,
     ) -> None:
         assert arch.tokens is not None
-        self.trial = trial
-        self.settings = trial.settings
+        self.launch = launch
+        self.settings = launch.settings
         self.arch = arch
         self.tokens = arch.tokens
         self.microbatches = microbatches
-        self.reach = reach
-        layout = trial.dump.layout._replace(path_rules=(), zero1=False)
+        self.span = span
+        layout = launch.dump.layout._replace(path_rules=(), zero1=False)
         # The first residual is for a layer that leaves its own to the compiler.
-        placed = place([*residual(arch), *arrays], layout, trial.mesh).values()
+        placed = place([*residual(arch), *arrays], layout, launch.mesh).values()
         self.activations = [array for array in placed if array.is_in_the_step]
         self.parameters = [
             array for array in placed if not array.is_in_the_step and len(array.shape or ()) > 1
@@ -101,7 +138,9 @@ class LayerArrays:
 
     def size(self, array: Array) -> Amount:
         rows = row_axes(array)
-        return self.per_sequence(self.bytes_per_sequence(array), rows, without(array.axes, rows))
+        return self.per_sequence(
+            self.bytes_per_sequence(array), rows, axes_except(array.axes, rows)
+        )
 
     def per_token(self, whole: float, like: Array, axes: Iterable[str] = ()) -> Amount:
         """For tokens that are split as those of this array are."""
@@ -152,13 +191,13 @@ class LayerArrays:
     def expert_axes(self) -> Axes:
         for array in (*self.all_named("gathered_wo"), *self.all_named("dispatched")):
             return (array.spec or ((),))[0]
-        return self.trial.first_rule("activation_exp")
+        return self.launch.first_rule("activation_exp")
 
     @cached_property
     def expert_width_axes(self) -> Axes:
         for array in self.all_named("gathered_wo"):
             return (array.spec or ())[1]
-        return self.trial.first_rule("activation_mlp")
+        return self.launch.first_rule("activation_mlp")
 
     @cached_property
     def expert_width(self) -> int:

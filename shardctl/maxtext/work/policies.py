@@ -49,7 +49,7 @@ def configured(settings: Settings) -> Policy:
     )
 
 
-def worth_a_try(can_offload: bool) -> dict[Policy, str]:
+def candidate_policies(can_offload: bool) -> dict[Policy, str]:
     policies = {
         _named("full"): "recompute all",
         _named("save_qkv_proj"): "keep qkv",

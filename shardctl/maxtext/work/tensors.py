@@ -6,18 +6,18 @@ from collections.abc import Iterator
 from shardctl.core.amounts import Amount, Split
 from shardctl.core.workload import Tensor, Weight
 from shardctl.maxtext.step.conditions import gpu_kernels
-from shardctl.maxtext.step.trial import LANES
+from shardctl.maxtext.step.launch import LANES
 from shardctl.maxtext.work.arrays import (
     CONTEXT,
     RESULTS,
     ROUTED,
     LayerArrays,
+    axes_except,
     has_length,
     leaf_of,
     length_axes,
     row_axes,
     width_axes,
-    without,
 )
 
 _TOUCHED = ("attention", "hidden", "scores", "recurrent")
@@ -68,9 +68,9 @@ def _kernel_buffers(layer: LayerArrays) -> Iterator[Tensor]:
     scores = layer.per_token(heads * layer.tokens.length * layer.itemsize, layer.query, head_axes)
     if not _is_fused(layer):
         yield Tensor("attention scores", "scores", scores)
-    elif layer.trial.uses_cudnn_through_jax:
-        yield Tensor("attention scores", "scores", scores.only_with((layer.trial.context_axis,)))
-    if layer.trial.uses_triton:
+    elif layer.launch.uses_cudnn_through_jax:
+        yield Tensor("attention scores", "scores", scores.only_with((layer.launch.context_axis,)))
+    if layer.launch.uses_triton:
         gradients = layer.unsplit(_TRITON_GRADIENTS * layer.bytes_per_sequence(layer.query))
         size = layer.gathered_for_triton() + gradients
         yield Tensor("attention kernel's gathered batch", "gathered batch", size)
@@ -82,9 +82,9 @@ def _kernel_buffers(layer: LayerArrays) -> Iterator[Tensor]:
 
 
 def _is_fused(layer: LayerArrays) -> bool:
-    if layer.trial.uses_transformer_engine:
-        return not gpu_kernels.cudnn_obstacle(layer.trial, layer.query)
-    return layer.trial.has_fused_attention
+    if layer.launch.uses_transformer_engine:
+        return not gpu_kernels.cudnn_obstacle(layer.launch, layer.query)
+    return layer.launch.has_fused_attention
 
 
 def _partial_sums(layer: LayerArrays) -> Amount:
@@ -95,7 +95,9 @@ def _partial_sums(layer: LayerArrays) -> Amount:
     if not settings.flag("use_tokamax_splash"):
         return query * blocks if settings.flag("sa_use_fused_bwd_kernel") else Amount()
     steps = settings.integer("dq_reduction_steps", least=0)
-    if layer.trial.strategy in ("ring", "usp") and not steps:  # in float32, for a device's own keys
+    if (
+        layer.launch.strategy in ("ring", "usp") and not steps
+    ):  # in float32, for a device's own keys
         return query.split_over(length_axes(layer.query)) * (blocks * 4 / layer.itemsize)
     return query * min(blocks, steps or _REDUCTION_STEPS)
 
@@ -114,7 +116,7 @@ def _mlp(layer: LayerArrays) -> Iterator[Tensor]:
             if arch.fused_mlp or arch.mlp_branches == 1:
                 name = "mlpwi"
             yield Tensor(name, "hidden", layer.size(array), (name,))
-        if layer.trial.rounds_stochastically:
+        if layer.launch.rounds_stochastically:
             yield Tensor("noise for rounding", "noise", layer.size(array))
         if arch.post_mlp_norm:  # only a norm needs the MLP's output
             yield Tensor("mlpwo", None, layer.stream, ("mlpwo",))
@@ -130,13 +132,13 @@ def _experts(layer: LayerArrays) -> Iterator[Tensor]:
     yield Tensor("tokens for the experts", "routed", inputs, ("moe_x_sorted",))
     yield Tensor("experts' mlpwi_0", "routed hidden", hidden, ("mlpwi_0", "moe_mlpwi_0"))
     yield Tensor("experts' mlpwi_1", "routed hidden", hidden, second)
-    if layer.trial.family.weighs_experts_last:  # so the router's gradient needs their output
+    if layer.launch.family.weighs_experts_last:  # so the router's gradient needs their output
         yield Tensor("experts' mlpwo", None, inputs, ("mlpwo", "moe_mlpwo"))
     for array in layer.all_named("dispatched"):
         experts, _, slots, _ = array.shape or ()
         mask = layer.per_token(experts * slots * layer.itemsize, layer.residual)
         yield Tensor("routing mask", "routing mask", mask)
-    if layer.trial.rounds_stochastically and layer.tokens.expert_path != "sparse":
+    if layer.launch.rounds_stochastically and layer.tokens.expert_path != "sparse":
         yield Tensor("noise for rounding", "noise", hidden)
 
 
@@ -156,8 +158,8 @@ def _routed_sizes(layer: LayerArrays) -> tuple[Amount, Amount]:
         slots *= experts.per_token * factor
     else:  # there is room for all the tokens of the expert axis to choose one device
         slots *= experts.per_token
-        rows = without(rows, layer.expert_axes)
-        length = without(length, layer.expert_axes)
+        rows = axes_except(rows, layer.expert_axes)
+        length = axes_except(length, layer.expert_axes)
     split = Split(length, rows, layer.microbatches, layer.tokens.expert_path == "sparse")
     by_width = split._replace(axes=tuple(sorted({*length, *layer.expert_width_axes})))
     inputs = Amount.of(slots * experts.input_width, split)

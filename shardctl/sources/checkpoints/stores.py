@@ -188,7 +188,7 @@ def _unreadable(path: str, error: Exception) -> ShardctlError:
 
 
 @contextmanager
-def _without_its_log() -> Iterator[None]:
+def _silence_tensorstore() -> Iterator[None]:
     """On its first request tensorstore logs an error for each place that has no credentials."""
     try:
         kept = os.dup(_STDERR)
@@ -217,7 +217,7 @@ class _Bucket(_Tensorstore):
 
     def read(self, path: str, start: int = 0, end: int | None = None) -> bytes | None:
         if not self._opened:
-            with _without_its_log():
+            with _silence_tensorstore():
                 return self._read(path, start, end)
         return self._read(path, start, end)
 

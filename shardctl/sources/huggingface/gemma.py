@@ -115,7 +115,7 @@ class Gemma4(Translator):
             "v_norm_with_scale": False,
         }
         if not self._is_plain():
-            return settings | self._of_the_small_block()
+            return settings | self._small_block_settings()
         settings["share_kv_projections"] = config.flag("attention_k_eq_v")
         if config.flag("enable_moe_block"):
             settings["num_experts"] = config.size("num_experts", least=2)
@@ -137,7 +137,7 @@ class Gemma4(Translator):
             global_attention = global_attention._replace(key_is_value=is_shared)
         return arch._replace(global_attention=global_attention)
 
-    def _of_the_small_block(self) -> dict[str, Any]:
+    def _small_block_settings(self) -> dict[str, Any]:
         config = self.config
         if config.flag("enable_moe_block"):
             what = "experts beside inputs per layer, shared keys or uneven cycles"

@@ -20,10 +20,9 @@ from shardctl.maxtext.config import mesh as meshes
 from shardctl.maxtext.config.merge import read_config
 from shardctl.maxtext.config.parse import read_chain, swallowed_settings
 from shardctl.maxtext.framework import LAYOUT, MaxText, mesh_refusal
-from shardctl.maxtext.launch import load_launch
-from shardctl.maxtext.report import Report
+from shardctl.maxtext.load import load_launch
 from shardctl.maxtext.restore import Config, ConfiguredMaxText
-from shardctl.maxtext.settings import Settings
+from shardctl.maxtext.settings import Report, Settings
 from shardctl.maxtext.trainer import MaxTextTrainer
 from shardctl.probe.protocol import (
     MAXTEXT,
@@ -131,7 +130,7 @@ def _prepare(config: Table | None, request: Request) -> _Prepared:
     if request.mesh is not None:
         own_rules = LAYOUT._replace(rules=settings.rules)
         requested = meshes.requested_plan(settings, request.mesh, own_rules, topology)
-        sizes = meshes.as_keys(requested, topology)
+        sizes = meshes.size_settings(requested, topology)
         size_keys = meshes.size_keys_of(list(requested.sizes))
         overrides += [f"{key}={size}" for key, size in sizes.items() if key in size_keys]
 

@@ -34,16 +34,16 @@ def read(given: Given) -> Found:
 
     at = Origin(request.model)
     arrays, rules = annotations.arrays_and_rules(answer, given.rules, mesh_axes, at)
-    arrays, assumed = _with_slots_placed(arrays, answer["arrays"], given.rules)
+    arrays, assumed = _place_slots(arrays, answer["arrays"], given.rules)
     # JAX has laid out the code's own mesh, so nothing is left to refuse it.
     layout = Layout(plan, rules, allow_split_physical_axes=is_its_own)
     dump = build(request.model.rpartition(":")[2], arrays, layout, None, Mesh({}))
-    dump = dump.noting(*_unread_keys(answer["arrays"]), *_on_names_alone(answer))
+    dump = dump.noting(*_unread_keys(answer["arrays"]), *_unplaced_array_notes(answer))
     if is_unused:
         message = "the code makes a mesh of its own, with other axes, so --mesh is not used"
         dump = dump.noting(Diagnostic.warning(message, help="let it take the argument `mesh`"))
     if assumed and not request.optimizer:
-        dump = dump.noting(_on_assumed_slots(assumed))
+        dump = dump.noting(_assumed_slots_note(assumed))
 
     def optimizer_state(params: list[Array]) -> list[Array]:
         return laid_out(answer["optimizer_state"] or [], params)
@@ -100,7 +100,7 @@ def _own_plan(sizes: dict[str, int], across_slices: dict[str, int] | None) -> Me
     )
 
 
-def _with_slots_placed(
+def _place_slots(
     arrays: list[Array], entries: list[PythonArray], given: Layout
 ) -> tuple[list[Array], int]:
     """Also gives the number of slots that are only taken to follow their parameters.
@@ -127,13 +127,13 @@ def _with_slots_placed(
     return result, assumed
 
 
-def _on_assumed_slots(count: int) -> Diagnostic:
+def _assumed_slots_note(count: int) -> Diagnostic:
     message = f"the code does not place {plural(count, 'optimizer slot')}"
     advice = "in the launch, give opt.init out_shardings: under a plain jax.jit they come out whole"
     return Diagnostic.note(f"{message}, so each is taken to follow its parameter", help=advice)
 
 
-def _on_names_alone(answer: PythonAnswer) -> Iterator[Diagnostic]:
+def _unplaced_array_notes(answer: PythonAnswer) -> Iterator[Diagnostic]:
     """Code that places some arrays may have forgotten the others."""
     entries = answer["arrays"]
     unplaced = [each for each in entries if each["spec"] is None and any(each["names"] or ())]

@@ -6,22 +6,19 @@ from shardctl.maxtext.step.conditions import (
     experts,
     explicit,
     gpu_kernels,
-    pairs,
-    pipeline,
     settings,
     splash,
-    tiles,
 )
 
 CONDITIONS = (
     settings.faults,
-    pairs.faults,
+    settings.pair_faults,
     batch.faults,
-    pipeline.faults,
+    batch.pipeline_faults,
     context.faults,
     splash.faults,
     gpu_kernels.faults,
     experts.faults,
-    tiles.faults,
+    experts.tile_faults,
     explicit.faults,
 )

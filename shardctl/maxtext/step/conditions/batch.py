@@ -1,29 +1,40 @@
-"""The batch size against vocabulary tiles, ramp-up and the TPU's attention kernel."""
+"""The batch against vocabulary tiles, ramp-up, kernels and pipelines, and how to make it divide."""
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
+from shardctl.core.arrays import Array
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.mesh import divisors
+from shardctl.core.rules import Axes
 from shardctl.core.step import BATCH
 from shardctl.core.wording import plural
-from shardctl.maxtext.step import sizes
-from shardctl.maxtext.step.trial import Changes, Trial
+from shardctl.maxtext.arch import Pipeline
+from shardctl.maxtext.blocks import EXPLICIT_MODE
+from shardctl.maxtext.step.launch import (
+    Changes,
+    MaxTextLaunch,
+    other_batches,
+    other_layer_batches,
+    other_lengths,
+    round_up,
+)
 
 CODE = "batch-size"
 _SIZE = "per_device_batch_size"
 
 
-def faults(trial: Trial) -> Iterator[Diagnostic]:
-    yield from _vocabulary_tiles(trial)
-    yield from _ramp_up(trial)
-    yield from _splash_batch(trial)
+def faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+    yield from _vocabulary_tiles(launch)
+    yield from _ramp_up(launch)
+    yield from _splash_batch(launch)
 
 
-def _vocabulary_tiles(trial: Trial) -> Iterator[Diagnostic]:
+def _vocabulary_tiles(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     """MaxText does this sum in floating point, and with one tile too."""
-    batch = trial.batch
-    tiles = trial.settings.integer("num_vocab_tiling")
+    batch = launch.batch
+    tiles = launch.settings.integer("num_vocab_tiling")
     tokens = batch.per_device * batch.length
     if tokens % tiles == 0:
         return
@@ -37,17 +48,17 @@ def _vocabulary_tiles(trial: Trial) -> Iterator[Diagnostic]:
         changes += [{"num_vocab_tiling": count} for count in (*more[:1], fewer[-1])]
     else:
         message = f"{product}, and MaxText needs a whole number of tokens per device"
-        changes += sizes.layer_batches(trial, trial.ways("activation_batch"))
+        changes += other_layer_batches(launch, launch.ways("activation_batch"))
         changes.append({_SIZE: math.ceil(batch.per_device)})
     keys = [_SIZE, "max_target_length", "num_vocab_tiling"]
-    yield trial.fault(CODE, "vocabulary tiles", message, *changes, keys=keys, paths=(BATCH,))
+    yield launch.fault(CODE, "vocabulary tiles", message, *changes, keys=keys, paths=(BATCH,))
 
 
-def _ramp_up(trial: Trial) -> Iterator[Diagnostic]:
-    settings = trial.settings
+def _ramp_up(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+    settings = launch.settings
     if not settings.flag("enable_rampup_batch_size"):
         return
-    end = trial.batch.per_device
+    end = launch.batch.per_device
     start = settings.number(f"{_SIZE}_start")
     increment = settings.number(f"{_SIZE}_increment")
     changes: list[Changes] = []
@@ -60,25 +71,155 @@ def _ramp_up(trial: Trial) -> Iterator[Diagnostic]:
     else:
         return
     changes.append({"enable_rampup_batch_size": False})
-    yield trial.fault(CODE, "ramp-up", message, *changes, keys=[_SIZE, f"{_SIZE}_start"])
+    yield launch.fault(CODE, "ramp-up", message, *changes, keys=[_SIZE, f"{_SIZE}_start"])
 
 
-def _splash_batch(trial: Trial) -> Iterator[Diagnostic]:
+def _splash_batch(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     """MaxText asserts this of these two axes, whatever the rules say."""
-    queries = trial.paths("splash/query")
-    axes = trial.mesh.splitting(["data", "fsdp"])
-    ways = trial.mesh.ways(axes)
-    rows = trial.batch.rows
+    queries = launch.paths("splash/query")
+    axes = launch.mesh.splitting(["data", "fsdp"])
+    ways = launch.mesh.ways(axes)
+    rows = launch.batch.rows
     if not queries or rows % ways == 0:
         return
-    by_rules = trial.splits(trial.activations[queries[0]])[0]
-    if rows % trial.mesh.ways(by_rules):
+    by_rules = launch.splits(launch.activations[queries[0]])[0]
+    if rows % launch.mesh.ways(by_rules):
         return  # that the query does not divide says it all
     message = (
-        f"flash attention needs a multiple of {ways} sequences for {trial.spell(axes)}, "
+        f"flash attention needs a multiple of {ways} sequences for {launch.spell(axes)}, "
         f"and a layer sees {plural(rows, 'sequence')}"
     )
-    changes = sizes.layer_batches(trial, ways)
-    yield trial.fault(
+    changes = other_layer_batches(launch, ways)
+    yield launch.fault(
         CODE, "splash batch", message, *changes, axes=axes, wanted_axes=("tensor",), paths=queries
     )
+
+
+PIPELINE_CODE = "pipeline"
+_COUNT = "num_pipeline_microbatches"
+_DELAY = "pipeline_delay_activation_forwarding"
+_PREFETCH = "pipeline_fsdp_ag_per_repeat"
+
+
+def pipeline_faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+    pipeline = launch.arch.pipeline
+    if pipeline is None:
+        return
+    if "stage" not in launch.mesh.sizes:
+        message = "a pipeline needs a stage axis, which this mesh does not have"
+        without = {"ici_pipeline_parallelism": 1, "dcn_pipeline_parallelism": 1}
+        changes = {key: size for key, size in without.items() if launch.settings.is_changed(key)}
+        yield launch.fault(
+            PIPELINE_CODE, "stage axis", message, changes, keys=["custom_mesh_and_rule"]
+        )
+        return
+    yield from _microbatches(launch, pipeline)
+    yield from _prefetch(launch, pipeline)
+    yield from _remat(launch)
+
+
+def _microbatches(launch: MaxTextLaunch, pipeline: Pipeline) -> Iterator[Diagnostic]:
+    refuse = partial(launch.fault, PIPELINE_CODE)
+    count = launch.batch.microbatches
+    stages = pipeline.stages
+    least = 2 * stages if launch.settings.flag(_DELAY) else stages
+    if count % stages:
+        message = (
+            f"{plural(count, 'microbatch', 'microbatches')} cannot be shared by {stages} stages"
+        )
+        more = max(round_up(count, stages), least)
+        yield refuse("microbatches by stages", message, {_COUNT: more}, {_COUNT: least})
+    elif count < least:
+        message = f"{_DELAY} needs {least} microbatches for {stages} stages, and there are {count}"
+        yield refuse("delay", message, {_COUNT: least}, {_DELAY: False})
+    elif launch.batch.micro % count:
+        sequences = plural(launch.batch.micro, "sequence")
+        message = f"a batch of {sequences} cannot be cut into {count} microbatches"
+        changes = other_layer_batches(launch, launch.ways("activation_batch"))
+        yield refuse("batch by microbatches", message, *changes, keys=[_COUNT])
+
+
+def _prefetch(launch: MaxTextLaunch, pipeline: Pipeline) -> Iterator[Diagnostic]:
+    settings = launch.settings
+    if not settings.flag(_PREFETCH):
+        return
+    if pipeline.repeats == 1:
+        obstacle = "a pipeline that is run through only once"
+    elif pipeline.per_stage > 1:
+        obstacle = f"{pipeline.per_stage} layers per stage"
+    elif settings.flag(_DELAY):
+        obstacle = _DELAY
+    elif pipeline.scan_within_stage:
+        obstacle = "scan_layers_per_stage"
+    else:
+        return
+    message = f"MaxText refuses {_PREFETCH} with {obstacle}"
+    yield launch.fault(PIPELINE_CODE, "prefetch", message, {_PREFETCH: False})
+
+
+def _remat(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+    settings = launch.settings
+    policy = settings.text("remat_policy")
+    full = {"remat_policy": "full"}
+    if not policy:
+        yield launch.fault(PIPELINE_CODE, "remat", "a pipeline cannot have remat_policy=none", full)
+    elif policy.endswith("_offloaded") and settings.flag("set_remat_policy_on_pipeline_iterations"):
+        message = f"MaxText crashes on a pipeline with remat_policy={policy}, since it offloads"
+        yield launch.fault(PIPELINE_CODE, "remat", message, full)
+
+
+def explain_uneven(
+    fault: Diagnostic, launch: MaxTextLaunch, array: Array, dimension: int
+) -> Diagnostic:
+    name = array.name_of(dimension)
+    ways = launch.mesh.ways((array.spec or ())[dimension])
+    message = fault.message
+    changes: list[Changes] = []
+    keys = []
+    wanted_axes: Axes = ()
+    if name.endswith("batch_sequence"):
+        changes.append({"num_vocab_tiling": 1})
+    elif "batch" in name:
+        keys = ["per_device_batch_size", "num_pipeline_microbatches", "expansion_factor_real_data"]
+        message += f" ({_where_rows_come_from(launch, array, dimension)})"
+        changes += _batches(launch, array, dimension, ways)
+        wanted_axes = ("tensor",)  # its devices share their sequences
+    elif "length" in name:
+        changes += other_lengths(launch, ways)
+    if array.must_divide == EXPLICIT_MODE:
+        keys.append("shard_mode")
+        changes.append({"shard_mode": "auto"})
+    return launch.fault(
+        fault.code,
+        fault.cause,
+        message,
+        *changes,
+        keys=keys,
+        axes=fault.axes_to_shrink,
+        wanted_axes=wanted_axes,
+        paths=fault.paths,
+        names=launch.names(array),
+    )._replace(bytes_per_device=fault.bytes_per_device)
+
+
+def _is_microbatched(launch: MaxTextLaunch, array: Array, dimension: int) -> bool:
+    return launch.batch.microbatches > 1 and (array.shape or ())[dimension] == launch.batch.rows
+
+
+def _where_rows_come_from(launch: MaxTextLaunch, array: Array, dimension: int) -> str:
+    batch = launch.batch
+    product = f"per_device_batch_size={batch.per_device:g} on {launch.mesh.devices:,} devices"
+    if array.path == BATCH and batch.loaded != batch.micro:
+        return f"as loaded for {product}"
+    if _is_microbatched(launch, array, dimension):
+        return f"{product}, in {batch.microbatches} microbatches"
+    return product
+
+
+def _batches(launch: MaxTextLaunch, array: Array, dimension: int, ways: int) -> list[Changes]:
+    if _is_microbatched(launch, array, dimension):
+        return other_layer_batches(launch, ways)
+    changes = other_batches(launch, ways)
+    if launch.settings.factor("expansion_factor_real_data"):
+        changes.append({"expansion_factor_real_data": -1})
+    return changes

@@ -6,8 +6,7 @@ from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.rules import Axes
 from shardctl.core.step import BATCH
 from shardctl.maxtext.config import refusals
-from shardctl.maxtext.step import sizes
-from shardctl.maxtext.step.trial import ULYSSES_AXIS, Changes, Trial
+from shardctl.maxtext.step.launch import ULYSSES_AXIS, Changes, MaxTextLaunch, other_lengths
 
 CODE = "context-parallelism"
 _STRATEGY = "context_parallel_strategy"
@@ -16,35 +15,35 @@ _ALL_GATHER = {_STRATEGY: "all_gather"}
 _UNBALANCED = {_BALANCE: False}
 
 
-def faults(trial: Trial) -> Iterator[Diagnostic]:
-    yield from refusals.load_balance(trial.settings, trial.mesh, trial.job)
-    yield from _load_balance(trial)
-    if trial.strategy != "usp" and trial.written(ULYSSES_AXIS) != 1:
+def faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+    yield from refusals.load_balance(launch.settings, launch.mesh, launch.job)
+    yield from _load_balance(launch)
+    if launch.strategy != "usp" and launch.written(ULYSSES_AXIS) != 1:
         message = f"the {ULYSSES_AXIS} axis is only for {_STRATEGY}=usp"
-        yield trial.fault(CODE, "usp axis", message, {_STRATEGY: "usp"}, axes=(ULYSSES_AXIS,))
-    if trial.strategy == "all_gather":
+        yield launch.fault(CODE, "usp axis", message, {_STRATEGY: "usp"}, axes=(ULYSSES_AXIS,))
+    if launch.strategy == "all_gather":
         return
-    if not trial.is_on_tpu:
+    if not launch.is_on_tpu:
         if (
-            trial.strategy != "ring"
+            launch.strategy != "ring"
         ):  # a GPU's ring is Transformer Engine's, with its own conditions
-            yield _refusal(trial, "platform", "runs on TPUs only")
+            yield _refusal(launch, "platform", "runs on TPUs only")
         return
-    obstacle = _obstacle_in_the_model(trial)
+    obstacle = _model_obstacle(launch)
     if obstacle:
-        yield _refusal(trial, "model", f"cannot run a model with {obstacle}")
+        yield _refusal(launch, "model", f"cannot run a model with {obstacle}")
         return
-    yield from _kernel(trial)
-    mesh_faults = list(_mesh(trial))
+    yield from _kernel(launch)
+    mesh_faults = list(_mesh(launch))
     yield from mesh_faults
     if not mesh_faults:
-        yield from _length(trial)
-        yield from _heads(trial)
-        yield from _specs(trial)
+        yield from _length(launch)
+        yield from _heads(launch)
+        yield from _specs(launch)
 
 
 def _refusal(
-    trial: Trial,
+    launch: MaxTextLaunch,
     cause: str,
     problem: str,
     *changes: Changes,
@@ -53,10 +52,10 @@ def _refusal(
     names: tuple[str, ...] = (),
 ) -> Diagnostic:
     """The default strategy is always the last resort."""
-    return trial.fault(
+    return launch.fault(
         CODE,
         f"strategy's {cause}",
-        f"{trial.strategy} attention {problem}",
+        f"{launch.strategy} attention {problem}",
         *changes,
         _ALL_GATHER,
         axes=axes,
@@ -65,108 +64,108 @@ def _refusal(
     )
 
 
-def _load_balance(trial: Trial) -> Iterator[Diagnostic]:
+def _load_balance(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     """Each device takes one chunk from the start of the sequence, and one from its end."""
-    axes = (trial.context_axis,)
-    size = trial.mesh.ways(axes)
-    if size == 1 or not trial.settings.flag(_BALANCE):
+    axes = (launch.context_axis,)
+    size = launch.mesh.ways(axes)
+    if size == 1 or not launch.settings.flag(_BALANCE):
         return
-    if trial.strategy == "ulysses":
-        yield _refusal(trial, "balance", f"needs {_BALANCE}=false", _UNBALANCED)
-    elif trial.arch.delta_net:  # the config is refused as it is loaded, so this is another mesh
+    if launch.strategy == "ulysses":
+        yield _refusal(launch, "balance", f"needs {_BALANCE}=false", _UNBALANCED)
+    elif launch.arch.delta_net:  # the config is refused as it is loaded, so this is another mesh
         message = "linear attention cannot balance its load under context parallelism"
-        yield trial.fault(CODE, "balance", message, _UNBALANCED, axes=axes)
-    elif trial.arch.predicted_tokens:
+        yield launch.fault(CODE, "balance", message, _UNBALANCED, axes=axes)
+    elif launch.arch.predicted_tokens:
         message = "load balancing reorders the tokens, which multi-token prediction cannot follow"
-        yield trial.fault(CODE, "balance", message, _UNBALANCED, keys=["mtp_num_layers"])
+        yield launch.fault(CODE, "balance", message, _UNBALANCED, keys=["mtp_num_layers"])
     elif size % 2:
-        message = f"load balancing needs an even context size, not {trial.spell(axes)}"
-        yield trial.fault(CODE, "balance", message, _UNBALANCED, axes=axes)
-    elif trial.batch.length % (2 * size):
+        message = f"load balancing needs an even context size, not {launch.spell(axes)}"
+        yield launch.fault(CODE, "balance", message, _UNBALANCED, axes=axes)
+    elif launch.batch.length % (2 * size):
         message = (
-            f"load balancing cuts a sequence into {2 * size} chunks for {trial.spell(axes)}, "
-            f"and its length is {trial.batch.length}"
+            f"load balancing cuts a sequence into {2 * size} chunks for {launch.spell(axes)}, "
+            f"and its length is {launch.batch.length}"
         )
-        changes = [*sizes.lengths(trial, 2 * size), _UNBALANCED]
-        yield trial.fault(CODE, "balance", message, *changes, axes=axes, paths=(BATCH,))
+        changes = [*other_lengths(launch, 2 * size), _UNBALANCED]
+        yield launch.fault(CODE, "balance", message, *changes, axes=axes, paths=(BATCH,))
 
 
-def _obstacle_in_the_model(trial: Trial) -> str:
-    arch = trial.arch
+def _model_obstacle(launch: MaxTextLaunch) -> str:
+    arch = launch.arch
     if arch.attention.sinks:
         return "attention sinks"
-    if trial.window:
-        return f"{trial.window} attention"
-    if arch.latent and trial.strategy != "ring":
+    if launch.window:
+        return f"{launch.window} attention"
+    if arch.latent and launch.strategy != "ring":
         return "latent attention"
-    if trial.settings.text("attention_type") not in ("global", "mla"):
-        return f"attention_type={trial.settings.text('attention_type')}"
-    if arch.predicted_tokens and trial.strategy == "usp":
+    if launch.settings.text("attention_type") not in ("global", "mla"):
+        return f"attention_type={launch.settings.text('attention_type')}"
+    if arch.predicted_tokens and launch.strategy == "usp":
         return "multi-token prediction"
     return ""
 
 
-def _kernel(trial: Trial) -> Iterator[Diagnostic]:
-    settings = trial.settings
+def _kernel(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+    settings = launch.settings
     if settings.text("attention") != "flash" or not settings.flag("use_tokamax_splash"):
         tokamax = {"attention": "flash", "use_tokamax_splash": True}
         problem = "needs attention=flash and use_tokamax_splash=true"
-        yield _refusal(trial, "kernel", problem, tokamax)
+        yield _refusal(launch, "kernel", problem, tokamax)
     if settings.flag("enable_dropout") and settings.factor("dropout_rate"):
-        yield _refusal(trial, "dropout", "cannot have dropout", {"enable_dropout": False})
-    if trial.strategy != "ring":
+        yield _refusal(launch, "dropout", "cannot have dropout", {"enable_dropout": False})
+    if launch.strategy != "ring":
         return
-    if trial.arch.latent and settings.flag("packing"):
+    if launch.arch.latent and settings.flag("packing"):
         problem = "cannot pack sequences with latent attention"
-        yield _refusal(trial, "packing", problem, {"packing": False})
+        yield _refusal(launch, "packing", problem, {"packing": False})
 
 
-def _sequence_axes(trial: Trial) -> Axes:
-    return ("context", ULYSSES_AXIS) if trial.strategy == "usp" else ("context",)
+def _sequence_axes(launch: MaxTextLaunch) -> Axes:
+    return ("context", ULYSSES_AXIS) if launch.strategy == "usp" else ("context",)
 
 
-def _mesh(trial: Trial) -> Iterator[Diagnostic]:
-    if trial.context_axis != "context":
-        problem = f"needs the context axis, and these rules split by {trial.context_axis}"
-        yield _refusal(trial, "axis", problem)
+def _mesh(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+    if launch.context_axis != "context":
+        problem = f"needs the context axis, and these rules split by {launch.context_axis}"
+        yield _refusal(launch, "axis", problem)
         return
-    for axis in _sequence_axes(trial):
-        if axis not in trial.mesh.sizes:
-            yield _refusal(trial, axis, f"needs a {axis} axis, which this mesh does not have")
-        elif trial.written(axis) <= 1:
+    for axis in _sequence_axes(launch):
+        if axis not in launch.mesh.sizes:
+            yield _refusal(launch, axis, f"needs a {axis} axis, which this mesh does not have")
+        elif launch.written(axis) <= 1:
             problem = f"needs a {axis} size above 1, written out"
-            written_out = {f"ici_{axis}_parallelism": trial.mesh.ici(axis)}
-            changes = [written_out] if trial.mesh.sizes[axis] > 1 else []
-            yield _refusal(trial, axis, problem, *changes, wanted_axes=(axis,))
-        elif trial.strategy != "ring" and trial.mesh.dcn(axis) > 1:
-            yield _refusal(trial, axis, f"cannot have the {axis} axis cross slices", axes=(axis,))
+            written_out = {f"ici_{axis}_parallelism": launch.mesh.ici(axis)}
+            changes = [written_out] if launch.mesh.sizes[axis] > 1 else []
+            yield _refusal(launch, axis, problem, *changes, wanted_axes=(axis,))
+        elif launch.strategy != "ring" and launch.mesh.dcn(axis) > 1:
+            yield _refusal(launch, axis, f"cannot have the {axis} axis cross slices", axes=(axis,))
 
 
-def _length(trial: Trial) -> Iterator[Diagnostic]:
-    size = trial.mesh.ways(["context"])
-    if trial.strategy != "ulysses" and trial.batch.length % size**2:
+def _length(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+    size = launch.mesh.ways(["context"])
+    if launch.strategy != "ulysses" and launch.batch.length % size**2:
         problem = (
-            f"needs a length that is a multiple of context² = {size**2}, not {trial.batch.length}"
+            f"needs a length that is a multiple of context² = {size**2}, not {launch.batch.length}"
         )
-        changes = sizes.lengths(trial, size**2)
-        yield _refusal(trial, "length", problem, *changes, axes=("context",))
+        changes = other_lengths(launch, size**2)
+        yield _refusal(launch, "length", problem, *changes, axes=("context",))
 
 
-def _heads(trial: Trial) -> Iterator[Diagnostic]:
+def _heads(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     """Ulysses trades the split of the sequence for one of the heads that a device has."""
-    queries = trial.paths("splash/query")
-    if trial.strategy == "ring" or not queries:
+    queries = launch.paths("splash/query")
+    if launch.strategy == "ring" or not queries:
         return
-    axis = ULYSSES_AXIS if trial.strategy == "usp" else "context"
-    size = trial.mesh.sizes[axis]
-    head_axes = trial.splits(trial.activations[queries[0]])[1]
-    ways = trial.mesh.ways(head_axes)
-    attention = trial.arch.attention
+    axis = ULYSSES_AXIS if launch.strategy == "usp" else "context"
+    size = launch.mesh.sizes[axis]
+    head_axes = launch.splits(launch.activations[queries[0]])[1]
+    ways = launch.mesh.ways(head_axes)
+    attention = launch.arch.attention
     heads, odd_heads = divmod(attention.heads, ways)
     kv_heads, odd_kv_heads = divmod(attention.kv_heads, ways)
     if odd_heads or odd_kv_heads:
         return  # that they do not divide says it all
-    repeats_kv_heads = trial.strategy == "ulysses" and size % kv_heads == 0
+    repeats_kv_heads = launch.strategy == "ulysses" and size % kv_heads == 0
     if heads % size:
         what = f"{heads} query heads"
     elif kv_heads % size and not repeats_kv_heads:
@@ -174,25 +173,25 @@ def _heads(trial: Trial) -> Iterator[Diagnostic]:
     else:
         return
     problem = f"cannot split the {what} of a device over {axis}={size}"
-    yield _refusal(trial, "heads", problem, axes=(axis, *head_axes))
+    yield _refusal(launch, "heads", problem, axes=(axis, *head_axes))
 
 
-def _specs(trial: Trial) -> Iterator[Diagnostic]:
-    queries = trial.paths("splash/query")
+def _specs(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+    queries = launch.paths("splash/query")
     if not queries:
         return
-    query = trial.activations[queries[0]]
-    _, _, length_axes, head_dim_axes = trial.splits(query)
-    names = (*trial.names(query), "activation_kv_length")
-    wanted = _sequence_axes(trial)
+    query = launch.activations[queries[0]]
+    _, _, length_axes, head_dim_axes = launch.splits(query)
+    names = (*launch.names(query), "activation_kv_length")
+    wanted = _sequence_axes(launch)
     if length_axes != wanted:
         problem = (
-            f"needs the sequence split over {trial.spell(wanted)}, "
-            f"and the rules give {trial.spell(length_axes)}"
+            f"needs the sequence split over {launch.spell(wanted)}, "
+            f"and the rules give {launch.spell(length_axes)}"
         )
-        yield _refusal(trial, "rules", problem, names=names)
-    elif trial.axes("activation_kv_length") not in ((), wanted):
-        yield _refusal(trial, "rules", "splits the keys' length itself", names=names)
+        yield _refusal(launch, "rules", problem, names=names)
+    elif launch.axes("activation_kv_length") not in ((), wanted):
+        yield _refusal(launch, "rules", "splits the keys' length itself", names=names)
     elif head_dim_axes:
-        problem = f"cannot have a head's dimension split over {trial.spell(head_dim_axes)}"
-        yield _refusal(trial, "rules", problem, names=names)
+        problem = f"cannot have a head's dimension split over {launch.spell(head_dim_axes)}"
+        yield _refusal(launch, "rules", problem, names=names)

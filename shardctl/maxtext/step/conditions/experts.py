@@ -1,12 +1,14 @@
-"""The ways through the experts, and what each needs of the mesh."""
+"""MoE dispatch: what each kind needs of the mesh, and the tiles of a TPU's grouped matmuls."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
+from typing import NamedTuple
 
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.mesh import divisors
-from shardctl.maxtext.step import sizes
-from shardctl.maxtext.step.trial import Trial
+from shardctl.maxtext.step.launch import LANES, MaxTextLaunch, other_layer_batches, other_lengths
 
 CODE = "experts"
 _NEED_AN_EXPERT_AXIS = ("use_ring_of_experts", "use_ragged_sort", "use_random_routing")
@@ -20,63 +22,67 @@ _NO_RULE_SET = "leave custom_mesh_and_rule out"
 _CHUNKS = "num_moe_token_chunks"
 
 
-def faults(trial: Trial) -> Iterator[Diagnostic]:
-    yield from _without_an_expert_axis(trial)
-    yield from _token_chunks(trial)
-    yield from _capacity(trial)
-    yield from _no_rows(trial)
-    if trial.settings.text("custom_mesh_and_rule") == "tp-as-ep":
-        yield from _tp_as_ep(trial)
+def faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+    yield from _missing_expert_axis(launch)
+    yield from _token_chunks(launch)
+    yield from _capacity(launch)
+    yield from _no_rows(launch)
+    if launch.settings.text("custom_mesh_and_rule") == "tp-as-ep":
+        yield from _tp_as_ep(launch)
 
 
-def _without_an_expert_axis(trial: Trial) -> Iterator[Diagnostic]:
-    settings = trial.settings
+def _missing_expert_axis(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+    settings = launch.settings
     turned_on = [key for key in _NEED_AN_EXPERT_AXIS if settings.flag(key)]
     if not turned_on or settings.flag("override_logical_axis_rules"):
         return
-    axes = trial.first_rule("exp")
-    if any(trial.written(axis) != 1 for axis in axes):
+    axes = launch.first_rule("exp")
+    if any(launch.written(axis) != 1 for axis in axes):
         return
     for key in turned_on:
         message = f"{key} needs expert parallelism, and no axis splits the experts"
-        yield trial.fault(CODE, key, message, {key: False}, wanted_axes=axes[:1])
+        yield launch.fault(CODE, key, message, {key: False}, wanted_axes=axes[:1])
 
 
-def _token_chunks(trial: Trial) -> Iterator[Diagnostic]:
-    chunks = trial.settings.integer(_CHUNKS)
-    axes = trial.axes("activation_norm_length_routed")
-    parts = chunks * trial.mesh.ways(axes)
-    if chunks == 1 or trial.batch.length % parts == 0:
+def _token_chunks(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+    chunks = launch.settings.integer(_CHUNKS)
+    axes = launch.axes("activation_norm_length_routed")
+    parts = chunks * launch.mesh.ways(axes)
+    if chunks == 1 or launch.batch.length % parts == 0:
         return
-    message = f"a sequence of {trial.batch.length} tokens cannot be cut into {chunks} chunks"
+    message = f"a sequence of {launch.batch.length} tokens cannot be cut into {chunks} chunks"
     if axes:
-        message += f" on each device of {trial.spell(axes)}"
-    per_device = trial.batch.length // trial.mesh.ways(axes)
+        message += f" on each device of {launch.spell(axes)}"
+    per_device = launch.batch.length // launch.mesh.ways(axes)
     fewer = max(count for count in divisors(max(per_device, 1)) if count <= chunks)
-    changes = [{_CHUNKS: fewer}, *sizes.lengths(trial, parts)]
-    yield trial.fault(CODE, "chunks", message, *changes)
+    changes = [{_CHUNKS: fewer}, *other_lengths(launch, parts)]
+    yield launch.fault(CODE, "chunks", message, *changes)
 
 
-def _capacity(trial: Trial) -> Iterator[Diagnostic]:
-    if trial.family.capacity_factor == "taken" or not trial.tokens.capacity_factor:
+def _capacity(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+    if launch.family.capacity_factor == "taken" or not launch.tokens.capacity_factor:
         return
-    if trial.family.capacity_factor == "refused if used" and trial.expert_path == "sparse":
+    if launch.family.capacity_factor == "refused if used" and launch.expert_path == "sparse":
         return
-    message = f"MaxText's {trial.family.name} block cannot drop tokens by a capacity_factor"
+    message = f"MaxText's {launch.family.name} block cannot drop tokens by a capacity_factor"
     dropless = {"capacity_factor": -1, "sparse_matmul": True}
-    yield trial.fault(CODE, "capacity", message, dropless)
+    yield launch.fault(CODE, "capacity", message, dropless)
 
 
-def _no_rows(trial: Trial) -> Iterator[Diagnostic]:
-    if trial.batch.micro == 0 and trial.arch.experts.number > 1 and trial.expert_path == "sparse":
+def _no_rows(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+    if (
+        launch.batch.micro == 0
+        and launch.arch.experts.number > 1
+        and launch.expert_path == "sparse"
+    ):
         message = "the batch is less than one sequence, and the experts crash on no tokens"
-        changes = sizes.layer_batches(trial, trial.ways("activation_batch"))
-        yield trial.fault(CODE, "no rows", message, *changes)
+        changes = other_layer_batches(launch, launch.ways("activation_batch"))
+        yield launch.fault(CODE, "no rows", message, *changes)
 
 
-def _tp_as_ep(trial: Trial) -> Iterator[Diagnostic]:
-    settings = trial.settings
-    refuse = partial(trial.fault, CODE, keys=["custom_mesh_and_rule"])
+def _tp_as_ep(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+    settings = launch.settings
+    refuse = partial(launch.fault, CODE, keys=["custom_mesh_and_rule"])
     if not settings.flag("sparse_matmul"):
         message = "the rule set tp-as-ep needs sparse_matmul"
         yield refuse("tp-as-ep path", message, {"sparse_matmul": True})
@@ -88,9 +94,129 @@ def _tp_as_ep(trial: Trial) -> Iterator[Diagnostic]:
             yield refuse(f"tp-as-ep {key}", message, {key: False})
         else:  # it is a part of the model
             yield refuse(f"tp-as-ep {key}", message, advice=_NO_RULE_SET)
-    tensor = trial.written("tensor")
-    ways = tensor * trial.written("expert")
-    if tensor == 1 or (ways > 0 and trial.arch.experts.number % ways):
+    tensor = launch.written("tensor")
+    ways = tensor * launch.written("expert")
+    if tensor == 1 or (ways > 0 and launch.arch.experts.number % ways):
         # The config is refused when it is loaded, so only another mesh comes this far.
         message = "the rule set tp-as-ep needs a tensor × expert size that divides the experts"
         yield refuse("tp-as-ep mesh", message)
+
+
+_PADDED_TO = "wi_tile_fwd_batch_seq"  # every product's rows are, whatever its own tile
+_TOKAMAX_ROWS = 1024
+# Along these a product's operand has a scale for each channel.
+_SCALED = ("wi_tile_fwd_mlp_dim", "wo_tile_fwd_embed_dim")
+
+
+class _Tile(NamedTuple):
+    key: str
+    length: int
+    whole: int  # the dimension that it cuts
+
+
+def tile_faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+    kernel = _kernel(launch)
+    if kernel == "tokamax" and launch.dump.topology and launch.dump.topology.chip.name == "v4":
+        message = "use_tokamax_gmm has no kernel for a v4"
+        yield launch.fault(CODE, "tokamax", message, {"use_tokamax_gmm": False})
+    if kernel == "megablox":
+        yield from _lane_alignment_faults(launch)
+        yield from _quantized(launch)
+
+
+def tile_doubts(launch: MaxTextLaunch) -> Iterator[tuple[str, str]]:
+    """Tiles that may not divide what they cut. Each with the key to point at."""
+    kernel = _kernel(launch)
+    if not kernel:
+        return
+    settings = launch.settings
+    padded_to = settings.integer(_PADDED_TO)
+    keys = [f"{weight}_tile_{stage}_batch_seq" for weight, stage in _products(launch)]
+    for key in keys if kernel == "megablox" else [_PADDED_TO]:
+        tile = settings.integer(key) if kernel == "megablox" else _TOKAMAX_ROWS
+        if padded_to % tile and _least_rows(launch) % math.lcm(tile, padded_to):
+            yield key, f"experts whose rows need not fill tiles of {tile}"
+            break
+    if kernel == "megablox" and _scales_are_tiled(launch):
+        uneven = [tile for tile in _tiles(launch) if tile.whole % tile.length]
+        if uneven and not any(tile.key in _SCALED for tile in uneven):
+            yield uneven[0].key, "quantized experts whose gradients fill no whole tiles"
+
+
+def _kernel(launch: MaxTextLaunch) -> str:
+    if not (launch.is_on_tpu and launch.arch.experts.number > 1 and launch.expert_path == "sparse"):
+        return ""
+    if launch.settings.flag("use_tokamax_gmm"):
+        return "tokamax"
+    return "megablox" if launch.settings.flag("megablox") else ""
+
+
+def _products(launch: MaxTextLaunch) -> list[tuple[str, str]]:
+    """Under LoRA the experts are frozen, and nothing computes their gradient."""
+    stages = (
+        ["fwd", "dlhs"] if launch.settings.flag("lora.enable_lora") else ["fwd", "dlhs", "drhs"]
+    )
+    return list(product(("wi", "wo"), stages))
+
+
+def _least_rows(launch: MaxTextLaunch) -> float:
+    """A device's routed tokens are a multiple of this, whichever axes split them."""
+    routed = launch.batch.micro * launch.batch.length * launch.arch.experts.per_token
+    parts = launch.mesh.devices * launch.batch.microbatches // launch.mesh.ways(["stage", "tensor"])
+    return routed / (parts * launch.settings.integer("num_moe_token_chunks"))
+
+
+def _tiles(launch: MaxTextLaunch) -> list[_Tile]:
+    paths = launch.paths("/gathered_wo")
+    if not paths:
+        return []
+    _, width, embed = launch.activations[paths[0]].shard_shape or ()
+    tiles = []
+    for dimension, whole in (("mlp", width), ("embed", embed)):
+        for weight, stage in _products(launch):
+            key = f"{weight}_tile_{stage}_{dimension}_dim"
+            tiles.append(_Tile(key, launch.settings.integer(key), whole))
+    return tiles
+
+
+def _dividing(tile: _Tile) -> int:
+    if tile.whole % LANES:
+        return tile.whole
+    return math.gcd(tile.whole, math.ceil(tile.length / LANES) * LANES)
+
+
+def _lane_alignment_faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+    wrong = []
+    for tile in _tiles(launch):
+        is_doubled = launch.arch.experts.fused and tile.key.startswith("wi") and "mlp" in tile.key
+        if tile.length % LANES and tile.length != tile.whole * (2 if is_doubled else 1):
+            wrong.append(tile)
+    if wrong:
+        first = wrong[0]
+        message = f"{first.key}={first.length} is no multiple of {LANES}, nor the whole dimension"
+        changes = {tile.key: math.ceil(tile.length / LANES) * LANES for tile in wrong}
+        yield launch.fault(CODE, "lanes", message, changes)
+
+
+def _scales_are_tiled(launch: MaxTextLaunch) -> bool:
+    """Qwix reaches into megablox only for fp8_full."""
+    if launch.settings.flag("use_qwix_quantization"):
+        return launch.settings.text("quantization") == "fp8_full"
+    return bool(launch.precision)
+
+
+def _quantized(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+    """Megablox cuts a weight's scales into its tiles, and cannot pad them."""
+    if not _scales_are_tiled(launch):
+        return
+    uneven = [tile for tile in _tiles(launch) if tile.whole % tile.length]
+    for tile in uneven:
+        if tile.key in _SCALED:
+            message = (
+                "quantized experts need whole tiles, "
+                f"and {tile.key}={tile.length} does not divide {tile.whole}"
+            )
+            changes = {each.key: _dividing(each) for each in uneven}
+            paths = launch.paths("/gathered_wo")[:1]
+            yield launch.fault(CODE, "tiles", message, changes, keys=["quantization"], paths=paths)
+            return

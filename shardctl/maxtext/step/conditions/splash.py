@@ -1,14 +1,13 @@
 """The TPU's flash attention kernel: its block sizes, and the specs of its inputs."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.mesh import divisors
 from shardctl.core.wording import plural
-from shardctl.maxtext.step import sizes
-from shardctl.maxtext.step.stored_mask import Mask, stored_blocks
-from shardctl.maxtext.step.trial import LANES, ULYSSES_AXIS, Changes, Trial
+from shardctl.maxtext.step.launch import LANES, ULYSSES_AXIS, Changes, MaxTextLaunch, other_lengths
 
 CODE = "attention-kernel"
 _SUBLANES = 8
@@ -44,31 +43,31 @@ class _BadBlock(NamedTuple):
     changes: dict[str, int] | None  # None where no block size would do
 
 
-def faults(trial: Trial) -> Iterator[Diagnostic]:
-    queries = trial.paths("splash/query")
+def faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+    queries = launch.paths("splash/query")
     if not queries:
         return
-    mismatch = _mismatched_specs(trial, queries[0])
+    mismatch = _mismatched_specs(launch, queries[0])
     if mismatch:
         yield mismatch
         return
-    block_faults = list(_blocks(trial, queries))
-    yield from block_faults or _stored_mask(trial, queries)
+    block_faults = list(_blocks(launch, queries))
+    yield from block_faults or _stored_mask(launch, queries)
 
 
-def _mismatched_specs(trial: Trial, path: str) -> Diagnostic | None:
+def _mismatched_specs(launch: MaxTextLaunch, path: str) -> Diagnostic | None:
     """Each input is split by its own names, and the kernel needs their shards to line up."""
-    query = trial.activations[path]
-    key = trial.activations[path.replace("/query", "/key")]
-    segment_ids = trial.activations[path.replace("/query", "/segment_ids")]
-    rows, heads, length, head_dim = trial.splits(query)
-    key_rows, _, key_length, key_head_dim = trial.splits(key)
-    segment_rows, segment_length = trial.splits(segment_ids)
-    ways = trial.mesh.ways
-    spell = trial.spell
-    mask_heads, mask_length = trial.spec("activation_heads", "activation_length")
-    head_count = trial.arch.attention.heads
-    is_tokamax = trial.settings.flag("use_tokamax_splash")
+    query = launch.activations[path]
+    key = launch.activations[path.replace("/query", "/key")]
+    segment_ids = launch.activations[path.replace("/query", "/segment_ids")]
+    rows, heads, length, head_dim = launch.splits(query)
+    key_rows, _, key_length, key_head_dim = launch.splits(key)
+    segment_rows, segment_length = launch.splits(segment_ids)
+    ways = launch.mesh.ways
+    spell = launch.spell
+    mask_heads, mask_length = launch.spec("activation_heads", "activation_length")
+    head_count = launch.arch.attention.heads
+    is_tokamax = launch.settings.flag("use_tokamax_splash")
 
     if ways(rows) != ways(segment_rows):
         problem = f"the query's batch over {spell(rows)}, and the segment ids' over "
@@ -78,21 +77,21 @@ def _mismatched_specs(trial: Trial, path: str) -> Diagnostic | None:
     elif ways(length) != ways(segment_length):
         problem = f"the query's length over {spell(length)}, and the segment ids' over "
         problem += spell(segment_length)
-    elif ways(length) != trial.ways("activation_q_length"):
+    elif ways(length) != launch.ways("activation_q_length"):
         problem = f"the query's length over {spell(length)}, and the mask's over "
-        problem += spell(trial.axes("activation_q_length"))
+        problem += spell(launch.axes("activation_q_length"))
     elif ways(head_dim) != ways(key_head_dim):
         problem = f"a query's head over {spell(head_dim)}, and a key's over {spell(key_head_dim)}"
-    elif key_length and is_tokamax and not trial.tokens.splits_keys:
+    elif key_length and is_tokamax and not launch.tokens.splits_keys:
         problem = f"the key's length over {spell(key_length)}, but the kernel needs whole keys"
     elif not is_tokamax and mask_heads != heads and head_count % ways(mask_heads):
         problem = f"the {head_count} heads of the mask over {spell(mask_heads)}"
-    elif not is_tokamax and _mask_blocks(trial) % ways(mask_length):
-        problem = f"the {_mask_blocks(trial)} blocks of the mask over {spell(mask_length)}"
+    elif not is_tokamax and _mask_blocks(launch) % ways(mask_length):
+        problem = f"the {_mask_blocks(launch)} blocks of the mask over {spell(mask_length)}"
     else:
         return None
-    names = [*trial.names(query), *trial.names(key), *trial.names(segment_ids)]
-    return trial.fault(
+    names = [*launch.names(query), *launch.names(key), *launch.names(segment_ids)]
+    return launch.fault(
         CODE,
         "specs",
         f"flash attention's inputs do not line up: the rules split {problem}",
@@ -103,86 +102,88 @@ def _mismatched_specs(trial: Trial, path: str) -> Diagnostic | None:
     )
 
 
-def _mask_blocks(trial: Trial) -> int:
+def _mask_blocks(launch: MaxTextLaunch) -> int:
     """Along the queries. 0 where the blocks themselves are at fault, which is said of them."""
-    length = trial.batch.length
-    block = min(trial.settings.integer("sa_block_q"), length)
-    if length % (block * trial.ways("activation_q_length")):
+    length = launch.batch.length
+    block = min(launch.settings.integer("sa_block_q"), length)
+    if length % (block * launch.ways("activation_q_length")):
         return 0
     return length // block
 
 
-def _stored_mask(trial: Trial, queries: tuple[str, ...]) -> Iterator[Diagnostic]:
+def _stored_mask(launch: MaxTextLaunch, queries: tuple[str, ...]) -> Iterator[Diagnostic]:
     """MaxText splits all of tokamax's mask like the queries, even its list of distinct blocks."""
-    settings = trial.settings
-    axes = trial.axes("activation_q_length")
-    ways = trial.mesh.ways(axes)
-    is_stored = trial.window and settings.flag("use_tokamax_splash")
-    if not is_stored or trial.tokens.splits_keys or ways == 1 or trial.batch.length % (2 * ways):
+    settings = launch.settings
+    axes = launch.axes("activation_q_length")
+    ways = launch.mesh.ways(axes)
+    is_stored = launch.window and settings.flag("use_tokamax_splash")
+    if not is_stored or launch.tokens.splits_keys or ways == 1 or launch.batch.length % (2 * ways):
         return
-    is_chunked = trial.window == "chunked"
+    is_chunked = launch.window == "chunked"
     mask = Mask(
-        length=trial.batch.length,
-        window=trial.window_size,
+        length=launch.batch.length,
+        window=launch.window_size,
         is_chunked=is_chunked,
         balanced_over=ways if settings.flag("context_parallel_load_balance") else 1,
     )
     for keys in _PASSES[:2]:
         if not is_chunked:
-            keys = _for_sliding_layers(trial, keys)
+            keys = _sliding_window_pass(launch, keys)
         query_block = min(settings.integer(keys.query), mask.length)
         key_block = min(settings.integer(keys.key), mask.length)
         count = stored_blocks(mask, query_block, key_block)
         if count % ways == 0:
             continue
         message = (
-            f"tokamax stores {plural(count, 'block')} of the {trial.window} attention mask, "
-            f"and MaxText splits them over {trial.spell(axes)}"
+            f"tokamax stores {plural(count, 'block')} of the {launch.window} attention mask, "
+            f"and MaxText splits them over {launch.spell(axes)}"
         )
         without = {"use_tokamax_splash": False}
-        yield trial.fault(CODE, "stored mask", message, without, axes=axes, paths=queries)
+        yield launch.fault(CODE, "stored mask", message, without, axes=axes, paths=queries)
         return
 
 
-def wrong_results(trial: Trial) -> Iterator[Diagnostic]:
+def wrong_results(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     """Under shard_map a device sees only its shard, and the kernel takes that for the whole."""
-    for path in trial.paths("splash/key")[:1]:
-        key = trial.activations[path]
-        _, _, length, head_dim = trial.splits(key)
+    for path in launch.paths("splash/key")[:1]:
+        key = launch.activations[path]
+        _, _, length, head_dim = launch.splits(key)
         if head_dim:
-            problem = f"each head is split over {trial.spell(head_dim)}"
-        elif length and not trial.tokens.splits_keys:
-            problem = f"the keys' length is split over {trial.spell(length)}"
+            problem = f"each head is split over {launch.spell(head_dim)}"
+        elif length and not launch.tokens.splits_keys:
+            problem = f"the keys' length is split over {launch.spell(length)}"
         else:
             return
         message = f"flash attention would compute wrong results in silence, because {problem}"
         plain = {"attention": "dot_product"}
-        yield trial.fault(CODE, "split keys", message, plain, paths=(path,), names=trial.names(key))
+        yield launch.fault(
+            CODE, "split keys", message, plain, paths=(path,), names=launch.names(key)
+        )
 
 
-def _lengths(trial: Trial) -> _Lengths:
-    length = trial.batch.length
-    axes = [axis for axis in trial.axes("activation_q_length") if axis != ULYSSES_AXIS]
-    shards = trial.mesh.ways(axes)
-    if trial.strategy == "ulysses":  # it has traded the split of the sequence for one of the heads
+def _lengths(launch: MaxTextLaunch) -> _Lengths:
+    length = launch.batch.length
+    axes = [axis for axis in launch.axes("activation_q_length") if axis != ULYSSES_AXIS]
+    shards = launch.mesh.ways(axes)
+    if launch.strategy == "ulysses":  # it has traded the split of the sequence for one of the heads
         return _Lengths(query=length, key=length, shards=1)
-    if trial.tokens.splits_keys:
+    if launch.tokens.splits_keys:
         return _Lengths(query=length // shards, key=length // shards, shards=shards)
     return _Lengths(query=length // shards, key=length, shards=shards)
 
 
-def _blocks(trial: Trial, queries: tuple[str, ...]) -> Iterator[Diagnostic]:
-    settings = trial.settings
-    lengths = _lengths(trial)
-    if trial.batch.length % lengths.shards:
+def _blocks(launch: MaxTextLaunch, queries: tuple[str, ...]) -> Iterator[Diagnostic]:
+    settings = launch.settings
+    lengths = _lengths(launch)
+    if launch.batch.length % lengths.shards:
         return  # that the query does not divide says it all
     is_fused = settings.flag("use_tokamax_splash") or settings.flag("sa_use_fused_bwd_kernel")
-    passes = list(_PASSES[:2] if is_fused or trial.tokens.splits_keys else _PASSES)
-    if trial.window == "sliding":
-        passes += [_for_sliding_layers(trial, each) for each in passes]
+    passes = list(_PASSES[:2] if is_fused or launch.tokens.splits_keys else _PASSES)
+    if launch.window == "sliding":
+        passes += [_sliding_window_pass(launch, each) for each in passes]
     bad: list[_BadBlock] = []
     for each in dict.fromkeys(passes):
-        bad += _bad_blocks(trial, each, lengths)
+        bad += _bad_blocks(launch, each, lengths)
     if not bad:
         return
 
@@ -194,29 +195,31 @@ def _blocks(trial: Trial, queries: tuple[str, ...]) -> Iterator[Diagnostic]:
         changes.append(blocks)
     if not any(settings.is_changed(key) for key in blocks):
         # A few more tokens are a smaller change than three or more block sizes.
-        changes = [*sizes.lengths(trial, LANES), *changes]
+        changes = [*other_lengths(launch, LANES), *changes]
     changes.append({"attention": "dot_product"})
-    axes = trial.axes("activation_q_length")
+    axes = launch.axes("activation_q_length")
     keys = ["max_target_length", *blocks]
-    yield trial.fault(CODE, "blocks", bad[0].problem, *changes, keys=keys, axes=axes, paths=queries)
+    yield launch.fault(
+        CODE, "blocks", bad[0].problem, *changes, keys=keys, axes=axes, paths=queries
+    )
 
 
-def _for_sliding_layers(trial: Trial, keys: _Pass) -> _Pass:
+def _sliding_window_pass(launch: MaxTextLaunch, keys: _Pass) -> _Pass:
     """They have keys of their own, which follow the others unless they are set."""
 
     def local(key: str) -> str:
-        return key if trial.settings.value(f"local_{key}") is None else f"local_{key}"
+        return key if launch.settings.value(f"local_{key}") is None else f"local_{key}"
 
     return keys._replace(query=local(keys.query), key=local(keys.key), compute=local(keys.compute))
 
 
-def _bad_blocks(trial: Trial, keys: _Pass, lengths: _Lengths) -> Iterator[_BadBlock]:
+def _bad_blocks(launch: MaxTextLaunch, keys: _Pass, lengths: _Lengths) -> Iterator[_BadBlock]:
     def block(key: str) -> int:
         # MaxText cuts a block down to the keys' length, even a block of queries.
-        return min(trial.settings.integer(key), lengths.key)
+        return min(launch.settings.integer(key), lengths.key)
 
     def bad(key: str, problem: str, within: int) -> _BadBlock:
-        written = trial.settings.integer(key)
+        written = launch.settings.integer(key)
         size = f"{key}={written}"
         if block(key) < written:
             size = f"{key}, cut down to {block(key)},"
@@ -225,13 +228,13 @@ def _bad_blocks(trial: Trial, keys: _Pass, lengths: _Lengths) -> Iterator[_BadBl
 
     query = block(keys.query)
     if lengths.query % query:
-        yield bad(keys.query, _does_not_divide(trial, lengths.query), lengths.query)
+        yield bad(keys.query, _does_not_divide(launch, lengths.query), lengths.query)
     elif query % keys.query_multiple:
         yield bad(keys.query, f"is no multiple of {keys.query_multiple}", lengths.query)
 
     key = block(keys.key)
     if lengths.key % key:
-        yield bad(keys.key, _does_not_divide(trial, lengths.key), lengths.key)
+        yield bad(keys.key, _does_not_divide(launch, lengths.key), lengths.key)
         key = _largest_block(lengths.key, most=key) or key
     elif key % LANES:
         yield bad(keys.key, f"is no multiple of {LANES}", lengths.key)
@@ -246,11 +249,11 @@ def _bad_blocks(trial: Trial, keys: _Pass, lengths: _Lengths) -> Iterator[_BadBl
         yield bad(keys.compute, f"is no multiple of {keys.compute_multiple}", key)
 
 
-def _does_not_divide(trial: Trial, length: int) -> str:
-    if length == trial.batch.length:
+def _does_not_divide(launch: MaxTextLaunch, length: int) -> str:
+    if length == launch.batch.length:
         return f"does not divide a sequence of {length} tokens"
-    split = trial.spell(trial.axes("activation_q_length"))
-    whole = trial.batch.length
+    split = launch.spell(launch.axes("activation_q_length"))
+    whole = launch.batch.length
     return f"does not divide the {length} tokens that {split} leaves a device of {whole}"
 
 
@@ -260,3 +263,57 @@ def _largest_block(length: int, most: int) -> int | None:
         return None
     blocks = [LANES * count for count in divisors(length // LANES)]
     return max(block for block in blocks if block <= max(most, LANES))
+
+
+_CLOSED = "closed"
+_OPEN = "open"
+
+
+class Mask(NamedTuple):
+    length: int
+    window: int
+    is_chunked: bool  # the window starts at a multiple of its size, and does not slide
+    balanced_over: int  # the devices among which load balancing deals the queries; else 1
+
+
+@cache
+def stored_blocks(mask: Mask, query_block: int, key_block: int) -> int:
+    patterns = set()
+    for runs in _query_blocks(mask, query_block):
+        for start in range(0, mask.length, key_block):
+            keys = range(start, start + key_block)
+            pattern = tuple(_pattern(mask, queries, keys) for queries in runs)
+            if set(pattern) not in ({_CLOSED}, {_OPEN}):
+                patterns.add(pattern)
+    return len(patterns)
+
+
+def _query_blocks(mask: Mask, size: int) -> Iterator[list[range]]:
+    """Each block's positions. Under load balancing they can be from two places."""
+    chunk = mask.length // (2 * mask.balanced_over)
+    for device in range(mask.balanced_over):
+        early = range(device * chunk, (device + 1) * chunk)
+        late = range(mask.length - early.stop, mask.length - early.start)
+        if mask.balanced_over == 1:
+            early, late = range(mask.length), range(0)
+        for start in range(0, 2 * chunk, size):
+            rest = start - len(early)
+            runs = [early[start : start + size], late[max(rest, 0) : max(rest + size, 0)]]
+            yield [run for run in runs if run]
+
+
+def _first_key(mask: Mask, query: int) -> int:
+    if mask.is_chunked:
+        return query - query % mask.window
+    return query - mask.window + 1
+
+
+def _pattern(mask: Mask, queries: range, keys: range) -> Hashable:
+    """The same value for two pieces of the mask that look alike."""
+    if keys[0] > queries[-1] or keys[-1] < _first_key(mask, queries[0]):
+        return _CLOSED
+    is_cut_by_the_future = keys[-1] > queries[0]
+    is_cut_by_the_window = keys[0] < _first_key(mask, queries[-1])
+    if not is_cut_by_the_future and not is_cut_by_the_window:
+        return _OPEN
+    return len(queries), queries[0] - keys[0], is_cut_by_the_window

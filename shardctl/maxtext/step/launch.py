@@ -1,5 +1,6 @@
 """One launch on one mesh, as each of MaxText's conditions looks at it."""
 
+import math
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from itertools import takewhile
@@ -14,9 +15,9 @@ from shardctl.core.rules import Axes, Name, Spec, resolve
 from shardctl.core.units import parse_dtype
 from shardctl.maxtext.arch import Tokens
 from shardctl.maxtext.config.mesh import written_size
+from shardctl.maxtext.family import Model
 from shardctl.maxtext.keys import NETWORKS, parallelism_key
-from shardctl.maxtext.model import Model
-from shardctl.maxtext.step.batch import derive_batch
+from shardctl.maxtext.step.arrays import derive_batch
 from shardctl.maxtext.step.rule_editor import RuleEditor
 
 LANES = 128  # of a TPU's vector registers
@@ -26,7 +27,7 @@ ULYSSES_AXIS = "context_usp_ulysses"
 Changes = Mapping[str, object]
 
 
-class Trial:
+class MaxTextLaunch:
     def __init__(self, model: Model, dump: Dump, configured: Mesh, editor: RuleEditor) -> None:
         """`configured` is the mesh that the settings ask for, and the dump may be on another."""
         assert dump.topology is not None
@@ -272,3 +273,43 @@ def _typed(value: object) -> str:
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     return str(value)
+
+
+_MOST_DECIMALS = 5  # beyond these a batch size is no longer something that one would type
+
+
+def round_up(number: int, multiple: int) -> int:
+    return max(math.ceil(number / multiple), 1) * multiple
+
+
+def other_batches(launch: MaxTextLaunch, multiple: int) -> list[Changes]:
+    """The next sizes at which one forward pass has a multiple of this many rows."""
+    devices = launch.mesh.devices
+    per_device = launch.batch.per_device
+    sizes = []
+    exact = round_up(math.ceil(per_device * devices), multiple) / devices
+    if round(exact, _MOST_DECIMALS) == exact:
+        sizes.append(exact)
+    whole_step = multiple // math.gcd(multiple, devices)
+    sizes.append(round_up(math.ceil(per_device), whole_step))
+    return [{"per_device_batch_size": size} for size in dict.fromkeys(sizes) if size != per_device]
+
+
+def other_layer_batches(launch: MaxTextLaunch, multiple: int) -> list[Changes]:
+    """The same for the rows of one layer, which a pipeline's microbatches cut down."""
+    changes = other_batches(launch, multiple * launch.batch.microbatches)
+    pipeline = launch.arch.pipeline
+    if pipeline and launch.batch.microbatches > pipeline.stages:
+        changes.insert(0, {"num_pipeline_microbatches": pipeline.stages})
+    return changes
+
+
+def other_lengths(launch: MaxTextLaunch, multiple: int) -> list[Changes]:
+    """The next length that is such a multiple, and that suits the attention kernel too."""
+    shards = launch.ways("activation_q_length")
+    multiples = [math.lcm(multiple, 2 * shards)]
+    if launch.uses_splash:
+        block = launch.settings.integer("sa_block_q")
+        multiples = [math.lcm(multiple, block * shards), math.lcm(multiple, LANES * shards)]
+    found = dict.fromkeys(round_up(launch.batch.length, each) for each in multiples)
+    return [{"max_target_length": length} for length in found if length != launch.batch.length]

@@ -18,28 +18,25 @@ from shardctl.core.mesh import Mesh
 from shardctl.core.request import Job, Request
 from shardctl.io import fields
 from shardctl.io.documents import Table
-from shardctl.maxtext import fp8, fp8_weights, history, jobs, lora, presets, program
+from shardctl.maxtext import fp8, history, jobs, lora, presets, program
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.config import refusals, schema
 from shardctl.maxtext.config.derive import derive_arch, derive_family
 from shardctl.maxtext.config.merge import read_config
 from shardctl.maxtext.config.mesh import (
     Placement,
+    add_mesh_guess,
     derive_placement,
     derive_topology,
-    under_the_mesh_option,
-    with_a_way_out,
+    guess_for_mesh_option,
 )
-from shardctl.maxtext.config.unmodelled import unmodelled_settings
-from shardctl.maxtext.config.validate import validate_mesh, validate_model
-from shardctl.maxtext.family import Family
-from shardctl.maxtext.history import Vintage
-from shardctl.maxtext.model import Model
-from shardctl.maxtext.report import Report
+from shardctl.maxtext.config.validate import unmodelled_settings, validate_mesh, validate_model
+from shardctl.maxtext.family import Family, Model
+from shardctl.maxtext.history import Version
 from shardctl.maxtext.restore import Config, ConfiguredMaxText
-from shardctl.maxtext.settings import Settings
-from shardctl.maxtext.state import accumulates_in_the_state, train_state, tunix_accumulator
-from shardctl.maxtext.step.trial import Changes
+from shardctl.maxtext.settings import Report, Settings
+from shardctl.maxtext.state import has_accumulator_state, train_state, tunix_accumulator
+from shardctl.maxtext.step.launch import Changes
 from shardctl.maxtext.trainer import Built, MaxTextTrainer
 
 
@@ -79,53 +76,53 @@ def load_launch(
         settings = settings.with_layer(placement.sizes_as_keys)
     checked = _checked_model(settings, job, report)
     mesh = _checked_mesh(settings, placement, report) if placement else None
-    vintage = report.attempt(partial(history.vintage_of, version=request.maxtext), settings)
+    version = report.attempt(partial(history.version_of, written=request.maxtext), settings)
     if placement and request.mesh is not None:
         for error in report.errors:
-            error.guess = error.guess and under_the_mesh_option(error.guess, placement)
-    if placement is None or checked is None or mesh is None or vintage is None:
+            error.guess = error.guess and guess_for_mesh_option(error.guess, placement)
+    if placement is None or checked is None or mesh is None or version is None:
         raise report.failure()
 
     family, arch = checked
-    report.gather(history.validate_vintage(vintage, settings, request.maxtext))
-    report.gather(history.built_otherwise(vintage, family, arch, settings))
+    report.gather(history.validate_version(version, settings, request.maxtext))
+    report.gather(history.built_otherwise(version, family, arch, settings))
     report.raise_errors()
     if foreign:
         arch = foreign.adjust(arch)
 
-    model = Model(settings, family, arch, job, _changed_keys(settings, vintage))
-    variables = _variables(model, vintage, placement.topology.devices, report)
+    model = Model(settings, family, arch, job, _changed_keys(settings, version))
+    variables = _variables(model, version, placement.topology.devices, report)
     if job == "serve":
         from shardctl.maxtext import serving
 
         arrays = list(serving.weights_and_cache(variables))
     else:
-        arrays = list(train_state(variables, model, vintage, request, report))
+        arrays = list(train_state(variables, model, version, request, report))
         arrays += _second_model(model, arrays, config, request._replace(mesh=str(mesh)))
-        if accumulates_in_the_state(settings, job):
+        if has_accumulator_state(settings, job):
             arrays += list(tunix_accumulator(arrays, model))
     dump = build(settings.text("model_name"), arrays, placement.layout, placement.topology, mesh)
     report.gather(lora.notes(arrays, settings, job, arch.dtype))
     reload = partial(_reloaded, config, request, given, foreign)
     traits = jobs.TRAITS[job]
-    may_rename = foreign is None and not presets.has_a_file(request.model.lower())
+    may_rename = foreign is None and not presets.has_model_file(request.model.lower())
     dump = dump._replace(program=program.program_of(config, request, settings, job))
     loaded = Config(settings, traits.is_pre_training, reload, may_rename)
     framework = ConfiguredMaxText(loaded)
-    if traits.has_a_train_step:
-        built = Built(mesh, vintage, given.rules is None, reload, _restores(framework, request))
+    if traits.has_train_step:
+        built = Built(mesh, version, given.rules is None, reload, _restores(framework, request))
         framework = MaxTextTrainer(loaded, model, built)
         if framework.shows_activations:  # the names of older activations have not been compared
             dump = dump._replace(activations=framework.activations(dump) or None)
     else:
-        dump = _judged_without_a_step(dump, model, request)
-    dump = _with_gaps(Launch(dump, framework), model, vintage, request)
+        dump = _check_serving_or_rl(dump, model, request)
+    dump = _note_unverified(Launch(dump, framework), model, version, request)
     return Loaded(Launch(dump.noting(*report.notes), framework), settings)
 
 
-def _changed_keys(settings: Settings, vintage: Vintage) -> tuple[str, ...]:
+def _changed_keys(settings: Settings, version: Version) -> tuple[str, ...]:
     changed = schema.changed_keys(settings)
-    if not vintage.is_current:  # its base.yml has the values of its day
+    if not version.is_current:  # its base.yml has the values of its day
         changed = [key for key in changed if settings.holder(key) is not settings.layers[0]]
     return tuple(changed)
 
@@ -134,12 +131,12 @@ def _restores(framework: Framework, request: Request) -> bool:
     """Whether the launch starts from a checkpoint, whose arrays no advice may then reshape."""
     restore_requests = framework.restore_requests(request.restore)
     return any(
-        not restore_request.is_its_own or os.path.isdir(restore_request.path)
+        not restore_request.is_resume or os.path.isdir(restore_request.path)
         for restore_request in restore_requests
     )
 
 
-def _judged_without_a_step(dump: Dump, model: Model, request: Request) -> Dump:
+def _check_serving_or_rl(dump: Dump, model: Model, request: Request) -> Dump:
     """Serving and RL."""
     assert dump.program is not None
     settings = model.settings
@@ -156,10 +153,10 @@ def _judged_without_a_step(dump: Dump, model: Model, request: Request) -> Dump:
     return dump._replace(program=dump.program._replace(faults=tuple(faults)))
 
 
-def _with_gaps(launch: Launch, model: Model, vintage: Vintage, request: Request) -> Dump:
+def _note_unverified(launch: Launch, model: Model, version: Version, request: Request) -> Dump:
     """Of another MaxText nothing is known, so its settings need no mention."""
     advice = program.how_to_verify(model.job, request)
-    gaps = list(program.other_config(model.settings, vintage, model.job, advice))
+    gaps = list(program.other_config(model.settings, version, model.job, advice))
     if not gaps and isinstance(launch.framework, MaxTextTrainer):
         gaps += launch.framework.gaps(launch.dump, advice)
     if model.job == "rl":
@@ -174,7 +171,7 @@ def _set_by(job: Job, settings: Settings) -> list[str]:
     if job == "distill":
         return _words(jobs.overrides_of(settings, jobs.STUDENT))
     if job == "rl":
-        return jobs.sizes_of_the_trainer(settings)
+        return jobs.trainer_size_settings(settings)
     return []
 
 
@@ -186,24 +183,24 @@ def _placement(settings: Settings, request: Request, given: Layout, job: Job) ->
     topology = derive_topology(settings, request)
     if job != "rl":
         return derive_placement(settings, request, given, topology)
-    return derive_placement(settings, request, given, jobs.of_the_trainer(topology, settings))
+    return derive_placement(settings, request, given, jobs.trainer_topology(topology, settings))
 
 
-def _variables(model: Model, vintage: Vintage, devices: int, report: Report) -> list[Array]:
+def _variables(model: Model, version: Version, devices: int, report: Report) -> list[Array]:
     """Each kind of everyday launch is a transform of the family's arrays."""
     settings, family, arch, job, _ = model
-    if fp8_weights.are_used(settings):
-        family = fp8_weights.in_eight_bits(family, settings)
+    if fp8.has_fp8_weights(settings):
+        family = fp8.quantize_weights(family, settings)
     if job == "serve":
         from shardctl.maxtext import serving
 
         report.gather(serving.problems(settings, arch))
         report.raise_errors()
-        family = serving.with_a_cache(family, settings, devices)
+        family = serving.add_kv_cache(family, settings, devices)
 
-    built = history.variables(vintage, family, arch)
+    built = history.variables(version, family, arch)
     if fp8.keeps_scales(settings):
-        built = fp8.with_scales(built, settings)
+        built = fp8.add_scales(built, settings)
     if settings.flag("use_multimodal"):
         from shardctl.maxtext import vision
 
@@ -218,8 +215,8 @@ def _second_model(
     model: Model, arrays: list[Array], config: Table | None, request: Request
 ) -> Iterable[Array]:
     settings = model.settings
-    if jobs.has_a_reference(model.job, settings):
-        return list(jobs.as_a_second_model(arrays, "reference"))
+    if jobs.has_reference_model(model.job, settings):
+        return list(jobs.second_model_arrays(arrays, "reference"))
     if model.job != "distill" or settings.text("offline_data_dir"):
         return []
     # The teacher has the config and its own overrides, and nothing of the command line.
@@ -230,7 +227,7 @@ def _second_model(
     report = Report()
     report.gather(jobs.disagreements(settings, teacher.settings))
     report.raise_errors()
-    return jobs.as_a_second_model(teacher.launch.dump.arrays.values(), "teacher")
+    return jobs.second_model_arrays(teacher.launch.dump.arrays.values(), "teacher")
 
 
 def _reloaded(
@@ -267,7 +264,7 @@ def _checked_mesh(settings: Settings, placement: Placement, report: Report) -> M
     try:
         mesh = placement.plan.on(placement.topology)
     except ShardctlError as error:
-        report.add(with_a_way_out(error, placement))
+        report.add(add_mesh_guess(error, placement))
         return None
     report.gather(validate_mesh(settings, placement.layout, placement.topology, mesh))
     return mesh

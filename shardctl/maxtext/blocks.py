@@ -1,18 +1,99 @@
-"""The kinds of attention."""
+"""The parts that layers are made of. Paths are relative; `under` puts a block in its place."""
 
-from shardctl.core.arrays import Array, Arrays, Shape, under
+import math
+
+from shardctl.core.arrays import Array, Arrays, Role, Shape, under
 from shardctl.core.rules import Names
-from shardctl.maxtext.arch import Arch, Attention, Indexer
-from shardctl.maxtext.blocks.activations import (
-    ATTENTION_INPUT,
-    BATCH,
-    EMBED,
-    LENGTH,
-    SHARD_MAP,
-    activation,
-    per_token,
-)
-from shardctl.maxtext.blocks.basic import dense, layer_norm, rms_norm
+from shardctl.maxtext.arch import Arch, Attention, Indexer, Tokens
+
+SHARD_MAP = "shard_map"
+EXPLICIT_MODE = "explicit mode"
+
+BATCH = "activation_batch"
+LENGTH = "activation_length"
+EMBED = "activation_embed"
+RESIDUAL = (BATCH, "activation_norm_length", EMBED)
+ATTENTION_INPUT = ("activation_batch_attn", "activation_input_length_attn", "activation_embed_attn")
+
+
+def activation(
+    arch: Arch, name: str, shape: Shape, names: Names, must_divide: str = "", dtype: str = ""
+) -> Arrays:
+    if arch.tokens is None:
+        return
+    if arch.tokens.is_explicit:
+        must_divide = must_divide or EXPLICIT_MODE
+    dtype = dtype or arch.tokens.dtype
+    yield Array(name, shape, dtype, names, role=Role.ACTIVATION, must_divide=must_divide)
+
+
+def per_token(
+    arch: Arch, name: str, widths: Shape, names: Names, must_divide: str = "", dtype: str = ""
+) -> Arrays:
+    """An activation whose first two dimensions are the batch and the sequence."""
+    if arch.tokens is not None:
+        shape = (arch.tokens.rows, arch.tokens.length, *widths)
+        yield from activation(arch, name, shape, names, must_divide, dtype)
+
+
+def residual(arch: Arch, names: Names = RESIDUAL) -> Arrays:
+    return per_token(arch, "residual", (arch.embed,), names)
+
+
+def residual_if_explicit(arch: Arch) -> Arrays:
+    """For a layer that leaves its residual stream to the compiler in auto mode."""
+    if arch.tokens and arch.tokens.is_explicit:
+        yield from residual(arch)
+
+
+def dense(
+    name: str, inputs: Shape, outputs: Shape, names: Names, dtype: str, bias: bool = False
+) -> Arrays:
+    yield Array(f"{name}/kernel", inputs + outputs, dtype, names)
+    if bias:
+        yield Array(f"{name}/bias", outputs, dtype, names[len(inputs) :])
+
+
+def rms_norm(name: str, width: int, dtype: str, names: Names = ("norm",)) -> Arrays:
+    yield Array(f"{name}/scale", (width,), dtype, names)
+
+
+def layer_norm(name: str, width: int, dtype: str, names: Names | None = ("norm",)) -> Arrays:
+    yield Array(f"{name}/scale", (width,), dtype, names)
+    yield Array(f"{name}/bias", (width,), dtype, names)
+
+
+def norms(arch: Arch, *names: str) -> Arrays:
+    """RMS norms over the model's width."""
+    for name in names:
+        yield from rms_norm(name, arch.embed, arch.dtype)
+
+
+def embedding(arch: Arch, rows: int) -> Arrays:
+    yield Array("embedding", (rows, arch.embed), arch.dtype, ("vocab", "embed_vocab"))
+
+
+def mlp(arch: Arch) -> Arrays:
+    def project(name: str, inputs: Shape, outputs: Shape, names: Names) -> Arrays:
+        return dense(name, inputs, outputs, names, arch.dtype, arch.mlp_bias)
+
+    embed = (arch.embed,)
+    hidden = (arch.mlp,)
+    if arch.fused_mlp:
+        names = ("embed", "num_activations", "mlp")
+        yield from project("wi", embed, (arch.mlp_branches, arch.mlp), names)
+    elif arch.mlp_branches == 1:
+        yield from project("wi", embed, hidden, ("embed", "mlp"))
+    else:
+        for branch in range(arch.mlp_branches):
+            yield from project(f"wi_{branch}", embed, hidden, ("embed", "mlp"))
+    yield from project("wo", hidden, embed, ("mlp", "embed"))
+
+    if arch.fused_mlp:
+        branches = (arch.mlp_branches, arch.mlp)
+        yield from per_token(arch, "branches", branches, (BATCH, LENGTH, None, "activation_mlp"))
+    yield from per_token(arch, "hidden", hidden, (BATCH, LENGTH, "activation_mlp"))
+
 
 _BATCH = "activation_batch_attn"
 _KV_BATCH = "activation_kv_batch"
@@ -154,15 +235,15 @@ def _splash_inputs(arch: Arch, sizes: Attention, value_dim: int) -> Arrays:
     if tokens is None or not tokens.uses_splash:
         return
 
-    def by_head(name: str, heads: int, length_name: str, head_dim: int) -> Arrays:
+    def head_activation(name: str, heads: int, length_name: str, head_dim: int) -> Arrays:
         shape = (tokens.rows, heads, tokens.length, head_dim)
         names = (_BATCH, "activation_heads", length_name, "activation_kv")
         return activation(arch, f"splash/{name}", shape, names, SHARD_MAP)
 
     key_length = LENGTH if tokens.splits_keys else "activation_kv_length"
-    yield from by_head("query", sizes.heads, LENGTH, sizes.head_dim)
-    yield from by_head("key", sizes.kv_heads, key_length, sizes.head_dim)
-    yield from by_head("value", sizes.kv_heads, key_length, value_dim)
+    yield from head_activation("query", sizes.heads, LENGTH, sizes.head_dim)
+    yield from head_activation("key", sizes.kv_heads, key_length, sizes.head_dim)
+    yield from head_activation("value", sizes.kv_heads, key_length, value_dim)
     names = (_BATCH, "activation_q_length")
     yield from per_token(arch, "splash/segment_ids", (), names, SHARD_MAP, "int32")
 
@@ -205,3 +286,77 @@ def _norms_and_sinks(arch: Arch, sizes: Attention) -> Arrays:
         yield from rms_norm("value_norm", sizes.head_dim, arch.dtype)
     if sizes.sinks:
         yield Array("sinks", (sizes.heads,), arch.dtype, (None,))
+
+
+def routed_experts(arch: Arch, width: int, router_name: str = "embed") -> Arrays:
+    yield from _router(arch, router_name)
+    experts = arch.experts
+    count = experts.number
+    inputs = experts.input_width
+    padded = experts.padded_width or width
+    if experts.fused:
+        yield Array("wi", (count, inputs, 2 * padded), arch.dtype, experts.wi_names)
+    else:
+        yield Array("wi_0", (count, inputs, padded), arch.dtype, experts.wi_names)
+        yield Array("wi_1", (count, inputs, padded), arch.dtype, experts.wi_names)
+    yield Array("wo", (count, padded, inputs), arch.dtype, experts.wo_names)
+    if experts.bias:
+        yield Array("wi_0_bias", (count, width), arch.dtype, ("exp", "activation_mlp"))
+        yield Array("wi_1_bias", (count, width), arch.dtype, ("exp", "activation_mlp"))
+        yield Array("wo_bias", (count, inputs), arch.dtype, ("exp", "activation_embed"))
+
+    if arch.tokens and arch.tokens.expert_path == "sparse":
+        yield from _sorted_by_expert(arch, arch.tokens, padded)
+    elif arch.tokens:
+        yield from _multiplied_densely(arch, arch.tokens, padded)
+
+
+def routed_and_shared_experts(arch: Arch, shared_width: int) -> Arrays:
+    experts = arch.experts
+    yield from under("MoeBlock_0", routed_experts(arch, experts.width, "embed_router"))
+    shared = arch._replace(embed=experts.input_width, mlp=experts.shared * shared_width)
+    yield from under("shared_experts", mlp(shared))
+
+
+def _router(arch: Arch, name: str) -> Arrays:
+    experts = arch.experts
+    scores = (experts.number,)
+    is_biased = experts.router_bias == "trained"
+    yield from dense("gate", (experts.router_width,), scores, (name, None), arch.dtype, is_biased)
+    if experts.router_bias == "buffer":
+        yield Array("gate/bias", scores, experts.router_buffer_dtype, (None,), trainable=False)
+
+
+def _sorted_by_expert(arch: Arch, tokens: Tokens, width: int) -> Arrays:
+    """The tokens and the gathered weights all enter one shard_map."""
+    experts = arch.experts
+    batch = None
+    if tokens.rows <= 1:
+        batch = "decode_batch_moe"
+    elif tokens.experts_split_batch:
+        batch = BATCH
+    names = (batch, "activation_norm_length_routed", None)
+    yield from per_token(arch, "tokens", (experts.input_width,), names, SHARD_MAP)
+    yield from per_token(arch, "router_logits", (experts.number,), names, SHARD_MAP)
+    # Weights that FSDP splits by expert are gathered whole.
+    expert = "exp" if experts.wi_names[0] in ("exp", "expert_only") else None
+    shape = (experts.number, width, experts.input_width)
+    for array in activation(arch, "gathered_wo", shape, (expert, "mlp_no_fsdp", None), SHARD_MAP):
+        yield array._replace(declared=tokens.gathered_experts if expert else None)
+
+
+def _multiplied_densely(arch: Arch, tokens: Tokens, width: int) -> Arrays:
+    experts = arch.experts
+    batch = "activation_batch_moe"
+    score_names = (batch, "activation_length_moe", None)
+    yield from per_token(arch, "router_logits", (experts.number,), score_names)
+    if tokens.expert_path == "dense":
+        names = (batch, "activation_norm_length_moe", "activation_embed_moe")
+        yield from per_token(arch, "tokens", (experts.input_width,), names)
+        return
+    per_expert = math.ceil(tokens.length * experts.per_token / experts.number)
+    slots = (experts.number, tokens.rows, int(per_expert * tokens.capacity_factor))
+    slot_names = ("activation_exp", batch, None)
+    dispatched = (*slots, experts.input_width)
+    yield from activation(arch, "dispatched", dispatched, (*slot_names, "activation_embed_moe"))
+    yield from activation(arch, "hidden", (*slots, width), (*slot_names, "activation_mlp"))
