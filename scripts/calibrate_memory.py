@@ -17,8 +17,7 @@ from shardctl.sources.load import load
 PEAKS = Path(__file__).parents[1] / "fixtures" / "peak-memory"
 LISTED = copies.listed()
 KEYS = [key for key, count in LISTED.items() if count]
-MOST_CORRECTIONS = 10
-LEAST_GAIN = 0.02  # of the loss, for a correction to earn its place
+CORRECTIONS_KEPT = 10
 LEANING = 0.1  # towards the counts that the lists of buffers show
 
 
@@ -98,33 +97,32 @@ class Peaks:
         return np.log(np.maximum(needed, with_slack) / self.compiled)
 
 
+def moves(keys, corrections):
+    """How far the corrections move their counts. A small count may move further."""
+    listed = np.array([LISTED[key] for key in keys])
+    return np.log((listed * corrections + 0.2) / (listed + 0.2))
+
+
 def fit(peaks, keys):
-    """The loss, and the best corrections for these keys."""
+    """The best corrections for these keys."""
 
     def residuals(values):
         errors = peaks.log_errors(dict(zip(keys, values, strict=True)))
-        return np.concatenate([errors, LEANING * np.log((values + 0.2) / 1.2)])
+        return np.concatenate([errors, LEANING * moves(keys, values)])
 
     # Slack is a share of buffers of which there is one.
     most = [1.001 / LISTED[key] if key[0] == "slack" else np.inf for key in keys]
     best = least_squares(
         residuals, np.ones(len(keys)), bounds=(0, most), loss="soft_l1", f_scale=0.05
     )
-    return best.cost, {key: round(float(value), 2) for key, value in zip(keys, best.x, strict=True)}
+    return {key: round(float(value), 2) for key, value in zip(keys, best.x, strict=True)}
 
 
 def fitted(peaks):
-    """Adds the correction that helps most, for as long as one helps."""
-    loss = np.inf
-    corrections = {}
-    while len(corrections) < MOST_CORRECTIONS:
-        tried = [fit(peaks, [*corrections, key]) for key in KEYS if key not in corrections]
-        new_loss, more = min(tried, key=lambda pair: pair[0])
-        if new_loss > (1 - LEAST_GAIN) * loss:
-            break
-        loss = new_loss
-        corrections = more
-    return corrections
+    """Fits all, and then again with only those that moved most."""
+    moved = abs(moves(KEYS, list(fit(peaks, KEYS).values())))
+    furthest = np.argsort(-moved)[:CORRECTIONS_KEPT]
+    return fit(peaks, [KEYS[index] for index in furthest])
 
 
 def summary(label, cases):

@@ -10,6 +10,7 @@ With `verdicts` the shardings of the activations are left out.
 import json
 import shlex
 import sys
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from jax.extend.core import jaxprs_in_params
 from maxtext.configs import pyconfig
 from maxtext.trainers.pre_train import train, train_compile
 from maxtext.utils import max_utils, maxtext_utils, sharding
+from pydantic import ValidationError
 from stand_in_tpus import do_without_libtpu
 
 BASE_CONFIG = Path(pyconfig.__file__).parent / "base.yml"
@@ -93,6 +95,19 @@ def placements(traced: Any, mesh: Any) -> list[Any]:
     return [json.loads(text) for text in sorted(found)]
 
 
+def raised_at(error: BaseException) -> str:
+    """MaxText's innermost line, as in `types.py:3120`. Pydantic's own refusals name the key."""
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        if "error" not in first.get("ctx", {}):
+            return str(first["loc"][0])
+        error = first["ctx"]["error"]
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if Path(frame.filename).is_relative_to(BASE_CONFIG.parents[1])]
+    frame = (own or frames)[-1]
+    return f"{Path(frame.filename).name}:{frame.lineno if own else frame.name}"
+
+
 def record(arguments: list[str]) -> dict[str, Any]:
     try:
         # pyconfig.initialize() would turn a refusal into a bare exit.
@@ -106,7 +121,8 @@ def record(arguments: list[str]) -> dict[str, Any]:
         raise
     except (Exception, SystemExit) as error:
         print(f"{shlex.join(arguments)}\n  refused: {str(error)[:300]}", file=sys.stderr)
-        return {"args": arguments, "verdict": "refused", "error": type(error).__name__}
+        refusal = {"error": type(error).__name__, "raised_at": raised_at(error)}
+        return {"args": arguments, "verdict": "refused", **refusal}
     return {"args": arguments, "verdict": "lowers", "placed": placements(traced, mesh)}
 
 

@@ -2,46 +2,25 @@
 
 from collections.abc import Collection, Iterable
 
-from shardctl.checks import (
+# Importing a module registers its checks, and the docs list them in this order.
+from shardctl.checks import (  # noqa: F401
     compiled,
     copies,
     devices,
+    launching,
     memory,
-    names,
-    restoring,
     rules,
     specs,
-    step_faults,
     steps,
     unverified,
-)  # isort: skip
+)
 from shardctl.checks.causes import traced_to_causes
 from shardctl.checks.context import CheckContext
 from shardctl.checks.finding import CHECKS, ignoring
 from shardctl.core.diagnostics import Diagnostic
-
-# Importing a module registers its checks, and the docs list them in this order.
 from shardctl.core.framework import Launch
 
-__all__ = [
-    "CHECKS",
-    "compiled",
-    "copies",
-    "devices",
-    "findings_of",
-    "ignoring",
-    "launch_errors",
-    "launch_warnings",
-    "memory",
-    "names",
-    "restoring",
-    "rules",
-    "run_checks",
-    "specs",
-    "step_faults",
-    "steps",
-    "unverified",
-]
+__all__ = ["CHECKS", "findings_of", "ignoring", "launch_errors", "launch_warnings", "run_checks"]
 
 
 def findings_of(context: CheckContext, codes: Collection[str] | None = None) -> list[Diagnostic]:

@@ -53,8 +53,30 @@ _OF_THE_STEP = {
 
 # Each multiplies a count.
 CORRECTIONS: Mapping[str, Copies] = {
-    "tpu": {},
-    "gpu": {},
+    "tpu": {
+        ("other layers", "widened"): 7.7,
+        ("backward", "layers with inputs"): 0.19,
+        ("attention", "partial sums"): 2.42,
+        ("slack", "layers with inputs"): 0.28,
+        ("backward", "staged stream"): 0.59,
+        ("slack", "logits, past long turns"): 1.97,
+        ("loss", "cast weights"): 2.57,
+        ("attention", "weights"): 2.78,
+        ("other layers", "attention"): 0.97,
+        ("mlp", "routed"): 1.81,
+    },
+    "gpu": {
+        ("mlp", "hidden"): 1.59,
+        ("mlp", "weights"): 1.38,
+        ("backward", "gradients"): 1.37,
+        ("mlp", "widened"): 1.22,
+        ("loss", "logits"): 1.18,
+        ("mlp", "attention"): 1.21,
+        ("mlp", "stream"): 1.16,
+        ("mlp", "routed hidden"): 1.13,
+        ("loss", "head"): 1.15,
+        ("slack", "logits"): 1.15,
+    },
 }
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from shardctl.checks.launching import restore_fails, restore_partial
 from shardctl.checks.restore import causes
 from shardctl.checks.restore.summary import Summary, summary_of
-from shardctl.checks.step_faults import restore_fails, restore_partial
 from shardctl.core.checkpoint import Checkpoint, NoCheckpoint, RestoreRequest
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.errors import ShardctlError
