@@ -7,7 +7,15 @@ import shlex
 import pytest
 from conftest import FIXTURES, cli
 from recorded import estimated, last_arguments, records
-from test_launches import check, codes, findings, name_of, offers_of, words_of
+from test_launches import (
+    assert_fails_as_maxtext_does,
+    check,
+    codes,
+    findings,
+    name_of,
+    offers_of,
+    words_of,
+)
 
 STORED = lzma.decompress((FIXTURES / "maxtext-gpu-launches.jsonl.xz").read_bytes())
 RECORDS = [json.loads(line) for line in STORED.splitlines()]
@@ -25,7 +33,10 @@ def planned(launch):
 @pytest.mark.parametrize("record", RECORDS, ids=name_of)
 def test_check_agrees_with_maxtext(record):
     result = check(*words_of(record))
-    assert (result.status == 0) == (record["verdict"] == "lowers"), result.words
+    if record["verdict"] == "lowers":
+        assert result.status == 0, result.words
+    else:
+        assert_fails_as_maxtext_does(record, result)
     for offer in offers_of(result):
         assert check(*words_of(record), *shlex.split(offer)).status == 0, offer
 

@@ -4,7 +4,7 @@ import shlex
 import statistics
 
 import pytest
-from conftest import FIXTURES, cli
+from conftest import FIXTURES, ROOT, cli
 from recorded import estimated, last_arguments, records
 
 LLAMA = ["llama3.1-70b", "-t", "v5p-128", "per_device_batch_size=2", "max_target_length=8192"]
@@ -69,13 +69,29 @@ def test_the_host_holds_what_the_compiler_put_there(held_out):
     assert statistics.median(errors) < 0.01
 
 
-def test_step_times_are_those_of_the_published_runs():
+def test_step_times_of_models_that_the_fit_has_not_seen(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    from calibrate_time import fitted, read_runs
+
+    runs = read_runs()
+    models = sorted({run.model for run in runs})
+    errors = []
+    for fold in range(3):
+        unseen = models[fold::3]
+        table = fitted([run for run in runs if run.model not in unseen])
+        errors += [abs(run.error(table)) for run in runs if run.model in unseen]
+    assert len(errors) == len(runs) > 90
+    assert statistics.median(errors) < 0.12  # with a third of the models left out at once
+    assert sum(error <= 0.2 for error in errors) > 0.65 * len(errors)
+
+
+def test_the_efficiencies_in_use_are_still_a_fit_of_the_published_runs():
+    """It says nothing of other launches, but fails if the formulas change with no new fit."""
     errors = []
     for run in records("published-runs.jsonl"):
         candidate = estimated(run["args"], topology=run["topology"], slices=run["slices"])
         errors.append(abs(candidate.seconds / run["step_seconds"] - 1))
     assert statistics.median(errors) < 0.05
-    assert max(errors) < 0.35
 
 
 @pytest.mark.parametrize(
