@@ -56,16 +56,16 @@ def read_cases(name):
 
 
 def sizes(case, table):
-    """For each moment, what is needed and what is slack."""
+    """For each phase, what is needed and what is slack."""
     estimator = case.planned.model.estimator
     options = case.planned.estimate.options
     shares = estimator.shares(case.planned.mesh, options)
-    held = estimator.memory_of(options, table).moments(estimator.logits_are_smaller(shares))
+    transformer = estimator.transformer(table)
     rows = []
-    for moment in held:
-        slack = sum(each.size.on(shares) for each in moment.held if each.part == memory.SLACK)
-        whole = sum(each.size.on(shares) for each in moment.held)
-        if not moment.is_certain:
+    for phase in transformer.step_cost(options, transformer.logits_are_smaller(shares)).phases:
+        slack = sum(each.size.on(shares) for each in phase.buffers if each.kind == memory.SLACK)
+        whole = sum(each.size.on(shares) for each in phase.buffers)
+        if not phase.is_certain:
             slack = whole
         rows.append([whole - slack, slack])
     return np.array(rows)

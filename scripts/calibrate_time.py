@@ -12,7 +12,7 @@ from shardctl.core.request import Request
 from shardctl.cost import efficiencies
 from shardctl.cost.efficiencies import Efficiencies
 from shardctl.cost.limits import limits_of
-from shardctl.cost.timing import Clock
+from shardctl.cost.timing import CostModel
 from shardctl.search.candidates import Model
 from shardctl.sources.load import load
 
@@ -49,9 +49,9 @@ class Run(NamedTuple):
         estimator = self.planned.estimator
         dump = self.planned.dump
         options = self.planned.work.options
-        clock = Clock(dump.topology, table[self.chip])
+        model = CostModel(dump.topology, table[self.chip])
         shares = estimator.shares(dump.mesh, options)
-        timing = clock.timing(estimator.schedule(options), shares, options.accumulation)
+        timing = model.timing(estimator.step_cost(options, shares), shares, options.accumulation)
         return timing.step / self.seconds - 1
 
 

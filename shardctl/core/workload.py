@@ -1,15 +1,15 @@
-"""The work of one training step. `plan` sums it up into memory, traffic and time."""
+"""A transformer's train step, block by block. `cost.transformer` makes a `StepCost` of it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from shardctl.core.amounts import Amount
 from shardctl.core.rules import Axes
+from shardctl.core.step_cost import Amount, Kernel
 
 # What a tensor is decides how many copies of it the compiler keeps.
 Kind = Literal[
     "stream",  # as large as the residual stream
-    "widened",  # what that grows by, once it is gathered for a product
+    "widened",  # what that grows by, once it is gathered for a matmul
     "attention",  # queries, keys, values and the output
     "gathered keys",  # what keys and values grow by, once the whole sequence is gathered
     "log sums",  # the attention kernel's, padded to a vector register
@@ -24,7 +24,6 @@ Kind = Literal[
     "routing mask",
     "weights",  # gathered for use
 ]
-Work = Literal["dense", "routed", "attention"]
 
 
 class Policy(NamedTuple):
@@ -59,28 +58,28 @@ class Tensor(NamedTuple):
     names: tuple[str, ...] = ()  # by which a policy keeps it, if the backward pass needs it
 
 
-class Product(NamedTuple):
-    work: Work
-    operations: Amount  # going forward
+class Matmul(NamedTuple):
+    kernel: Kernel
+    flops: Amount  # going forward
     backward: float  # times as many going back
     names: tuple[str, ...] | None  # that spare its recomputation; None if it is never recomputed
     precision: str = ""  # int8 or fp8, where its operands are quantized
     padding: float = 1  # times as many are done, since a kernel works on whole blocks
 
 
-class Exchange(NamedTuple):
+class ActivationCollective(NamedTuple):
     """Activations that travel, once in each pass."""
 
-    pattern: Literal["gather", "shuffle", "pass on"]
-    size: Amount  # in bytes: of a gather's result, and of what a device sends otherwise
+    kind: Literal["all-gather", "reduce-scatter", "all-to-all"]
+    size: Amount  # in bytes: as for a `Collective`
     axes: Axes
-    names: tuple[str, ...] | None  # as for a product
+    names: tuple[str, ...] | None  # as for a matmul
 
 
 class Weight(NamedTuple):
     values: int
     stored: Axes  # these split it between steps
-    used: Axes  # and these still do in a product
+    used: Axes  # and these still do in a matmul
     tokens: Axes  # its gradient is a sum over these
 
 
@@ -88,14 +87,14 @@ class Layer(NamedTuple):
     stream: Tensor  # its input
     tensors: list[Tensor]
     weights: list[Weight]
-    products: list[Product]
-    exchanges: list[Exchange]
-    touched: Amount  # the bytes that a pass reads or writes outside its products
+    matmuls: list[Matmul]
+    collectives: list[ActivationCollective]
+    elementwise: Amount  # the bytes that a pass reads or writes outside its matmuls
     routed: Amount  # and those that it sorts for the experts
     update: Amount  # the most that the optimizer gathers to update one of its weights
 
 
-class Turn(NamedTuple):
+class RematBlock(NamedTuple):
     """Layers that are recomputed together."""
 
     layers: list[tuple[Layer, int]]  # each with how many there are of it
@@ -108,13 +107,13 @@ class Turn(NamedTuple):
 
 
 class Head(NamedTuple):
-    """The product that makes the logits, and the weights that lie outside the layers."""
+    """The matmul that makes the logits, and the weights that lie outside the layers."""
 
     stream: Amount
     logits: Amount  # in bytes
     copied_logits: Amount  # what they grow by, where the stream has more rows than the loss
     regathered: Amount  # of the stream, to be cut into tiles
-    operations: Amount
+    flops: Amount
     weight: Weight
     others: list[Weight]
 
@@ -129,10 +128,10 @@ class Itemsizes(NamedTuple):
 class Workload(NamedTuple):
     options: Options  # as configured
     length: int
-    turns: list[Turn]
+    blocks: list[RematBlock]
     head: Head
     itemsizes: Itemsizes
-    model_operations: float  # per token, without recomputation; MFU counts these
+    model_flops: float  # per token, without recomputation; MFU counts these
     policies: Mapping[Policy, str]  # those that are worth a try, each in a few words
     sparing: Callable[[Policy, Sequence[str]], list[Policy]]  # like one, less these tensors
     settings_for: Callable[[Options], Mapping[str, str]]  # those that differ from the configured

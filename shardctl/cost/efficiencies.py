@@ -20,7 +20,7 @@ class Efficiencies(NamedTuple):
     gradients_wait: float
     activations_wait: float
     host_wait: float
-    # How often a pass reads or writes each activation outside its products: norms, sums, casts
+    # How often a pass reads or writes each activation outside its matmuls: norms, sums, casts
     memory_passes: float
     routing_passes: float  # and each token that it sorts for an expert
 

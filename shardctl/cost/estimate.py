@@ -4,15 +4,16 @@ import math
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from shardctl.core.amounts import Amount, Shares, Split
 from shardctl.core.dump import Dump
 from shardctl.core.mesh import Mesh
 from shardctl.core.sample import Sample
+from shardctl.core.step_cost import Amount, LiveBuffer, Phase, Shares, Split, StepCost
 from shardctl.core.topology import Topology
 from shardctl.core.workload import Options, Workload
-from shardctl.cost import copies, efficiencies, memory
+from shardctl.cost import copies, memory
 from shardctl.cost.limits import Limits
-from shardctl.cost.timing import Clock, Schedule, Timing
+from shardctl.cost.timing import CostModel, Timing, merge_collectives
+from shardctl.cost.transformer import Transformer
 
 Verdict = Literal["fits", "tight", "over", "unknown"]
 
@@ -37,10 +38,17 @@ class Estimate(NamedTuple):
 
 
 class _Sum(NamedTuple):
-    moment: memory.Moment
+    phase: Phase
     needed: Amount
     slack: Amount
     parts: dict[str, Amount]
+
+
+class _Summed(NamedTuple):
+    """A step's cost, with what does not depend on the mesh added up beforehand."""
+
+    cost: StepCost
+    phases: list[_Sum]
 
 
 class Estimator:
@@ -51,13 +59,9 @@ class Estimator:
         self.limits = limits
         self.sample = Sample(dump)
         self.chip = dump.topology.chip
-        self.copies = copies.for_platform(self.chip.platform)
-        self.efficiencies = efficiencies.MEASURED[efficiencies.measured_relative(self.chip)]
         self.margin = UNCALIBRATED_MARGIN if work and work.uncalibrated else MARGIN
-        self._sums: dict[tuple[object, ...], list[_Sum]] = {}
-        self._hosted: dict[object, Amount] = {}
-        self._schedules: dict[tuple[object, ...], Schedule] = {}
-        self._clocks: dict[Topology, Clock] = {}
+        self._costs: dict[tuple[object, ...], _Summed] = {}
+        self._cost_models: dict[Topology, CostModel] = {}
 
     # The state
 
@@ -108,55 +112,42 @@ class Estimator:
 
     def batch_ways(self, mesh: Mesh) -> int:
         """The fewest sequences of which no device has to pad its share."""
-        return math.lcm(*(mesh.ways(rows) * count for rows, count in self._batch_splits))
+        return self._transformer.batch_ways(mesh)
+
+    def transformer(self, live_copies: copies.Copies) -> Transformer:
+        assert self.work is not None
+        return Transformer(
+            self.work, memory.State(self.offloaded_state, self._zero1_axes), live_copies
+        )
 
     @cached_property
-    def _batch_splits(self) -> set[tuple[tuple[str, ...], int]]:
-        assert self.work is not None
-        splits = [*self.work.head.logits.terms]
-        for turn in self.work.turns:
-            splits += turn.layers[0][0].stream.size.terms
-        return {(split.rows or (), split.microbatches) for split in splits}
+    def _transformer(self) -> Transformer:
+        return self.transformer(copies.for_platform(self.chip.platform))
 
-    def memory_of(self, options: Options, table: copies.Copies) -> memory.Memory:
-        assert self.work is not None
-        state = memory.State(self.offloaded_state, self._zero1_axes)
-        return memory.Memory(self.work, options, state, table)
-
-    def _sums_for(self, options: Options, logits_are_smaller: bool) -> list[_Sum]:
+    def _summed(self, options: Options, logits_are_smaller: bool) -> _Summed:
         key = (options.policy, options.tiles, options.accumulation > 1, logits_are_smaller)
-        if key not in self._sums:
-            self._sums[key] = list(
-                map(_summed, self.memory_of(options, self.copies).moments(logits_are_smaller))
-            )
-        return self._sums[key]
+        if key not in self._costs:
+            cost = self._transformer.step_cost(options, logits_are_smaller)
+            cost = cost._replace(collectives=merge_collectives(cost.collectives))
+            self._costs[key] = _Summed(cost, [_sum_phase(phase) for phase in cost.phases])
+        return self._costs[key]
 
-    @cached_property
-    def _head_bytes(self) -> Amount:
-        assert self.work is not None
-        return memory.in_use([self.work.head.weight]) * self.work.itemsizes.activation
+    def _summed_on(self, options: Options, shares: Shares) -> _Summed:
+        return self._summed(options, self._transformer.logits_are_smaller(shares))
 
-    def logits_are_smaller(self, shares: Shares) -> bool:
-        assert self.work is not None
-        return self.work.head.logits.on(shares) <= self._head_bytes.on(shares)
-
-    def _sums_on(self, options: Options, shares: Shares) -> list[_Sum]:
-        return self._sums_for(options, self.logits_are_smaller(shares))
-
-    def _offloaded(self, options: Options) -> Amount:
-        if options.policy not in self._hosted:
-            self._hosted[options.policy] = self.memory_of(options, self.copies).on_the_host()
-        return self._hosted[options.policy]
+    def step_cost(self, options: Options, shares: Shares) -> StepCost:
+        return self._summed_on(options, shares).cost
 
     def estimate(self, shares: Shares, options: Options | None) -> Estimate:
         state = self.state_bytes(shares) + (self.work.adapters if self.work else 0)
         host = self.offloaded_state.on(shares)
         needed = relaxed = possible = 0.0
         if options:
-            host += self._offloaded(options).on(shares)
-            for each in self._sums_on(options, shares):
+            cost, phases = self._summed_on(options, shares)
+            host += cost.offloaded.on(shares)
+            for each in phases:
                 size = each.needed.on(shares)
-                if each.moment.is_certain:
+                if each.phase.is_certain:
                     needed = max(needed, size)
                 possible = max(possible, size)
                 relaxed = max(relaxed, size + each.slack.on(shares))
@@ -180,15 +171,15 @@ class Estimator:
     def _peak(self, estimate: Estimate) -> tuple[_Sum, Shares]:
         assert estimate.options is not None
         shares = self.shares(estimate.mesh, estimate.options)
-        sums = self._sums_on(estimate.options, shares)
-        certain = [each for each in sums if each.moment.is_certain]
+        sums = self._summed_on(estimate.options, shares).phases
+        certain = [each for each in sums if each.phase.is_certain]
         return max(certain, key=lambda each: each.needed.on(shares)), shares
 
-    def at_the_peak(self, estimate: Estimate) -> tuple[str, list[tuple[memory.Held, int]]]:
-        """When it needs the most, and each thing that is held then with its bytes."""
+    def at_the_peak(self, estimate: Estimate) -> tuple[str, list[tuple[LiveBuffer, int]]]:
+        """When it needs the most, and each buffer that is alive then with its bytes."""
         peak, shares = self._peak(estimate)
-        held = [each for each in peak.moment.held if each.part != memory.SLACK]
-        return peak.moment.title, [(each, round(each.size.on(shares))) for each in held]
+        live = [each for each in peak.phase.buffers if each.kind != memory.SLACK]
+        return peak.phase.title, [(each, round(each.size.on(shares))) for each in live]
 
     def breakdown(self, estimate: Estimate) -> dict[str, int]:
         if estimate.options is None:
@@ -210,35 +201,28 @@ class Estimator:
         most = 0.0
         # The step holds the smaller of two buffers, so the better of their bounds holds.
         for logits_are_smaller in (True, False):
-            sums = self._sums_for(options, logits_are_smaller)
+            cost, sums = self._summed(options, logits_are_smaller)
             most = max(most, min(_steps_within(room, each.needed, none, some) for each in sums))
         if self.limits.host_to_spare:
-            hosted = self._offloaded(options) + self.offloaded_state
+            hosted = cost.offloaded + cost.offloaded_state
             most = min(most, _steps_within(self.limits.host_to_spare, hosted, none, some))
         return int(most) * step
 
     # Time
 
-    def schedule(self, options: Options) -> Schedule:
-        assert self.work is not None
-        key = (options.policy, options.tiles > 1)
-        if key not in self._schedules:
-            offloaded = self._offloaded(options)
-            self._schedules[key] = Schedule(self.work, options, offloaded, self.offloaded_state)
-        return self._schedules[key]
-
     def timing(self, topology: Topology, shares: Shares, options: Options) -> Timing:
-        if topology not in self._clocks:
-            self._clocks[topology] = Clock(topology, self.efficiencies)
-        return self._clocks[topology].timing(self.schedule(options), shares, options.accumulation)
+        if topology not in self._cost_models:
+            self._cost_models[topology] = CostModel(topology)
+        cost = self.step_cost(options, shares)
+        return self._cost_models[topology].timing(cost, shares, options.accumulation)
 
 
-def _summed(moment: memory.Moment) -> _Sum:
+def _sum_phase(phase: Phase) -> _Sum:
     parts = {}
     for part in memory.PARTS:
-        parts[part] = Amount.sum(held.size for held in moment.held if held.part == part)
+        parts[part] = Amount.sum(each.size for each in phase.buffers if each.kind == part)
     needed = Amount.sum(size for part, size in parts.items() if part != memory.SLACK)
-    return _Sum(moment, needed, parts[memory.SLACK], parts)
+    return _Sum(phase, needed, parts[memory.SLACK], parts)
 
 
 def _steps_within(room: float, amount: Amount, none: Shares, one_step: Shares) -> float:

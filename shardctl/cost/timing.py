@@ -1,14 +1,12 @@
 """A step's time: its arithmetic, and the traffic that this does not hide."""
 
 import math
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from shardctl.core.amounts import Amount, Shares, Split
-from shardctl.core.rules import Axes
+from shardctl.core.step_cost import Amount, Collective, Shares, StepCost
 from shardctl.core.topology import Topology
-from shardctl.core.workload import Options, Turn, Weight, Workload
-from shardctl.cost.efficiencies import Efficiencies, host_link
+from shardctl.cost.efficiencies import MEASURED, Efficiencies, host_link, measured_relative
 
 HOST = "host"
 _FORWARD = 0.27  # its share of the arithmetic, between a third and a quarter
@@ -16,14 +14,11 @@ _FORWARD = 0.27  # its share of the arithmetic, between a third and a quarter
 _ASSUMED_LINK = 45.0
 _ASSUMED_NETWORK = 6.25
 
-Cargo = Literal["weights", "gradients", "activations"]
+# These move their bytes round a ring, an all-reduce twice: as a reduce-scatter and an all-gather.
+_RING_TRIPS = {"all-gather": 1, "reduce-scatter": 1, "all-reduce": 2}
+_ALL_TO_ALLS = ("all-to-all", "ragged-all-to-all")
+
 _Leg = tuple[str, float, float]  # an axis, its seconds, and the share of them that is waited for
-
-
-class _Route(NamedTuple):
-    cargo: Cargo
-    pattern: str
-    axes: Axes
 
 
 class Timing(NamedTuple):
@@ -45,73 +40,24 @@ class Timing(NamedTuple):
         return max(self.waiting, key=self.waiting.__getitem__)
 
 
-class Schedule:
-    """All that one forward and backward pass multiplies and sends."""
-
-    def __init__(self, work: Workload, options: Options, offloaded: Amount, state: Amount) -> None:
-        """`offloaded` activations and `state` are those on the host."""
-        self._work = work
-        self._policy = options.policy
-        self.operations: dict[tuple[str, str], Amount] = {}
-        self.routes: dict[_Route, Amount] = {}
-        self.offloaded = offloaded
-        self.offloaded_state = state
-        head = work.head
-        self.touched = head.logits * 3
-        self.routed = Amount()
-        # The logits of a tile are made again for the backward pass.
-        self._multiply("dense", "", head.operations * (3 if options.tiles == 1 else 4))
-        for weight in (head.weight, *head.others):
-            self._move_weight(weight, uses=1, copies=1)
-        for turn in work.turns:
-            self._add(turn)
-
-    def _passes(self, names: tuple[str, ...] | None) -> int:
-        """Forward, and again if the result is not kept."""
-        if names is None or not self._policy.recomputes or self._policy.place_of(names):
-            return 1
-        return 2
-
-    def _multiply(self, work: str, precision: str, operations: Amount) -> None:
-        key = (work, precision)
-        self.operations[key] = self.operations.get(key, Amount()) + operations
-
-    def _send(self, route: _Route, size: Amount) -> None:
-        if route.axes:
-            self.routes[route] = self.routes.get(route, Amount()) + size
-
-    def _add(self, turn: Turn) -> None:
-        for layer, count in turn.layers:
-            runs = count * turn.runs
-            for product in layer.products:
-                passes = (self._passes(product.names) + product.backward) * product.padding
-                self._multiply(
-                    product.work, product.precision, product.operations * (passes * runs)
-                )
-            for exchange in layer.exchanges:
-                route = _Route("activations", exchange.pattern, exchange.axes)
-                self._send(route, exchange.size * ((self._passes(exchange.names) + 1) * runs))
-            for weight in layer.weights:
-                self._move_weight(weight, runs, count * turn.repeats, turn.stages)
-            self.touched += layer.touched * (3 * runs)
-            self.routed += layer.routed * (3 * runs)
-        stream = turn.layers[0][0].stream.size
-        self._send(_Route("activations", "pass on", turn.stages), stream * (2 * turn.runs))
-
-    def _move_weight(self, weight: Weight, uses: int, copies: int, stages: Axes = ()) -> None:
-        """It is gathered for each pass, and its gradient is scattered and then summed."""
-        size = weight.values * self._work.itemsizes.activation
-        gathered_over = tuple(axis for axis in weight.stored if axis not in weight.used)
-        gathers = Amount.of(3 * uses * size, Split(weight.used))
-        self._send(_Route("weights", "gather", gathered_over), gathers)
-        summed_over = tuple(axis for axis in weight.tokens if axis not in weight.stored)
-        sums = Amount.of(2 * copies * size, Split((*weight.stored, *stages)))
-        self._send(_Route("gradients", "gather", summed_over), sums)
+def merge_collectives(collectives: Iterable[Collective]) -> list[Collective]:
+    """As few as take the same time, since a search times them on thousands of meshes."""
+    sizes: dict[Collective, Amount] = {}
+    for each in collectives:
+        kind = "all-gather" if each.kind == "reduce-scatter" else each.kind
+        key = Collective(kind, each.axes, payload=each.payload)._replace(
+            within_slices=each.within_slices, crosses_slices=each.crosses_slices
+        )
+        sizes[key] = sizes.get(key, Amount()) + each.size
+    return [key._replace(size=size) for key, size in sizes.items()]
 
 
-class Clock:
-    def __init__(self, topology: Topology, efficiencies: Efficiencies) -> None:
+class CostModel:
+    """The seconds that FLOPs and collectives take on one topology."""
+
+    def __init__(self, topology: Topology, efficiencies: Efficiencies | None = None) -> None:
         chip = topology.chip
+        efficiencies = efficiencies or MEASURED[measured_relative(chip)]
         self._topology = topology
         self._efficiencies = efficiencies
         self._link = efficiencies.links * (chip.link or _ASSUMED_LINK) * 1e9 / chip.devices_per_chip
@@ -123,13 +69,13 @@ class Clock:
             "activations": (efficiencies.activations_wait, efficiencies.activations_wait),
         }
 
-    def timing(self, schedule: Schedule, shares: Shares, accumulation: int) -> Timing:
-        compute = accumulation * self._compute(schedule, shares)
+    def timing(self, cost: StepCost, shares: Shares, accumulation: int) -> Timing:
+        compute = accumulation * self._compute(cost, shares)
         traffic: dict[str, float] = {}
         waiting: dict[str, float] = {}
-        for route, amount in schedule.routes.items():
-            repeats = 1 if route.cargo == "gradients" else accumulation
-            for axis, seconds, wait in self._by_axis(route, amount, shares):
+        for collective in cost.collectives:
+            repeats = 1 if collective.payload == "gradients" else accumulation
+            for axis, seconds, wait in self._legs(collective, shares):
                 seconds *= repeats
                 traffic[axis] = traffic.get(axis, 0) + seconds
                 waiting[axis] = waiting.get(axis, 0) + seconds * wait
@@ -138,8 +84,8 @@ class Clock:
             waiting[axis] += max(seconds - waiting[axis] - compute, 0)
 
         link = host_link(self._topology.chip)
-        outward = accumulation * schedule.offloaded.on(shares) / link
-        state = 2 * schedule.offloaded_state.on(shares) / link
+        outward = accumulation * cost.offloaded.on(shares) / link
+        state = 2 * cost.offloaded_state.on(shares) / link
         if outward or state:
             traffic[HOST] = 2 * outward + state
             # They leave during the forward pass, and come back during the longer backward pass.
@@ -149,49 +95,46 @@ class Clock:
             waiting[HOST] = state + max(behind, 2 * outward * self._efficiencies.host_wait)
         return Timing(compute, traffic, waiting)
 
-    def _compute(self, schedule: Schedule, shares: Shares) -> float:
+    def _compute(self, cost: StepCost, shares: Shares) -> float:
         chip = self._topology.chip
-        moved = self._efficiencies.memory_passes * schedule.touched.on(shares)
-        moved += self._efficiencies.routing_passes * schedule.routed.on(shares)
+        moved = self._efficiencies.memory_passes * cost.elementwise.on(shares)
+        moved += self._efficiencies.routing_passes * cost.dispatched.on(shares)
         seconds = moved / (chip.memory_speed * 1e9)
-        for (work, precision), operations in schedule.operations.items():
-            rate = chip.teraflops * 1e12 * getattr(self._efficiencies, work)
+        for (kernel, precision), flops in cost.flops.items():
+            rate = chip.teraflops * 1e12 * getattr(self._efficiencies, kernel)
             if precision in chip.fast_types:
                 rate *= 1 + self._efficiencies.quantized
-            seconds += operations.on(shares) / rate
+            seconds += flops.on(shares) / rate
         return seconds
 
-    def _by_axis(self, route: _Route, amount: Amount, shares: Shares) -> Iterator[_Leg]:
+    def seconds(self, collective: Collective, shares: Shares) -> float:
+        """If nothing ran beside it."""
+        return sum(seconds for _, seconds, _ in self._legs(collective, shares))
+
+    def _legs(self, collective: Collective, shares: Shares) -> Iterator[_Leg]:
         """Axes that carry something together share its time, by their sizes."""
         mesh = shares.mesh
-        axes = mesh.splitting(route.axes)
+        axes = mesh.splitting(collective.axes)
         if not axes:
             return
-        size = amount.on(shares)
-        near_wait, far_wait = self._waits[route.cargo]
+        kind = collective.kind
+        size = collective.size.on(shares) * _RING_TRIPS.get(kind, 1)
+        near_wait, far_wait = self._waits[collective.payload]
         across = math.prod(map(mesh.dcn, axes))
-        within = mesh.ways(axes) // across
-        near, far = self.transfer(route.pattern, size, within, across)
+        within = mesh.ways(axes) // across if collective.within_slices else 1
         if within > 1:
-            yield from _shared(near, {axis: mesh.ici(axis) for axis in axes}, near_wait)
-        if across > 1:
-            yield from _shared(far, {axis: mesh.dcn(axis) for axis in axes}, far_wait)
+            seconds = self._slice_seconds(kind, size, within)
+            yield from _shared(seconds, {axis: mesh.ici(axis) for axis in axes}, near_wait)
+        if across > 1 and collective.crosses_slices:
+            if kind in _RING_TRIPS:  # each device carries its own piece across
+                size *= (1 - 1 / across) / within
+            elif kind in _ALL_TO_ALLS:
+                size *= 1 - 1 / across
+            seconds = size / self._network
+            yield from _shared(seconds, {axis: mesh.dcn(axis) for axis in axes}, far_wait)
 
-    def transfer(self, pattern: str, size: float, within: int, across: int) -> tuple[float, float]:
-        """The seconds within a slice and across slices, for a group of `within` × `across`."""
-        near = 0.0
-        if within > 1:
-            near = self._within_a_slice(pattern, size, within)
-        if across == 1:
-            return near, 0.0
-        if pattern == "gather":  # each device carries its own piece across
-            size *= (1 - 1 / across) / within
-        elif pattern == "shuffle":
-            size *= 1 - 1 / across
-        return near, size / self._network
-
-    def _within_a_slice(self, pattern: str, size: float, devices: int) -> float:
-        if pattern == "pass on":
+    def _slice_seconds(self, kind: str, size: float, devices: int) -> float:
+        if kind not in _RING_TRIPS and kind not in _ALL_TO_ALLS:  # from one device to one other
             return size / self._link
         topology = self._topology
         size *= 1 - 1 / devices
@@ -199,7 +142,7 @@ class Clock:
             return size / self._link
         # A group has the links of the sides of the grid that it spans.
         span = math.log(devices) / math.log(topology.slice_devices)
-        if pattern == "shuffle":
+        if kind in _ALL_TO_ALLS:
             side = devices ** (1 / max(span * len(topology.shape), 1))
             size *= max(side / 4, 1)  # each piece is passed along
         return size / (self._link * max(span * self._links, 1))

@@ -46,7 +46,7 @@ class Slot(NamedTuple):
     size: int
 
 
-class Held(NamedTuple):
+class Occupancy(NamedTuple):
     """What is in one slot at the peak."""
 
     size: int
@@ -55,7 +55,7 @@ class Held(NamedTuple):
 
 class Peak(NamedTuple):
     arguments: int  # bytes; they are alive throughout
-    held: list[Held]
+    alive: list[Occupancy]
     schedule: list[str]  # the instruction of each moment
 
 
@@ -118,9 +118,11 @@ def peak(buffers: str, lifetimes: str, backend: Backend | None) -> Peak:
                 slot = Slot(allocation, int(match["offset"]), int(match["size"]))
                 lives[slot].append(Life(value, match["type"], *spans[value]))
 
-    held = [Held(slot.size, run) for slot, all_lives in lives.items() for run in _runs(all_lives)]
-    moment = _fullest_moment(held)
-    alive = [each for each in held if _start(each) <= moment <= end_of(each)]
+    occupancies = [
+        Occupancy(slot.size, run) for slot, all_lives in lives.items() for run in _runs(all_lives)
+    ]
+    time = _fullest_time(occupancies)
+    alive = [each for each in occupancies if _start(each) <= time <= end_of(each)]
     return Peak(arguments, alive, _MOMENT.findall(lifetimes))
 
 
@@ -137,25 +139,25 @@ def _runs(lives: list[Life]) -> Iterator[list[Life]]:
     yield run
 
 
-def _start(held: Held) -> int:
-    return held.aliases[0].start
+def _start(occupancy: Occupancy) -> int:
+    return occupancy.aliases[0].start
 
 
-def end_of(held: Held) -> int:
-    return max(life.end for life in held.aliases)
+def end_of(occupancy: Occupancy) -> int:
+    return max(life.end for life in occupancy.aliases)
 
 
-def _fullest_moment(held: list[Held]) -> int:
+def _fullest_time(occupancies: list[Occupancy]) -> int:
     growth: dict[int, int] = defaultdict(int)
-    for each in held:
+    for each in occupancies:
         growth[_start(each)] += each.size
         growth[end_of(each) + 1] -= each.size
     fullest = 0
     most = 0
     size = 0
-    for moment in sorted(growth):
-        size += growth[moment]
+    for time in sorted(growth):
+        size += growth[time]
         if size > most:
-            fullest = moment
+            fullest = time
             most = size
     return fullest

@@ -3,16 +3,17 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from shardctl.core import fold
 from shardctl.core.arrays import Array, Shape
 from shardctl.core.dump import Dump
 from shardctl.core.origin import Origin
+from shardctl.core.step_cost import Amount, LiveBuffer, Source
 from shardctl.hlo import assignment, parser
-from shardctl.hlo.assignment import Held, Life, Peak
+from shardctl.hlo.assignment import Life, Occupancy, Peak
 from shardctl.hlo.flow import Flow
-from shardctl.hlo.lines import Lines, Source, is_library
+from shardctl.hlo.lines import Lines, is_library
 from shardctl.hlo.parser import Instruction
 from shardctl.probe.protocol import NamedValue
 
@@ -28,25 +29,14 @@ Kind = Literal[
     "temporary",
 ]
 
+_UNSIZED = Amount()  # one for all, so that buffers which are alike are equal
 _BACKWARD = "transpose("
 _DIFFERENTIATED = "jvp("
 _ON_THE_HOST = "S(5)"
 _LINES_COMPARED = 4  # of a stack; deeper ones may be cut off
 
 
-class Buffer(NamedTuple):
-    """All the buffers at the peak that are alike."""
-
-    kind: Kind
-    name: str  # a path, a name that remat knows, or an operation; it may be empty
-    dtype: str | None
-    shape: Shape | None  # on one device
-    source: Source = Source()
-    number: int = 1
-    bytes: int = 0  # of all of them
-
-
-def argument_buffers(arguments: Dump) -> Iterator[Buffer]:
+def argument_buffers(arguments: Dump) -> Iterator[LiveBuffer]:
     on_the_device = [array for array in arguments.arrays.values() if not array.host]
     for row in fold.rows(arguments, on_the_device):
         array = row.first
@@ -60,9 +50,12 @@ def argument_buffers(arguments: Dump) -> Iterator[Buffer]:
             yield _arrays_buffer("optimizer state", row.name, row.slots)
 
 
-def _arrays_buffer(kind: Kind, name: str, arrays: Sequence[Array]) -> Buffer:
+def _arrays_buffer(kind: Kind, name: str, arrays: Sequence[Array]) -> LiveBuffer:
     size = sum(array.device_bytes for array in arrays)
-    return Buffer(kind, name, arrays[0].dtype, arrays[0].shard_shape, Source(), len(arrays), size)
+    shape = arrays[0].shard_shape
+    return LiveBuffer(
+        name, kind, Amount.fixed(size), (), arrays[0].dtype, shape, number=len(arrays)
+    )
 
 
 class Namer:
@@ -80,17 +73,20 @@ class Namer:
                 if key:
                     self._names[key].add(value["name"])
 
-    def buffers(self) -> list[Buffer]:
-        numbers: Counter[Buffer] = Counter()
-        sizes: Counter[Buffer] = Counter()
-        for held in self._peak.held:
-            buffer = self._named(held)
+    def buffers(self) -> list[LiveBuffer]:
+        numbers: Counter[LiveBuffer] = Counter()
+        sizes: Counter[LiveBuffer] = Counter()
+        for occupancy in self._peak.alive:
+            buffer = self._named(occupancy)
             numbers[buffer] += 1
-            sizes[buffer] += held.size
-        return [each._replace(number=numbers[each], bytes=size) for each, size in sizes.items()]
+            sizes[buffer] += occupancy.size
+        return [
+            each._replace(number=numbers[each], size=Amount.fixed(size))
+            for each, size in sizes.items()
+        ]
 
     def _backward_pass_start(self) -> int:
-        """Its first product or loop, since the compiler moves smaller things far ahead."""
+        """Its first matmul or loop, since the compiler moves smaller things far ahead."""
         for moment, name in enumerate(self._peak.schedule):
             instruction = self._flow.instructions.get(name)
             operation = instruction.operation if instruction else ""
@@ -98,16 +94,16 @@ class Namer:
                 return moment
         return len(self._peak.schedule) + 1
 
-    def _named(self, held: Held) -> Buffer:
-        life, trail = self._best_trail(held)
+    def _named(self, occupancy: Occupancy) -> LiveBuffer:
+        life, trail = self._best_trail(occupancy)
         dtype, shape = parser.array_of(life.type) or (None, None)
         placed = [step for step in trail if self._lines.source(step).is_known]
         placed = placed or [step for step in trail if "/" in step.operation]
         source = self._lines.source(placed[-1]) if placed else Source()
         operation = placed[-1].operation if placed else ""
 
-        def buffer(kind: Kind, name: str) -> Buffer:
-            return Buffer(kind, name, dtype, shape, source)
+        def buffer(kind: Kind, name: str) -> LiveBuffer:
+            return LiveBuffer(name, kind, _UNSIZED, (), dtype, shape, source)
 
         parameter = self._parameter_of(trail)
         if parameter and any(step.opcode.startswith("all-gather") for step in trail):
@@ -120,13 +116,15 @@ class Namer:
         is_forward = _DIFFERENTIATED in operation and _BACKWARD not in operation
         if any(_ON_THE_HOST in step.type for step in trail if not step.type.startswith("(")):
             return buffer("offloaded activation", self._remat_name(trail))
-        if is_forward and assignment.end_of(held) >= self._backward_from:
+        if is_forward and assignment.end_of(occupancy) >= self._backward_from:
             return buffer("saved activation", self._remat_name(trail))
         return buffer("temporary", self._remat_name(trail) or operation.rpartition("/")[2])
 
-    def _best_trail(self, held: Held) -> tuple[Life, list[Instruction]]:
+    def _best_trail(self, occupancy: Occupancy) -> tuple[Life, list[Instruction]]:
         """A loop's buffer begins as zeros, so the last of its aliases says the most."""
-        known = [life for life in held.aliases if life.value.instruction in self._flow.instructions]
+        known = [
+            life for life in occupancy.aliases if life.value.instruction in self._flow.instructions
+        ]
         for life in reversed(known):
             trail = list(self._flow.trail(life.value))
             maker = trail[-1]
@@ -134,7 +132,7 @@ class Namer:
                 return life, trail
         if known:
             return known[-1], list(self._flow.trail(known[-1].value))
-        return held.aliases[0], []
+        return occupancy.aliases[0], []
 
     def _parameter_of(self, trail: list[Instruction]) -> str:
         """The compiler names an argument by its way in the pytree: `state['model']['w'].value`."""

@@ -2,17 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
 from functools import cache
-from typing import NamedTuple
 
 from shardctl.core.mesh import Mesh
-from shardctl.core.rules import Axes
-from shardctl.cost.timing import Clock
+from shardctl.core.step_cost import Amount, Collective, Source
 from shardctl.hlo import devices, parser
 from shardctl.hlo.devices import GroupAxes
-from shardctl.hlo.flow import Flow, called_by, trip_count
-from shardctl.hlo.lines import Lines, Source
+from shardctl.hlo.flow import Flow, Site, walk
+from shardctl.hlo.lines import Lines
 from shardctl.hlo.parser import Instruction
 from shardctl.probe.protocol import Backend
 
@@ -25,13 +22,6 @@ _COLLECTIVES = {
     "collective-permute",
     "collective-broadcast",
 }
-
-
-class Site(NamedTuple):
-    instruction: Instruction
-    callers: tuple[Instruction, ...]  # outermost first
-    trips: int  # how often a step runs it
-    exact: bool  # false inside a branch, or a loop of unknown length
 
 
 def transfer_kind(instruction: Instruction) -> str | None:
@@ -47,11 +37,16 @@ def transfer_kind(instruction: Instruction) -> str | None:
     return kind.replace("ONE_TO_ONE", "collective-permute").replace("_", "-").lower()
 
 
+def _is_collective(instruction: Instruction) -> bool:
+    is_one = instruction.opcode.removesuffix("-start") in _COLLECTIVES
+    return is_one or transfer_kind(instruction) is not None
+
+
 def find_sites(flow: Flow) -> list[Site]:
     # A TPU repeats one gather in each fusion that overlaps it, even inside loops. The copies share
     # a chain and a channel, and the outermost is the real one.
     sites: dict[object, Site] = {}
-    found = _sites_in(flow, flow.program.entry, callers=(), trips=1, exact=True)
+    found = walk(flow, _is_collective)
     for number, site in enumerate(found):
         key: object = number
         chain = site.instruction.attribute(r'chain_id="?(\d+)')
@@ -62,54 +57,12 @@ def find_sites(flow: Flow) -> list[Site]:
     return list(sites.values())
 
 
-def _sites_in(
-    flow: Flow, computation: str, callers: tuple[Instruction, ...], trips: int, exact: bool
-) -> Iterator[Site]:
-    for instruction in flow.program.computations.get(computation, ()):
-        opcode = instruction.opcode
-        if opcode.removesuffix("-start") in _COLLECTIVES or transfer_kind(instruction):
-            yield Site(instruction, callers, trips, exact)
-            continue
-        if opcode.endswith(("-done", "-update")):  # what it calls was counted at its start
-            continue
-
-        inner_trips = trips
-        inner_exact = exact and opcode != "conditional"
-        if opcode == "while":
-            length = trip_count(flow, instruction)
-            if length is None:
-                inner_exact = False
-            else:
-                inner_trips *= length
-        for called in called_by(instruction):
-            yield from _sites_in(flow, called, (*callers, instruction), inner_trips, inner_exact)
-
-
 # The attribute that names the devices, up to the next attribute. `device_ids` is a part of it.
 _GROUPS = r"((?:replica_groups|source_target_pairs)=.*?)(?:, (?!device_ids)\w+=|$)"
-_PATTERNS = {
-    "all-gather": "gather",
-    "all-reduce": "gather",
-    "reduce-scatter": "gather",
-    "all-to-all": "shuffle",
-    "ragged-all-to-all": "shuffle",
-}
+_GROUPED = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "ragged-all-to-all")
 
 
-class Collective(NamedTuple):
-    kind: str
-    axes: Axes
-    crosses_slices: bool
-    source: Source
-    # False inside a loop of unknown length, which counts once, and inside a branch, which counts
-    # as taken.
-    exact: bool
-    calls: int = 0
-    bytes: int = 0  # of the results on one device, per step
-    seconds: float = 0  # modelled, if nothing ran beside it
-
-
-def per_step(flow: Flow, mesh: Mesh, backend: Backend | None, clock: Clock) -> list[Collective]:
+def find_collectives(flow: Flow, mesh: Mesh, backend: Backend | None) -> list[Collective]:
     """One entry per kind, axes and source line, the largest first."""
     lines = Lines(flow.program)
     program_mesh = mesh
@@ -133,9 +86,12 @@ def per_step(flow: Flow, mesh: Mesh, backend: Backend | None, clock: Clock) -> l
             continue
 
         kind, result_type = _kind_and_result(site)
+        # On a TPU, the part within a slice is a collective of its own.
+        also_within = backend != "tpu" and kind in _GROUPED
         entry = Collective(
             kind=kind,
             axes=group.axes,
+            within_slices=also_within or not group.crosses_slices,
             crosses_slices=group.crosses_slices,
             source=_source(flow, lines, site),
             exact=site.exact,
@@ -145,27 +101,18 @@ def per_step(flow: Flow, mesh: Mesh, backend: Backend | None, clock: Clock) -> l
 
     found = []
     for entry, size in sizes.most_common():
-        entry = entry._replace(calls=calls[entry], bytes=size)
-        found.append(entry._replace(seconds=_seconds(entry, mesh, backend, clock)))
+        whole = size * _group_size(entry, mesh) if entry.kind == "reduce-scatter" else size
+        found.append(entry._replace(size=Amount.fixed(whole), calls=calls[entry], bytes=size))
     return found
 
 
-def _seconds(collective: Collective, mesh: Mesh, backend: Backend | None, clock: Clock) -> float:
-    within = math.prod(mesh.ici(axis) for axis in collective.axes)
-    across = 1
+def _group_size(collective: Collective, mesh: Mesh) -> int:
+    devices = 1
+    if collective.within_slices:
+        devices *= math.prod(map(mesh.ici, collective.axes))
     if collective.crosses_slices:
-        across = math.prod(mesh.dcn(axis) for axis in collective.axes)
-        if backend == "tpu" or collective.kind not in _PATTERNS:
-            within = 1  # on a TPU, the part within a slice is a collective of its own
-
-    # The model goes by the size of the whole array, and a sum is a scatter and then a gather.
-    size = collective.bytes
-    if collective.kind == "reduce-scatter":
-        size *= within * across
-    elif collective.kind == "all-reduce":
-        size *= 2
-    pattern = _PATTERNS.get(collective.kind, "pass on")
-    return sum(clock.transfer(pattern, size, within, across))
+        devices *= math.prod(map(mesh.dcn, collective.axes))
+    return devices
 
 
 def _kind_and_result(site: Site) -> tuple[str, str]:

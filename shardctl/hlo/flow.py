@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from shardctl.hlo import parser
@@ -68,6 +68,12 @@ class Flow:
                 members = tuple(int(number) for number in match["members"].split("#")[1:])
                 values.append(Value(match["name"], members))
         return values
+
+    def type_of(self, value: Value) -> str:
+        type = self.instructions[value.instruction].type
+        for member in value.members:
+            type = parser.members(type)[member]
+        return type
 
     def is_argument(self, instruction: Instruction) -> bool:
         """Of the whole step."""
@@ -229,3 +235,33 @@ def _step(flow: Flow, loop: Instruction, counter: Value) -> int | None:
     if _is_same_value(flow, right, counter):
         return _unchanging(flow, loop, left)
     return None
+
+
+class Site(NamedTuple):
+    instruction: Instruction
+    callers: tuple[Instruction, ...]  # outermost first
+    trips: int  # how often a step runs it
+    exact: bool  # false inside a branch, or a loop of unknown length
+
+
+def walk(flow: Flow, is_wanted: Callable[[Instruction], bool]) -> Iterator[Site]:
+    """Each wanted instruction, once for each way in which the step comes to it."""
+
+    def sites_in(
+        computation: str, callers: tuple[Instruction, ...], trips: int, exact: bool
+    ) -> Iterator[Site]:
+        for instruction in flow.program.computations.get(computation, ()):
+            opcode = instruction.opcode
+            if is_wanted(instruction):
+                yield Site(instruction, callers, trips, exact)
+                continue
+            if opcode.endswith(("-done", "-update")):  # what it calls was counted at its start
+                continue
+
+            length = trip_count(flow, instruction) if opcode == "while" else 1
+            inner_trips = trips if length is None else trips * length
+            inner_exact = exact and length is not None and opcode != "conditional"
+            for called in called_by(instruction):
+                yield from sites_in(called, (*callers, instruction), inner_trips, inner_exact)
+
+    return sites_in(flow.program.entry, callers=(), trips=1, exact=True)

@@ -3,9 +3,9 @@
 import re
 from collections import defaultdict
 from itertools import chain, pairwise
-from typing import NamedTuple
 
 from shardctl.core.origin import Origin
+from shardctl.core.step_cost import Source
 from shardctl.hlo import parser
 from shardctl.hlo.parser import Instruction, Program
 
@@ -26,20 +26,6 @@ _JAX_SCOPES = (
     "shard_map",
 )
 _SCOPES_SHOWN = 2
-
-
-class Source(NamedTuple):
-    at: Origin | None = None
-    called_from: Origin | None = None  # where `at` is in a helper that many lines call
-    scope: str = ""  # the model's name for the module, where the compiler has kept no line
-
-    @property
-    def is_known(self) -> bool:
-        return self.at is not None or self.scope != ""
-
-    @property
-    def telling(self) -> Origin | None:
-        return self.called_from or self.at
 
 
 def is_library(place: Origin) -> bool:

@@ -38,10 +38,10 @@ def measure_peak(candidate: Candidate, lists_buffers: bool = True) -> Peak:
     phase, live = estimator.at_the_peak(candidate.estimate)
     found: dict[tuple[str, str], LiveBuffer] = {}
     for each, nbytes in live:
-        key = (each.title, each.part)
+        key = (each.name, each.kind)
         before = found[key].size if key in found else 0
         grows = any(split.rows is not None for split in each.size.terms)
-        found[key] = LiveBuffer(each.title, each.part, before + nbytes, each.names, grows)
+        found[key] = LiveBuffer(each.name, each.kind, before + nbytes, each.remat_names, grows)
     largest_first = sorted(found.values(), key=lambda buffer: buffer.size, reverse=True)
     return Peak(parts, phase, [buffer for buffer in largest_first if buffer.size > 0])
 

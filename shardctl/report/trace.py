@@ -8,11 +8,9 @@ from typing import Any
 from shardctl.core.arrays import PARAMS, Array
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.rules import Axes
+from shardctl.core.step_cost import Collective, LiveBuffer, Source
 from shardctl.core.units import size
 from shardctl.core.wording import listed, plural
-from shardctl.hlo.buffers import Buffer
-from shardctl.hlo.collectives import Collective
-from shardctl.hlo.lines import Source
 from shardctl.inspecting import View
 from shardctl.report import notation
 from shardctl.report.arrays import Entry, list_entries, wide_table
@@ -134,7 +132,7 @@ def _largest_buffers(memory: Memory, in_full: bool) -> Table:
     return simple_table(["at the peak", ""], "><", rows)
 
 
-def _describe_buffer(buffer: Buffer) -> Line:
+def _describe_buffer(buffer: LiveBuffer) -> Line:
     name = buffer.name.removeprefix(PARAMS)
     if buffer.kind == "optimizer state" and buffer.name.startswith(PARAMS):
         name = f"of {name}"
@@ -348,7 +346,7 @@ def _collective_json(collective: Collective) -> dict[str, Any]:
     }
 
 
-def _buffer_json(buffer: Buffer) -> dict[str, Any]:
+def _buffer_json(buffer: LiveBuffer) -> dict[str, Any]:
     return {
         "kind": buffer.kind,
         "name": buffer.name,

@@ -135,7 +135,7 @@ class Candidate(NamedTuple):
         if self.tokens_per_second is None or self.model.work is None:
             return None
         peak = self.topology.devices * self.topology.chip.teraflops * 1e12
-        return self.tokens_per_second * self.model.work.model_operations / peak
+        return self.tokens_per_second * self.model.work.model_flops / peak
 
 
 class Model:

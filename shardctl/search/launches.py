@@ -153,8 +153,8 @@ def _options(start: Candidate, choices: Sequence[Batching]) -> Iterator[Options]
 
 def _kept_tensors(work: Workload, policy: Policy) -> list[tuple[str, ...]]:
     names: set[tuple[str, ...]] = set()
-    for turn in work.turns:
-        for layer, _ in turn.layers:
+    for block in work.blocks:
+        for layer, _ in block.layers:
             names.update(tensor.names for tensor in (layer.stream, *layer.tensors))
     return sorted(each for each in names if policy.place_of(each) == "device")
 

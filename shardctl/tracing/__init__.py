@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from shardctl import hlo
 from shardctl.checks import compiled, run_checks
 from shardctl.checks import steps as step_checks
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump, Layout, build
 from shardctl.core.request import Request
+from shardctl.core.step_cost import Collective, Shares, StepCost
 from shardctl.core.topology import Topology
-from shardctl.cost import efficiencies
 from shardctl.cost.limits import Limits, limits_of
-from shardctl.cost.timing import Clock
-from shardctl.hlo import collectives, parser
-from shardctl.hlo.collectives import Collective
+from shardctl.cost.timing import CostModel
+from shardctl.hlo import parser
 from shardctl.hlo.flow import Flow
 from shardctl.probe.protocol import Backend, Depth, JaxRelease
 from shardctl.search.candidates import Candidate, Model
@@ -44,7 +44,7 @@ class Trace(NamedTuple):
     dump: Dump  # the inputs, and the outputs under out/ once their shardings are known
     arguments: Arguments
     findings: list[Diagnostic]
-    collectives: list[Collective] | None
+    cost: StepCost | None
     memory: Memory | None
     estimate: Candidate | None  # what `plan` makes of the same launch
     donates: bool
@@ -52,6 +52,10 @@ class Trace(NamedTuple):
     stand_ins: list[str]
     replacing: dict[str, list[str]]  # an output, and the inputs that it may be the new value of
     resharded: dict[str, str]  # one of those that has another sharding than its input
+
+    @property
+    def collectives(self) -> list[Collective] | None:
+        return None if self.cost is None else list(self.cost.collectives)
 
     @property
     def inputs(self) -> list[str]:
@@ -91,11 +95,10 @@ def analysed(step: RealStep, name: str) -> Trace:
 
     results = []
     flow = None
-    traffic = None
     if step.reports.program is not None:
         results = outputs.placed(answer["outputs"], step.reports.shardings, step.mesh)
         flow = _flow(step.reports.program, answer["jax"])
-        traffic = collectives.per_step(flow, step.mesh, answer["backend"], _clock(step.topology))
+    peak = memory.read_memory(step, flow, given.together)
 
     settled = [array._replace(declared=array.spec) for array in inputs]
     layout = Layout(given.state.layout.mesh_plan)
@@ -111,8 +114,8 @@ def analysed(step: RealStep, name: str) -> Trace:
         dump=dump.noting(*given.state.notes, *_notes(step)),
         arguments=given,
         findings=[],
-        collectives=traffic,
-        memory=memory.read_memory(step, flow, given.together),
+        cost=_cost(step, flow, peak) if flow else None,
+        memory=peak,
         estimate=_estimate(step, limits),
         donates=answer["donates"],
         has_compiled_to_the_end=compilation is not None and compilation["has_ended"],
@@ -131,8 +134,12 @@ def _flow(text: str, jax: JaxRelease) -> Flow:
     return Flow(program)
 
 
-def _clock(topology: Topology) -> Clock:
-    return Clock(topology, efficiencies.MEASURED[efficiencies.measured_relative(topology.chip)])
+def _cost(step: RealStep, flow: Flow, peak: Memory | None) -> StepCost:
+    cost = hlo.step_cost(flow, step.mesh, step.answer["backend"], peak.buffers if peak else [])
+    model = CostModel(step.topology)
+    shares = Shares(step.mesh, sequences=0)
+    timed = [each._replace(seconds=model.seconds(each, shares)) for each in cost.collectives]
+    return cost._replace(collectives=timed)
 
 
 def _notes(step: RealStep) -> Iterator[Diagnostic]:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from shardctl.checks import compiled
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
+from shardctl.core.step_cost import LiveBuffer
 from shardctl.core.units import MIB, size
 from shardctl.cost.limits import LARGEST_SHARE, SHARE_VARIABLE, Limits
 from shardctl.hlo import assignment, buffers
-from shardctl.hlo.buffers import Buffer
 from shardctl.hlo.flow import Flow
 from shardctl.sources.live.real_step import RealStep
 
@@ -23,7 +23,7 @@ class Memory(NamedTuple):
     peak: int
     host: int
     arguments: int  # with the padding that the device's layouts need
-    buffers: list[Buffer]  # the largest first; none where the compiler does not say
+    buffers: list[LiveBuffer]  # the largest first; none where the compiler does not say
 
 
 def read_memory(step: RealStep, flow: Flow | None, arguments: Dump) -> Memory | None:

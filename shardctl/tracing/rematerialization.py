@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from shardctl.checks.compiled import Gathering
 from shardctl.core.mesh import Mesh
 from shardctl.core.origin import Origin
+from shardctl.core.step_cost import Source
 from shardctl.hlo import devices, parser
 from shardctl.hlo.flow import Flow
-from shardctl.hlo.lines import Lines, Source
+from shardctl.hlo.lines import Lines
 from shardctl.hlo.parser import Instruction
 
 _WARNING = "involuntary full rematerialization"

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
-from shardctl.core.amounts import Amount, Split
 from shardctl.core.arrays import Array
 from shardctl.core.rules import Axes
+from shardctl.core.step_cost import Amount, Split
 from shardctl.core.units import nbytes, parse_dtype
-from shardctl.core.workload import Head, Itemsizes, Layer, Options, Turn, Weight, Workload
+from shardctl.core.workload import Head, Itemsizes, Layer, Options, RematBlock, Weight, Workload
 from shardctl.maxtext import fp8, jobs, keys, lora
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.state import ACCUMULATOR
@@ -35,16 +35,16 @@ def workload_of(launch: MaxTextLaunch) -> Workload:
         tiles=settings.integer("num_vocab_tiling"),
     )
     itemsizes = _itemsizes(launch)
-    turns = list(_turns(launch, arch))
+    blocks = list(_remat_blocks(launch, arch))
     head = _head(launch, itemsizes)
     can_offload = not arch.pipeline and (launch.family.offloads_scanned_inputs or not arch.scan)
     return Workload(
         options=options,
         length=tokens.length,
-        turns=turns,
+        blocks=blocks,
         head=head,
         itemsizes=itemsizes,
-        model_operations=_model_operations(launch, arch),
+        model_flops=_model_flops(launch, arch),
         policies=policies.candidate_policies(can_offload=can_offload),
         sparing=partial(policies.sparing, can_offload=can_offload),
         settings_for=partial(policies.settings_for, given=options, settings=settings),
@@ -101,7 +101,7 @@ def _layers(launch: MaxTextLaunch, arch: Arch, microbatches: int) -> dict[str, L
     return layers
 
 
-def _turns(launch: MaxTextLaunch, arch: Arch) -> Iterator[Turn]:
+def _remat_blocks(launch: MaxTextLaunch, arch: Arch) -> Iterator[RematBlock]:
     stack = launch.family.stack
     layers = _layers(launch, arch, microbatches=1)
     counts = stack.census(arch)
@@ -122,22 +122,24 @@ def _turns(launch: MaxTextLaunch, arch: Arch) -> Iterator[Turn]:
             if count:
                 yield _each_alone(layers[kind], count, arch.scan)
     else:
-        turns, left_over = divmod(sum(counts.values()), together)
-        if turns:
-            members = [(layers[kind], count // turns) for kind, count in counts.items()]
+        blocks, left_over = divmod(sum(counts.values()), together)
+        if blocks:
+            members = [(layers[kind], count // blocks) for kind, count in counts.items()]
             if len(members) == 1:
                 members = [(layers[last], together)]
             inputs = together * arch.layers // stack.depth(arch)
-            yield Turn(members, turns, turns, is_scanned=True, named_inputs=max(inputs, 1))
+            yield RematBlock(members, blocks, blocks, is_scanned=True, named_inputs=max(inputs, 1))
     if left_over:
         yield _each_alone(next(iter(layers.values())), left_over, is_scanned=False)
 
 
-def _each_alone(layer: Layer, count: int, is_scanned: bool) -> Turn:
-    return Turn([(layer, 1)], repeats=count, runs=count, is_scanned=is_scanned, named_inputs=1)
+def _each_alone(layer: Layer, count: int, is_scanned: bool) -> RematBlock:
+    return RematBlock(
+        [(layer, 1)], repeats=count, runs=count, is_scanned=is_scanned, named_inputs=1
+    )
 
 
-def _pipelined(launch: MaxTextLaunch, arch: Arch, kind: str) -> Turn:
+def _pipelined(launch: MaxTextLaunch, arch: Arch, kind: str) -> RematBlock:
     """Every stage works in every iteration, on nothing while the pipeline fills and drains."""
     pipeline = arch.pipeline
     assert pipeline is not None
@@ -152,7 +154,7 @@ def _pipelined(launch: MaxTextLaunch, arch: Arch, kind: str) -> Turn:
     if microbatches > pipeline.stages:
         ((split, sequence),) = layer.stream.size.terms.items()
         queued = Amount.of(sequence, Split((*split.axes, *stages), rows=()))
-    return Turn(
+    return RematBlock(
         layers=[(layer, pipeline.per_stage * (stack.depth(arch) // arch.layers))],
         repeats=pipeline.stages * pipeline.repeats * cycle,
         runs=iterations * cycle,
@@ -194,13 +196,13 @@ def _head(launch: MaxTextLaunch, itemsizes: Itemsizes) -> Head:
         logits=logits,
         regathered=Amount.of(sequence, Split(embed_axes, rows=(), needless=length)),
         copied_logits=as_made - logits,
-        operations=per_token(2 * arch.embed * arch.vocab, vocabulary),
+        flops=per_token(2 * arch.embed * arch.vocab, vocabulary),
         weight=weight(projection),
         others=[] if arch.tied else [weight(embedding)],
     )
 
 
-def _model_operations(launch: MaxTextLaunch, arch: Arch) -> float:
+def _model_flops(launch: MaxTextLaunch, arch: Arch) -> float:
     """As MaxText counts them: a token's own experts, and attention under a causal mask."""
     tokens = arch.tokens
     assert tokens is not None
@@ -210,8 +212,8 @@ def _model_operations(launch: MaxTextLaunch, arch: Arch) -> float:
     forward = 2.0 * arch.embed * arch.vocab * (1 + arch.predicted_tokens)
     layers = _layers(launch, ideal, microbatches=1)
     for kind, count in counts.items():
-        for product in layers[kind].products:
-            forward += count * sum(product.operations.terms.values()) / tokens.length
+        for matmul in layers[kind].matmuls:
+            forward += count * sum(matmul.flops.terms.values()) / tokens.length
     return 3 * forward
 
 

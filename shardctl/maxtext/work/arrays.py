@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
-from shardctl.core.amounts import Amount, Split
 from shardctl.core.arrays import Array
 from shardctl.core.dump import place
 from shardctl.core.rules import Axes
+from shardctl.core.step_cost import Amount, Split
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.blocks import residual
 from shardctl.maxtext.step.launch import MaxTextLaunch
@@ -174,7 +174,7 @@ class LayerArrays:
 
     @cached_property
     def widened(self) -> Amount:
-        """The stream as a product needs it: at its full width, for all the tokens of its result."""
+        """The stream as a matmul needs it: at its full width, for all the tokens of its result."""
         return self.per_token(self.arch.embed * self.itemsize, self.query)
 
     def keys_and_values(self) -> list[Array]:
@@ -205,8 +205,8 @@ class LayerArrays:
         return (down.shape or ())[1]
 
     @cached_property
-    def product_axes(self) -> set[str]:
-        """An axis that splits the result of a product also keeps splitting its weight."""
+    def matmul_axes(self) -> set[str]:
+        """An axis that splits the result of a matmul also keeps splitting its weight."""
         axes = set(width_axes(self.query))
         for array in self.dense_hidden:
             axes.update(width_axes(array))

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 
 from shardctl.core.arrays import Array
-from shardctl.core.workload import Exchange, Layer, Product, Tensor, Weight, Work
+from shardctl.core.step_cost import Kernel
+from shardctl.core.workload import ActivationCollective, Layer, Matmul, Tensor, Weight
 from shardctl.maxtext.step.launch import LANES
 from shardctl.maxtext.work import tensors
 from shardctl.maxtext.work.arrays import (
@@ -26,25 +27,25 @@ from shardctl.maxtext.work.policies import LAYER_INPUT
 def layer_of(arrays: LayerArrays) -> Layer:
     held = tensors.tensors_of(arrays)
     weights = []
-    products = []
+    matmuls = []
     for array in arrays.parameters:
         weight = weight_of(arrays, array)
         weights.append(weight)
-        products.append(projection(arrays, array, weight))
+        matmuls.append(projection(arrays, array, weight))
     return Layer(
         stream=Tensor(LAYER_INPUT, "stream", arrays.stream, (LAYER_INPUT,)),
         tensors=held,
         weights=weights,
-        products=[*products, *other_products(arrays)],
-        exchanges=list(exchanges(arrays)),
-        touched=tensors.touched(arrays, held),
+        matmuls=[*matmuls, *other_matmuls(arrays)],
+        collectives=list(collectives(arrays)),
+        elementwise=tensors.elementwise(arrays, held),
         routed=tensors.routed(arrays),
         update=tensors.orthogonalized(arrays, weights),
     )
 
 
 def weight_of(layer: LayerArrays, array: Array) -> Weight:
-    kept = layer.product_axes
+    kept = layer.matmul_axes
     if leaf_of(array) in ROUTED:
         kept = {*layer.expert_axes, *layer.expert_width_axes}
     used = tuple(sorted(kept.intersection(array.axes)))
@@ -52,19 +53,19 @@ def weight_of(layer: LayerArrays, array: Array) -> Weight:
     return Weight(math.prod(array.shape or ()), sorted_axes(array.axes), used, tokens)
 
 
-def projection(layer: LayerArrays, array: Array, weight: Weight) -> Product:
+def projection(layer: LayerArrays, array: Array, weight: Weight) -> Matmul:
     folder, _, leaf = array.path.rpartition("/")
     if leaf in ROUTED:
-        return _routed_product(layer, leaf, weight)
+        return _routed_matmul(layer, leaf, weight)
     name = folder.rpartition("/")[2]
     names: tuple[str, ...] | None = RESULTS.get(name, ())
     if name == "wo":
         names = ("mlpwo",) if layer.arch.post_mlp_norm else None
-    operations = layer.per_token(2 * weight.values, layer.query, weight.used)
-    return Product("dense", operations, 2, names, layer.launch.precision)
+    flops = layer.per_token(2 * weight.values, layer.query, weight.used)
+    return Matmul("dense", flops, 2, names, layer.launch.precision)
 
 
-def _routed_product(layer: LayerArrays, leaf: str, weight: Weight) -> Product:
+def _routed_matmul(layer: LayerArrays, leaf: str, weight: Weight) -> Matmul:
     experts = layer.arch.experts
     path = layer.tokens.expert_path
     share = experts.per_token / experts.number
@@ -73,52 +74,56 @@ def _routed_product(layer: LayerArrays, leaf: str, weight: Weight) -> Product:
     elif path == "dense":
         share = 1
     axes = axes_except(weight.used, layer.expert_axes)
-    operations = layer.per_token(2 * weight.values * share, layer.query, axes)
+    flops = layer.per_token(2 * weight.values * share, layer.query, axes)
     names: tuple[str, ...] | None = (f"moe_mlp{leaf}", f"mlp{leaf}")
     if leaf == "wi_1" and path == "sparse":
         names = ("moe_mlpwi_1",)
     elif leaf == "wo" and not layer.launch.family.weighs_experts_last:
         names = None
-    work: Work = "routed" if path == "sparse" else "dense"
-    return Product(work, operations, 2, names, layer.launch.precision)
+    kernel: Kernel = "routed" if path == "sparse" else "dense"
+    return Matmul(kernel, flops, 2, names, layer.launch.precision)
 
 
-def other_products(layer: LayerArrays) -> Iterator[Product]:
+def other_matmuls(layer: LayerArrays) -> Iterator[Matmul]:
     _, _, heads, key_dim = layer.query.shape or ()
     _, _, value_heads, value_dim = layer.all_named("value")[0].shape or ()
     head_axes = width_axes(layer.query)
     if layer.has_softmax:
-        operations = 2 * heads * layer.span.keys * (key_dim + value_dim)
+        flops = 2 * heads * layer.span.keys * (key_dim + value_dim)
         padding = layer.span.visited / layer.span.keys
         if layer.tokens.uses_splash:
             padding *= (_pad_to_lanes(key_dim) + _pad_to_lanes(value_dim)) / (key_dim + value_dim)
-        amount = layer.per_token(operations, layer.query, head_axes)
+        amount = layer.per_token(flops, layer.query, head_axes)
         if layer.launch.uses_triton:
-            amount = layer.unsplit(operations * layer.tokens.length)
+            amount = layer.unsplit(flops * layer.tokens.length)
         backward = 2.5  # it multiplies queries and keys again
-        yield Product("attention", amount, backward, CONTEXT, padding=padding)
+        yield Matmul("attention", amount, backward, CONTEXT, padding=padding)
     else:
-        operations = 8 * value_heads * key_dim * value_dim
-        yield Product("attention", layer.per_token(operations, layer.query, head_axes), 2, ())
+        flops = 8 * value_heads * key_dim * value_dim
+        yield Matmul("attention", layer.per_token(flops, layer.query, head_axes), 2, ())
     for array in layer.all_named("dispatched"):
         experts, _, slots, width = array.shape or ()
         there_and_back = 2 * 2 * experts * slots * width
-        yield Product("dense", layer.per_token(there_and_back, layer.query, head_axes), 1.5, ())
+        yield Matmul("dense", layer.per_token(there_and_back, layer.query, head_axes), 1.5, ())
 
 
 def _pad_to_lanes(width: int) -> int:
     return math.ceil(width / LANES) * LANES
 
 
-def exchanges(layer: LayerArrays) -> Iterator[Exchange]:
-    shared = sorted_axes(layer.product_axes)
-    yield Exchange("gather", layer.widened * 2, shared, ())  # the inputs of both blocks
-    yield Exchange("gather", layer.widened, shared, ("out_proj",))
-    yield Exchange("gather", layer.widened, shared, None)
+def collectives(layer: LayerArrays) -> Iterator[ActivationCollective]:
+    shared = sorted_axes(layer.matmul_axes)
+    yield ActivationCollective(
+        "all-gather", layer.widened * 2, shared, ()
+    )  # the inputs of both blocks
+    yield ActivationCollective("reduce-scatter", layer.widened, shared, ("out_proj",))
+    yield ActivationCollective("reduce-scatter", layer.widened, shared, None)
     if layer.has_softmax and layer.launch.uses_triton:
-        yield Exchange("gather", layer.gathered_for_triton(), sorted_axes(layer.query.axes), ())
+        yield ActivationCollective(
+            "all-gather", layer.gathered_for_triton(), sorted_axes(layer.query.axes), ()
+        )
     elif layer.has_softmax:
-        yield Exchange("gather", layer.whole_keys(), length_axes(layer.query), ())
+        yield ActivationCollective("all-gather", layer.whole_keys(), length_axes(layer.query), ())
     if not layer.all_named("router_logits"):
         return
     experts = layer.arch.experts
@@ -127,7 +132,7 @@ def exchanges(layer: LayerArrays) -> Iterator[Exchange]:
         rows = axes_except(row_axes(layer.query), layer.expert_axes)
         whole = layer.tokens.length * experts.input_width * layer.itemsize
         gathered = layer.per_sequence(whole, rows, length_axes(layer.query))
-        yield Exchange("gather", gathered * 2, layer.expert_axes, ())
+        yield ActivationCollective("all-gather", gathered * 2, layer.expert_axes, ())
     else:
         copies = experts.per_token * (layer.tokens.capacity_factor or 1)
-        yield Exchange("shuffle", tokens * (2 * copies), layer.expert_axes, ())
+        yield ActivationCollective("all-to-all", tokens * (2 * copies), layer.expert_axes, ())

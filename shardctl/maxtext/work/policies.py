@@ -54,7 +54,7 @@ def candidate_policies(can_offload: bool) -> dict[Policy, str]:
         _named("full"): "recompute all",
         _named("save_qkv_proj"): "keep qkv",
         _named("save_dot_with_context_except_mlp"): "keep attention",
-        _named("minimal_with_context"): "keep products",
+        _named("minimal_with_context"): "keep matmuls",
     }
     if can_offload:
         policies[Policy(CUSTOM, offloaded=_INPUT)] = "offload inputs"

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from shardctl.core.amounts import Amount, Split
+from shardctl.core.step_cost import Amount, Split
 from shardctl.core.workload import Tensor, Weight
 from shardctl.maxtext.step.conditions import gpu_kernels
 from shardctl.maxtext.step.launch import LANES
@@ -166,13 +166,13 @@ def _routed_sizes(layer: LayerArrays) -> tuple[Amount, Amount]:
     return inputs, Amount.of(slots * layer.expert_width, by_width)
 
 
-def touched(layer: LayerArrays, tensors: list[Tensor]) -> Amount:
+def elementwise(layer: LayerArrays, tensors: list[Tensor]) -> Amount:
     sizes = [tensor.size for tensor in tensors if tensor.kind in _TOUCHED]
     return Amount.sum([layer.stream * _STREAM_STEPS, *sizes])
 
 
 def routed(layer: LayerArrays) -> Amount:
-    """Only the sparse path sorts. The others route by products."""
+    """Only the sparse path sorts. The others route by matmuls."""
     if not layer.all_named("gathered_wo"):
         return Amount()
     experts = layer.arch.experts
