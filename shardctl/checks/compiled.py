@@ -49,7 +49,7 @@ def refused(refusal: Crash, framework: str) -> Diagnostic:
 def sharding_type(error: str, at: Origin | None) -> Diagnostic:
     """On Explicit axes, JAX refuses an operation whose operands are split in ways that clash.
 
-    It is also raised where they leave the result's sharding open, as in a product over a dimension
+    It is also raised where they leave the result's sharding open, as in a matmul over a dimension
     that both have split.
     """
     message = _quoted(error.partition(": ")[2])
@@ -79,7 +79,7 @@ def _spelled(array: Array, dump: Dump) -> str:
 
 
 class Gathering(NamedTuple):
-    """An array that every device gets whole, on its way from one sharding to another."""
+    """An array that is replicated on its way from one sharding to another."""
 
     before: Spec | None  # None where no spec on this mesh describes it
     after: Spec | None
@@ -97,10 +97,10 @@ def rematerialization(gathering: Gathering) -> Diagnostic:
     This is its "involuntary full rematerialization" warning, which is easily lost in a job's log.
     """
     whole = Array("", gathering.shape, gathering.dtype).nbytes or 0
-    message = "XLA gathers a whole array on every device"
+    message = "XLA all-gathers an array onto every device"
     if whole:
         array = f"the result of {gathering.name}" if gathering.name else "an array"
-        message = f"XLA gathers {array}, {size(whole)} of {gathering.dtype}, on every device"
+        message = f"XLA all-gathers {array}, {size(whole)} of {gathering.dtype}, onto every device"
     before = _split(gathering.shape, gathering.before)
     after = _split(gathering.shape, gathering.after)
     advice = "add a with_sharding_constraint in between, so that only one axis moves at a time"

@@ -36,9 +36,9 @@ class _Split(NamedTuple):
 
 @check("replicated", "warning")
 def replicated(context: CheckContext) -> Iterator[Diagnostic]:
-    """A large array is copied over an axis that is not for data, and that could split it.
+    """A large array is replicated over an axis that is not for data, and that could split it.
 
-    More devices along that axis will not shrink it. An array that is whole on every device is large
+    More devices along that axis will not shrink it. An array that is fully replicated is large
     at 32 MiB, or 128 MiB over all layers. One that other axes do split is reported where its copies
     take 256 MiB and a quarter of a device's state. Under pure data parallelism nothing is reported.
     """
@@ -69,7 +69,7 @@ def _group_by_best_split(dump: Dump, arrays: Iterable[Array]) -> dict[_Split, li
 
 
 def _partly_split_arrays(dump: Dump) -> list[Array]:
-    """Weights, and their slots, that are copied over an axis which splits other weights."""
+    """Weights, and their slots, that are replicated over an axis which splits other weights."""
     weights = [array for array in dump.arrays.values() if array.is_parameter and not array.host]
     layouts = {array.axes: array for array in weights}
     splitting = {axis for axes in layouts for axis in axes}
@@ -92,8 +92,10 @@ def _partly_split_arrays(dump: Dump) -> list[Array]:
 def _where_it_lies(dump: Dump, array: Array, total: int) -> str:
     ways = dump.mesh.ways(set(array.axes))
     if ways == 1:
-        return f"{size(total)} is whole on each of {dump.mesh.devices:,} devices"
-    return f"{size(total)} a device is split {ways} ways and copied {dump.copies(array):,} times"
+        return f"{size(total)} is replicated on {dump.mesh.devices:,} devices"
+    return (
+        f"{size(total)} a device is split {ways} ways and replicated {dump.copies(array):,} times"
+    )
 
 
 def _edited_rule_finding(context: CheckContext, arrays: list[Array]) -> Diagnostic | None:

@@ -149,7 +149,7 @@ def large_arrays(dump: Dump, suspects: Iterable[Array]) -> list[Array]:
 
 
 def idle_axes(dump: Dump, array: Array, axes: Iterable[str]) -> Axes:
-    """Of these axes, those that could split weights and leave this array copied."""
+    """Of these axes, those that could split weights and replicate this array."""
     used = array.axes
     idle = []
     for axis in dump.mesh.splitting(axes):

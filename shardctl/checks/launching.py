@@ -59,7 +59,7 @@ def pipeline(context: CheckContext) -> Iterator[Diagnostic]:
 
 @check("experts", "error")
 def experts(context: CheckContext) -> Iterator[Diagnostic]:
-    """The way through the experts needs an expert axis, another length or another model."""
+    """MoE dispatch needs an expert axis, another length or another model."""
     return _reported(context, "experts")
 
 
@@ -74,7 +74,7 @@ def explicit_mode(context: CheckContext) -> Iterator[Diagnostic]:
 
 @check("sharding-tolerance", "error")
 def sharding_tolerance(context: CheckContext) -> Iterator[Diagnostic]:
-    """Too many weights are left whole by some axis, and the trainer stops on that.
+    """Too many weights are replicated over some axis, and the trainer stops on that.
 
     An ahead-of-time compile skips this test, so it is usually met on the chips.
     """
@@ -89,7 +89,7 @@ def refused_setting(context: CheckContext) -> Iterator[Diagnostic]:
 
 @check("copied-activation", "warning")
 def copied_activation(context: CheckContext) -> Iterator[Diagnostic]:
-    """An activation is copied over a mesh axis that could split it.
+    """An activation is replicated over a mesh axis that could split it.
 
     The launch works, with more memory and with devices that repeat each other's work. The usual
     cause is an edited activation rule; the framework's own rules show what could be split.

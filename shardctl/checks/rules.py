@@ -29,7 +29,7 @@ _MOST_PATHS_COMPARED = 2000
 
 
 def _unsettled(dump: Dump, blocked: bool) -> Iterator[tuple[Array, Choice]]:
-    """The names of large arrays that no rule settled, while some axis leaves the array copied."""
+    """The names of large arrays that no rule settled, while some axis replicates the array."""
 
     def open_names(array: Array) -> list[Choice]:
         rank = len(array.shape or ())
@@ -86,7 +86,7 @@ def no_rule(context: CheckContext) -> Iterator[Diagnostic]:
         fix = _adding(dump, rule)
         cost = saving(dump, arrays, fix)
         message = (
-            f"no rule mentions {name}, so that dimension stays whole; "
+            f"no rule mentions {name}, so that dimension is replicated; "
             f"that costs {size(cost)} per device"
         )
         advice = f"add the rule {rule}"
@@ -246,7 +246,7 @@ def _typo_of(name: str, written: list[str]) -> str | None:
 
 
 _MOST_LAYERS = 512
-# One product of a layer makes such a dimension, and the next sums over it.
+# One matmul of a layer makes such a dimension, and the next sums over it.
 _PASSED_ON = re.compile(r"(q_|query_)?heads|mlp|ffn|intermediate")
 _LAYER = re.compile(r".*\d+(?=/)|.*(?=/[^/]+/[^/]+$)")
 
@@ -310,7 +310,7 @@ def _lost_name(dump: Dump, dimension: Dimension) -> str | None:
 def swapped_axes(context: CheckContext) -> Iterator[Diagnostic]:
     """Within one layer, the heads or the MLP's width are split over two different mesh axes.
 
-    The activations between the two products must then be resharded in every step. The usual cause
+    The activations between the two matmuls must then be resharded in every step. The usual cause
     is a spec that was written for another order of dimensions.
     """
     dump = context.dump

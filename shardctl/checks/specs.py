@@ -308,7 +308,7 @@ def _unknown_axis(
         advice, fix = _pasteable(context, f"write {meant[0]}", fix)
     if dump.layout.rules and axis in (arrays[0].logical or ()):
         message = f"{axis} has no rule, so NNX takes it for a mesh axis, and raises"
-        advice = f"add a rule for {axis}; ({axis!r}, None) leaves it whole"
+        advice = f"add a rule for {axis}; ({axis!r}, None) replicates it"
     found = finding(message, advice, arrays, at or arrays[0].origin, cost=cost, fix=fix)
     if dump.layout.drops_unknown_axes:
         return found._replace(severity="warning")

@@ -43,7 +43,7 @@ def _is_collective(instruction: Instruction) -> bool:
 
 
 def find_sites(flow: Flow) -> list[Site]:
-    # A TPU repeats one gather in each fusion that overlaps it, even inside loops. The copies share
+    # A TPU repeats one all-gather in each fusion that overlaps it, even inside loops. The copies share
     # a chain and a channel, and the outermost is the real one.
     sites: dict[object, Site] = {}
     found = walk(flow, _is_collective)

@@ -133,7 +133,7 @@ class Flow:
         return None
 
     def _passed_in(self, parameter: Instruction, members: tuple[int, ...]) -> Value | None:
-        """For a loop, that is the value before its first turn."""
+        """For a loop, that is the value before its first iteration."""
         caller = self._caller_of.get(self._computation_of[parameter.name])
         if caller is None:
             return None

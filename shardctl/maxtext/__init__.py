@@ -1,1 +1,1 @@
-"""All that knows MaxText: its configs, its model families and its habits."""
+"""All that knows MaxText: its configs, its model families and its train step."""

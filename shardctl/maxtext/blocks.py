@@ -338,7 +338,7 @@ def _sorted_by_expert(arch: Arch, tokens: Tokens, width: int) -> Arrays:
     names = (batch, "activation_norm_length_routed", None)
     yield from per_token(arch, "tokens", (experts.input_width,), names, SHARD_MAP)
     yield from per_token(arch, "router_logits", (experts.number,), names, SHARD_MAP)
-    # Weights that FSDP splits by expert are gathered whole.
+    # Weights that FSDP splits by expert are all-gathered.
     expert = "exp" if experts.wi_names[0] in ("exp", "expert_only") else None
     shape = (experts.number, width, experts.input_width)
     for array in activation(arch, "gathered_wo", shape, (expert, "mlp_no_fsdp", None), SHARD_MAP):

@@ -17,7 +17,7 @@ _UNQUANTIZED = ("logits_dense/kernel", "conv1d/kernel", "weights_proj/kernel")
 
 
 class _Scheme(NamedTuple):
-    """The folders that hold the scales: of a projection, and of a product of the experts."""
+    """The folders that hold the scales: of a projection, and of a matmul of the experts."""
 
     projection: str
     experts: str

@@ -84,7 +84,7 @@ def notes(
     found = adapters(arrays, settings, dtype)
     if found.values:
         message = (
-            f"LoRA adds {quantity(found.values)} parameters, whole on each device; "
+            f"LoRA adds {quantity(found.values)} parameters, replicated; "
             f"with moments and gradients they take {size(found.bytes)}, "
             "which `check` and `plan` count"
         )

@@ -67,18 +67,18 @@ class Stack:
 
 
 class WholeCycles(Stack):
-    """The scan has one turn for each inhomogeneous_layer_cycle_interval layers."""
+    """The scan has one iteration for each inhomogeneous_layer_cycle_interval layers."""
 
     def scan(self, arch: Arch, layer: Layer) -> Arrays:
         return copies(arch, "layers", arch.layers // arch.cycle, self.unit(arch, layer))
 
 
 class Uniform(WholeCycles):
-    """Every layer is the same, and a turn of the scan is one layer."""
+    """Every layer is the same, and an iteration of the scan is one layer."""
 
 
 class Cycles(WholeCycles):
-    """A turn of the scan is a cycle of layers, each under its own name."""
+    """An iteration of the scan is a cycle of layers, each under its own name."""
 
     def unit(self, arch: Arch, layer: Layer) -> Arrays:
         if arch.scan:
@@ -181,7 +181,7 @@ def unrolled(arch: Arch, name: str, layer: Layer, indices: range) -> Arrays:
 
 
 def side_by_side(arch: Arch, layer: Layer, count: int) -> Arrays:
-    """One turn of a cycle, each layer under its own name."""
+    """One cycle, each layer under its own name."""
     return unrolled(arch, "layers", layer, range(count))
 
 

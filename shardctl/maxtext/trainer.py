@@ -33,7 +33,7 @@ from shardctl.maxtext.step.rule_editor import RuleEditor
 if TYPE_CHECKING:
     from shardctl.core.workload import Workload
 
-# The keys that a remedy may change and that the architecture depends on.
+# The keys that a fix may change and that the architecture depends on.
 _SHAPING_KEYS = {
     "mtp_num_layers",
     "scan_layers",

@@ -18,7 +18,7 @@ _INSTRUCTION = re.compile(r"for HLO operation:? %?(\S+) = (\S+) [\w-]+\((.*)")
 
 
 def find_rematerializations(log: str, unpartitioned: str | None, mesh: Mesh) -> Iterator[Gathering]:
-    """`unpartitioned` is the program just before partitioning, where arrays are still whole."""
+    """`unpartitioned` is the program just before partitioning, where arrays have their global shapes."""
     warnings = [line for line in log.splitlines() if _WARNING in line.lower()]
     if not warnings:
         return

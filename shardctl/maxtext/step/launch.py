@@ -100,7 +100,7 @@ class MaxTextLaunch:
 
     @cached_property
     def precision(self) -> str:
-        """The kind of type that products are quantized to, or nothing."""
+        """The kind of type that matmuls are quantized to, or nothing."""
         quantization = self.settings.text("quantization")
         if quantization.startswith("int"):
             return "int8"
@@ -135,7 +135,7 @@ class MaxTextLaunch:
 
     @cached_property
     def splits_length_twice(self) -> bool:
-        """The compiler then gathers whole sequences, at places that no rule foretells."""
+        """The compiler then all-gathers sequences, at places that no rule foretells."""
         return len(self.mesh.splitting(["context", "tensor_sequence"])) == 2
 
     @cached_property
@@ -235,7 +235,7 @@ class MaxTextLaunch:
         names: Iterable[str] = (),
         advice: str = "",
     ) -> Diagnostic:
-        """`changes` are the remedies. `keys` are to blame too, besides those that they change.
+        """`changes` are the guessed fixes. `keys` are to blame too, besides those that they change.
 
         `names` are the logical names whose rules have a part in the fault.
         """

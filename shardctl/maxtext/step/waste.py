@@ -71,7 +71,7 @@ def _misspelt_names(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
 
 
 def _copied_by_rules(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
-    """MaxText's own rules show what could be split, and what a kernel needs whole."""
+    """MaxText's own rules show what could be split, and what a kernel needs replicated."""
     names: dict[str, None] = {}
     for array in launch.activations.values():
         names.update(dict.fromkeys(launch.names(array)))
@@ -104,7 +104,7 @@ def _copied_by_rule(
     lost = [axis for axis in launch.mesh.splitting(better[path].axes) if axis not in array.axes]
     cause = f"the rule {own[0]}" if own else f"no rule for {name}"
     message = (
-        f"with {cause}, {title_of(path)} is copied {launch.dump.copies(array)} times, "
+        f"with {cause}, {title_of(path)} is replicated {launch.dump.copies(array)} times, "
         f"although {launch.spell(lost)} could split it; {_cost(path, costs[path])}"
     )
     origins = [rule.origin for rule in own] or launch.origins(["logical_axis_rules"])

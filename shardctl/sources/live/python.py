@@ -129,7 +129,7 @@ def _place_slots(
 
 def _assumed_slots_note(count: int) -> Diagnostic:
     message = f"the code does not place {plural(count, 'optimizer slot')}"
-    advice = "in the launch, give opt.init out_shardings: under a plain jax.jit they come out whole"
+    advice = "in the launch, give opt.init out_shardings: under a plain jax.jit they are replicated"
     return Diagnostic.note(f"{message}, so each is taken to follow its parameter", help=advice)
 
 
@@ -140,7 +140,7 @@ def _unplaced_array_notes(answer: PythonAnswer) -> Iterator[Diagnostic]:
     unplaced = [each for each in unplaced if not each["is_only_a_shape"]]
     if unplaced and any(any(each["spec"] or ()) for each in entries):
         message = (
-            f"the code leaves {plural(len(unplaced), 'array')} whole, such as "
+            f"the code leaves {plural(len(unplaced), 'array')} replicated, such as "
             f"{unplaced[0]['path']}; what is shown is where the axis names would put each"
         )
         yield Diagnostic.warning(message, help="place them with jax.device_put or out_shardings")

@@ -102,9 +102,9 @@ def _tp_as_ep(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
         yield refuse("tp-as-ep mesh", message)
 
 
-_PADDED_TO = "wi_tile_fwd_batch_seq"  # every product's rows are, whatever its own tile
+_PADDED_TO = "wi_tile_fwd_batch_seq"  # every matmul's rows are, whatever its own tile
 _TOKAMAX_ROWS = 1024
-# Along these a product's operand has a scale for each channel.
+# Along these a matmul's operand has a scale for each channel.
 _SCALED = ("wi_tile_fwd_mlp_dim", "wo_tile_fwd_embed_dim")
 
 

@@ -112,8 +112,8 @@ def _rotation(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
         if not of_queries or not of_positions or of_queries == of_positions:
             continue
         problem = (
-            f"cannot rotate queries whose {what} {launch.spell(of_queries)} splits "
-            f"by positions that {launch.spell(of_positions)} splits"
+            f"cannot apply RoPE to queries whose {what} {launch.spell(of_queries)} splits "
+            f"with positions that {launch.spell(of_positions)} splits"
         )
         names = (*ATTENTION_INPUT, *launch.names(batch))
         yield _refusal(launch, "rotation", problem, names=names)
@@ -169,7 +169,7 @@ def _attention(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
 
 
 def _experts(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
-    """Only the sparse path says how each product is split."""
+    """Only the sparse path says how each matmul is split."""
     if launch.arch.experts.number == 1 or launch.expert_path == "sparse":
         return
     if launch.arch.delta_net or launch.mesh.devices > 1:
