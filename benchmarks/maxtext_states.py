@@ -13,7 +13,7 @@ from maxtext.utils.accelerator_to_spec_map import get_system_characteristics
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from shardctl.probe.maxtext_state import mesh_for
+from shardctl.probe.maxtext import mesh_for
 
 BASE = str(importlib.resources.files("maxtext") / "configs" / "base.yml")
 

@@ -15,7 +15,7 @@ from maxtext.trainers.pre_train import train_compile
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from shardctl.core.chips import CHIPS
-from shardctl.probe import backends, compat, gpu_libraries, maxtext_gpu, maxtext_state
+from shardctl.probe.maxtext.step import topology_mesh
 from shardctl.probe.protocol import Hardware
 
 GPUS_PER_HOST = 8
@@ -35,20 +35,10 @@ def hosts_of_h100s(count: int) -> Hardware:
 
 
 def gpu_mesh(config: Any) -> jax.sharding.Mesh:
-    maxtext_state.configure_jax(config)
-    devices = backends.devices(hosts_of_h100s(config.compile_topology_num_slices))
-    grid = maxtext_gpu.grid(config, devices)
-    return compat.mesh_of(grid, config.mesh_axes, maxtext_state.is_explicit(config))
-
-
-def do_without_a_gpu() -> None:
-    """MaxText's own way to make the mesh asks for a real one, and so do its kernels."""
-    hardware = hosts_of_h100s(1)
-    gpu_libraries.pretend(hardware, backends.devices(hardware)[0], stand_ins=[])
-    maxtext_gpu.stand_in_for_transformer_engine(stand_ins=[])
-    train_compile.get_topology_mesh = gpu_mesh
+    """MaxText's own way to make the mesh asks for a real GPU, and so do its kernels."""
+    return topology_mesh(config, hosts_of_h100s(config.compile_topology_num_slices), stand_ins=[])
 
 
 if __name__ == "__main__":
-    do_without_a_gpu()
+    train_compile.get_topology_mesh = gpu_mesh
     train_compile.main(sys.argv)

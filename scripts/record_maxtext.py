@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
 
 from shardctl.core.topology_names import parse_topology  # noqa: E402
-from shardctl.probe import maxtext_state  # noqa: E402
+from shardctl.probe.maxtext import state  # noqa: E402
 from shardctl.probe.protocol import MaxTextQuestion  # noqa: E402
 
 
@@ -34,7 +34,7 @@ def question_for(arguments: list[str]) -> MaxTextQuestion:
 def record(arguments: list[str], scratch: str) -> dict[str, object]:
     question = question_for(arguments)
     try:
-        answer = maxtext_state.run(question, scratch)
+        answer = state.run(question, scratch)
     except (ImportError, OSError):  # the environment is at fault, not the arguments
         raise
     except Exception as error:  # MaxText refuses them

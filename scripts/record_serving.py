@@ -16,23 +16,23 @@ from flax.core.spmd import logical_axis_rules
 from maxtext.utils import model_creation_utils, sharding
 from record_maxtext import question_for
 
-from shardctl.probe import compat, maxtext_state
-from shardctl.probe.entries import describe
+from shardctl.probe import compat
+from shardctl.probe.maxtext import make_config, mesh_for
 
 
 def entries(part: str, state: Any, mesh: Any) -> list[Any]:
     placed = jax.tree.leaves(sharding.nnx_construct_named_sharding(state, mesh))
     found = []
-    for (keys, array), place in zip(jax.tree.leaves_with_path(state), placed, strict=True):
-        path = "/".join([part, *compat.path_of(keys)[:-1]])  # the last key is `value`
-        found.append(describe(path, array, spec=compat.spec_entries(place.spec)))
+    for (within, array), place in zip(compat.flatten(state), placed, strict=True):
+        path = "/".join([part, *within[:-1]])  # the last key is `value`
+        found.append(compat.describe_array(path, array, spec=compat.spec_entries(place.spec)))
     return found
 
 
 def record(arguments: list[str]) -> dict[str, object]:
     question = question_for(arguments)
-    config = maxtext_state.make_config(question)
-    mesh = maxtext_state.mesh_for(config, question["devices"], question["slices"])
+    config = make_config(question)
+    mesh = mesh_for(config, question["devices"], question["slices"])
     create = model_creation_utils.get_nnx_create_model_fn(
         config, mesh=mesh, model_mode="autoregressive"
     )

@@ -1,30 +1,35 @@
-"""The two ways in which a job fails: the probe refuses it, or the code crashes."""
+"""How a job fails, and whose fault that is: the user's, the framework's or the probe's."""
 
 import difflib
 import os
 import re
 import sys
+import sysconfig
 import traceback
 from collections.abc import Iterable
 from traceback import FrameSummary
 
-from .files import is_users
-from .protocol import SHARDING_TYPE_ERRORS, WANTS_A_DEVICE, Crash, Place, Refused
+from .protocol import SHARDING_TYPE_ERRORS, WANTS_A_DEVICE, Crash, Place
 
+_PROBE = os.path.dirname(os.path.abspath(__file__)) + os.sep
+_LIBRARIES = [
+    os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "purelib", "platlib")
+]
+_NO_FILE = "<"  # as in <string> and <frozen importlib._bootstrap>
+_NOT_THE_USERS = (_PROBE, _NO_FILE, *_LIBRARIES)
 _MOST_FRAMES = 8
 _MOST_CHOICES = 8
 
+_claimed: list[str] = []
 
-class Refusal(Exception):
-    """A mistake that the probe recognises, as opposed to a crash."""
+
+class ProbeError(Exception):
+    """A failure that the probe recognises, as opposed to a crash."""
 
     def __init__(self, message: str, help: str) -> None:
         super().__init__(message)
         self.message = message
         self.help = help
-
-    def described(self) -> Refused:
-        return Refused(message=self.message, help=self.help)
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
@@ -37,40 +42,47 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return "it has none"
 
 
-def users_frames(error: BaseException) -> list[FrameSummary]:
+def claim_for_user(paths: Iterable[str]) -> None:
+    """Counts these files and folders as the user's, even where they are installed."""
+    _claimed.extend(paths)
+
+
+def is_user_file(filename: str) -> bool:
+    if filename.startswith(tuple(_claimed)):
+        return True
+    if filename.startswith(_NOT_THE_USERS):
+        return False
+    return "-packages" + os.sep not in filename  # site-packages, or dist-packages
+
+
+def user_frames(error: BaseException) -> list[FrameSummary]:
     frames = traceback.extract_tb(error.__traceback__)
-    return [frame for frame in frames if is_users(frame.filename)]
+    return [frame for frame in frames if is_user_file(frame.filename)]
 
 
-def innermost(frames: list[FrameSummary]) -> Place | None:
+def innermost_place(frames: list[FrameSummary]) -> Place | None:
     if not frames:
         return None
     return Place(file=frames[-1].filename, line=frames[-1].lineno)
 
 
-def is_about_sharding_types(error: BaseException) -> bool:
+def is_sharding_type_error(error: BaseException) -> bool:
     """On Explicit axes, JAX refuses an operation whose operands do not settle its sharding."""
     return type(error).__name__ in SHARDING_TYPE_ERRORS
 
 
-def wants_a_device(error: BaseException) -> bool:
+def needs_accelerator(error: BaseException) -> bool:
     """The code has asked this machine for an accelerator, which says nothing of the launch."""
     return re.search(WANTS_A_DEVICE, f"{type(error).__name__}: {error}") is not None
 
 
-def is_a_kernel_on_the_cpu(error: BaseException) -> bool:
+def is_pallas_on_cpu(error: BaseException) -> bool:
     """Pallas has no compiler for the CPU, which says nothing of the launch."""
     return "Only interpret mode is supported on CPU" in str(error)
 
 
-def describe_crash(error: BaseException, framework: str) -> Crash:
-    """With the user's frames, or the framework's where none is the user's."""
-    frames = users_frames(error) or frames_of_package(error, framework)
-    return describe(error, frames)
-
-
-def describe(error: BaseException, frames: list[FrameSummary]) -> Crash:
-    at = innermost(frames)
+def describe_crash(error: BaseException, frames: list[FrameSummary]) -> Crash:
+    at = innermost_place(frames)
     if isinstance(error, SyntaxError) and error.filename:  # that file never ran, so has no frame
         at = Place(file=error.filename, line=error.lineno)
 
@@ -97,11 +109,13 @@ def _missing_module(error: BaseException) -> str | None:
     return None
 
 
-def frames_of_package(error: BaseException, package: str) -> list[FrameSummary]:
-    """Its name counts in either case, since MaxText's once had capitals."""
+def framework_frames(error: BaseException, framework: str | None) -> list[FrameSummary]:
+    """The frames in the folders of the framework's package, whose name may be in either case."""
+    if framework is None:
+        return []
     folders = []
-    for name, module in list(sys.modules.items()):
-        if name.lower() == package:
-            folders += [os.path.join(folder, "") for folder in getattr(module, "__path__", ())]
+    for name in (framework, framework.lower()):
+        package = sys.modules.get(name)
+        folders += [os.path.join(folder, "") for folder in getattr(package, "__path__", ())]
     frames = traceback.extract_tb(error.__traceback__)
     return [frame for frame in frames if frame.filename.startswith(tuple(folders))]

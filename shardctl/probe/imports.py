@@ -7,8 +7,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from . import files
-from .errors import Refusal, did_you_mean
+from . import errors
+from .errors import ProbeError, did_you_mean
 
 _LIBRARIES = ("optax", "flax", "jax")  # a target may name these, but they are not the user's code
 
@@ -23,12 +23,12 @@ def find(target: str, afresh: bool = False) -> Any:
     for attribute in name.split("."):
         if not hasattr(found, attribute):
             advice = did_you_mean(attribute, _public_names(found))
-            raise Refusal(f"{source} has no {attribute}", advice)
+            raise ProbeError(f"{source} has no {attribute}", advice)
         found = getattr(found, attribute)
     return found
 
 
-def first_of(*names: str) -> ModuleType | None:
+def import_first(*names: str) -> ModuleType | None:
     """The first of these modules that exists. One that exists but fails to import raises."""
     for name in names:
         try:
@@ -49,7 +49,7 @@ def _import(source: str, afresh: bool) -> ModuleType:
 def _import_file(path: str) -> ModuleType:
     path = os.path.abspath(path)
     if not os.path.isfile(path):
-        raise Refusal(f"no such file: {os.path.relpath(path)}", "check the path")
+        raise ProbeError(f"no such file: {os.path.relpath(path)}", "check the path")
 
     root, name = _root_and_name(path)
     sys.path.insert(1, os.path.dirname(path))
@@ -83,7 +83,7 @@ def _import_module(name: str, afresh: bool) -> ModuleType:
     # An installed package can be the user's own.
     package = sys.modules[name.partition(".")[0]]
     if package.__name__ not in _LIBRARIES:
-        files.claim(_locations(package))
+        errors.claim_for_user(_locations(package))
     return module
 
 

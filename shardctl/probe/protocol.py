@@ -27,8 +27,9 @@ WANTS_A_DEVICE = (
 class Job(Generic[Question, Answer]):
     """Something that the probe can do: the function `run` of one of its modules."""
 
-    def __init__(self, module: str) -> None:
+    def __init__(self, module: str, framework: str | None = None) -> None:
         self.module = module
+        self.framework = framework  # the one that it drives, by the name that its makers write
 
     def handler(self, run: Callable[[Question, str], Answer]) -> Callable[[Question, str], Answer]:
         """Decorates `run(question, scratch)`, so that mypy holds it to this job's types."""
@@ -77,12 +78,13 @@ class Hardware(TypedDict):
 
 class Call(TypedDict):
     job: str  # its module
+    framework: str | None
     scratch: str  # a folder that lasts until shardctl has read the reply
     question: object
 
 
-class Refused(TypedDict):
-    """A mistake that the probe recognises, and knows how to fix."""
+class KnownError(TypedDict):
+    """A failure that the probe recognises, with what to do about it."""
 
     message: str
     help: str
@@ -97,10 +99,10 @@ class Crash(TypedDict):
 
 
 class Reply(TypedDict):
-    """Exactly one of `answer`, `refused` and `crash` is not None."""
+    """Exactly one of `answer`, `error` and `crash` is not None."""
 
     answer: object
-    refused: Refused | None
+    error: KnownError | None
     crash: Crash | None
     files: list[str]  # the user's modules, and the files that their code read
 
@@ -147,7 +149,7 @@ class PythonAnswer(TypedDict):
     optimizer_state: list[ArrayEntry] | None  # of the optimizer in the question
 
 
-PYTHON: Job[PythonQuestion, PythonAnswer] = Job("python_state")
+PYTHON: Job[PythonQuestion, PythonAnswer] = Job("state")
 
 
 # The state of an optax optimizer, for a source that has no code of its own
@@ -168,7 +170,7 @@ class OptimizerAnswer(TypedDict):
     arrays: list[ArrayEntry]  # with paths relative to the state
 
 
-OPTIMIZER: Job[OptimizerQuestion, OptimizerAnswer] = Job("optimizer")
+OPTIMIZER: Job[OptimizerQuestion, OptimizerAnswer] = Job("state.optimizer")
 
 
 # The state that the installed MaxText builds
@@ -193,7 +195,7 @@ class MaxTextAnswer(TypedDict):
     arrays: list[ArrayEntry]
 
 
-MAXTEXT: Job[MaxTextQuestion, MaxTextAnswer] = Job("maxtext_state")
+MAXTEXT: Job[MaxTextQuestion, MaxTextAnswer] = Job("maxtext.state", "MaxText")
 
 
 # The state of an AXLearn trainer config
@@ -219,7 +221,7 @@ class AXLearnAnswer(TypedDict):
     arrays: list[ArrayEntry]
 
 
-AXLEARN: Job[AXLearnQuestion, AXLearnAnswer] = Job("axlearn_state")
+AXLEARN: Job[AXLearnQuestion, AXLearnAnswer] = Job("axlearn.state", "AXLearn")
 
 
 # A train step, traced and compiled
@@ -344,7 +346,7 @@ class StepAnswer(TypedDict):
     compilation: Compilation | None
 
 
-STEP: Job[StepQuestion, StepAnswer] = Job("step")
+STEP: Job[StepQuestion, StepAnswer] = Job("step.own")
 
 
 # A framework's own train step. Its `inputs` are the batch, and the state stands beside them.
@@ -360,7 +362,7 @@ class MaxTextStepAnswer(TypedDict):
     step: StepAnswer
 
 
-MAXTEXT_STEP: Job[MaxTextStepQuestion, MaxTextStepAnswer] = Job("maxtext_step")
+MAXTEXT_STEP: Job[MaxTextStepQuestion, MaxTextStepAnswer] = Job("maxtext.step", "MaxText")
 
 
 class AXLearnStepQuestion(TypedDict):
@@ -375,4 +377,4 @@ class AXLearnStepAnswer(TypedDict):
     step: StepAnswer
 
 
-AXLEARN_STEP: Job[AXLearnStepQuestion, AXLearnStepAnswer] = Job("axlearn_step")
+AXLEARN_STEP: Job[AXLearnStepQuestion, AXLearnStepAnswer] = Job("axlearn.step", "AXLearn")

@@ -63,13 +63,13 @@ def asking(
     secrets.remember_environment()  # frameworks echo their settings
     python = environment.interpreter(request.python)
     with tempfile.TemporaryDirectory(prefix="shardctl-") as scratch:
-        call = Call(job=job.module, scratch=scratch, question=question)
+        call = Call(job=job.module, framework=job.framework, scratch=scratch, question=question)
         variables = environment.variables(cpu_devices, scratch, compiles)
         reply = _exchange(python, call, variables, request, progress)
         for file in reply["files"]:
             inputs.remember(file)
-        if reply["refused"] is not None:
-            raise ShardctlError(reply["refused"]["message"], help=reply["refused"]["help"])
+        if reply["error"] is not None:
+            raise ShardctlError(reply["error"]["message"], help=reply["error"]["help"])
         if reply["crash"] is not None:
             raise failures.crashed(python, reply["crash"], request)
         yield cast(Answer, reply["answer"])  # Job.handler holds the other side to the same type

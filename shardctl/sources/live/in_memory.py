@@ -12,8 +12,8 @@ import jax
 
 from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request
-from shardctl.probe import own_code, state_answer
-from shardctl.probe.errors import Refusal
+from shardctl.probe import state
+from shardctl.probe.errors import ProbeError
 from shardctl.probe.protocol import Pickled, PythonAnswer
 
 # Those of JAX's settings that can change a shape, a dtype or a sharding.
@@ -26,15 +26,15 @@ _SETTINGS = (
     "jax_numpy_dtype_promotion",
 )
 
-is_function = own_code.is_function
+is_function = state.is_function
 
 
 def described(request: Request) -> PythonAnswer:
     request.reject("a model that has been made already", "overrides", "explicit")
     try:
-        answer, mesh = state_answer.of(request.in_memory, request.model, None, None)
-    except Refusal as refusal:
-        raise ShardctlError(refusal.message, help=refusal.help) from None
+        answer, mesh = state.describe(request.in_memory, request.model, None, None)
+    except ProbeError as error:
+        raise ShardctlError(error.message, help=error.help) from None
     answer["is_its_own_mesh"] = mesh is not None
     return answer
 

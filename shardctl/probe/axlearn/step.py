@@ -1,0 +1,175 @@
+"""The train step of an AXLearn trainer config, as its own trainer makes it."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+
+from .. import errors, imports
+from ..compat import Path
+from ..errors import ProbeError, did_you_mean
+from ..jax_patches import fake_devices, lowering
+from ..protocol import (
+    AXLEARN_STEP,
+    AXLearnMesh,
+    AXLearnStepAnswer,
+    AXLearnStepQuestion,
+    Compiling,
+    Hardware,
+    Sizes,
+    StepAnswer,
+)
+from ..step import answers, backends, report_stage
+from .state import load_config
+
+_USUAL_NAMES = {"model": "params", "learner": "opt_state"}
+_DATA_READERS = ("tensorflow_datasets.", "tensorflow.python.framework.errors")
+
+
+@AXLEARN_STEP.handler
+def run(question: AXLearnStepQuestion, scratch: str) -> AXLearnStepAnswer:
+    report_stage("loading AXLearn")
+    os.environ["DATA_DIR"] = "FAKE"  # its own switch for made-up data of the real shapes
+    jax.config.update("jax_default_prng_impl", "rbg")  # as its launcher does
+    compiling = question["compiling"]
+    _show_every_device(compiling["hardware"])
+    config, state = load_config(question["launch"])
+    config.set(dir=os.path.join(scratch, "run"), evalers={}, mesh_axis_names=state["mesh"]["axes"])
+    _set_mesh_shape(config, state["mesh"], question["mesh"])
+
+    devices, target = _devices(compiling)
+    step = answers.empty(target)
+    if target.backend == "gpu":
+        fake_devices.patch_gpu_libraries(compiling["hardware"], devices[0], step["stand_ins"])
+    lowered = None
+    with (
+        answers.recording_refusals(step, "AXLearn"),
+        _report_local_failures(compiling["hardware"], step),
+    ):
+        lowered = _lower(config, devices, compiling["hardware"], step)
+    if lowered is not None:
+        if step["backend"] == "tpu":
+            options = _launcher_options(config, devices[0], question)
+            lowered = lowered._replace(options=options)
+        answers.complete_framework_step(step, lowered, _state_path, compiling, scratch)
+    return AXLearnStepAnswer(state=state, step=step)
+
+
+def _show_every_device(hardware: Hardware) -> None:
+    """A batch can depend on their number, and this process may have fewer than the topology."""
+    count = hardware["slice_devices"] * hardware["slices"]
+    repeated = list(itertools.islice(itertools.cycle(jax.devices()), count))
+    jax.devices = lambda backend=None: list(repeated)
+    jax.device_count = lambda backend=None: count
+
+
+def _set_mesh_shape(config: Any, own: AXLearnMesh, given: Sizes | None) -> None:
+    if given is None:
+        if own["dcn"] is None:
+            config.mesh_shape = own["sizes"]
+        return
+    for axis in given:
+        if axis not in own["axes"]:
+            message = f"the model's mesh has no axis {axis!r}"
+            raise ProbeError(message, did_you_mean(axis, own["axes"]))
+    config.mesh_shape = [given.get(axis, 1) for axis in own["axes"]]
+
+
+def _devices(compiling: Compiling) -> tuple[list[Any], backends.Target]:
+    hardware = compiling["hardware"]
+    reason = backends.obstacle(hardware)
+    if not reason:
+        try:
+            return backends.devices(hardware), backends.Target(None, hardware["platform"])
+        except Exception as error:
+            reason = backends.topology_complaint(error)
+    return jax.devices(), backends.cpu_fallback(None, reason, compiling)
+
+
+@contextlib.contextmanager
+def _report_local_failures(hardware: Hardware, step: StepAnswer) -> Iterator[None]:
+    """The launch has its compiler and its data, so their absence here is no verdict on it."""
+    try:
+        yield
+    except Exception as error:
+        if step["fallback_reason"] and errors.is_pallas_on_cpu(error):
+            raise backends.missing_compiler_error(hardware, step["fallback_reason"]) from None
+        cause: BaseException | None = error
+        while cause is not None and not type(cause).__module__.startswith(_DATA_READERS):
+            cause = cause.__cause__
+        if cause is None:
+            raise
+        complaint = str(cause).partition("\n")[0]
+        raise ProbeError(
+            f"the config opens data that is not at hand: {complaint}",
+            "let its input make up data where get_data_dir() is FAKE; `show` and `check` need none",
+        ) from None
+
+
+def _lower(
+    config: Any, devices: list[Any], hardware: Hardware, step: StepAnswer
+) -> lowering.LoweredStep:
+    report_stage("building the trainer")
+    grid = _grid(config, devices, hardware)
+    config.mesh_shape = grid.shape
+    # Some layers refuse to be built for another backend, even where the CPU can then stand in.
+    with mock.patch.object(jax, "default_backend", return_value=hardware["platform"]):
+        trainer = config.instantiate(parent=None, devices=grid)
+    report_stage("lowering")
+    # AXLearn picks its kernels by the backend.
+    with mock.patch.object(jax, "default_backend", return_value=step["backend"] or "cpu"):
+        lowered = lowering.capture(trainer.compile_train_step)
+
+    (_state, batch), _options = lowered.step.args_info
+    batch = jax.tree_util.tree_map(lambda argument: getattr(argument, "aval", argument), batch)
+    with trainer.mesh():
+        spec = trainer._train_step_input_partition_specs()
+    step["inputs"] = answers.describe_batch(batch, itertools.repeat(spec))
+    return lowered
+
+
+def _grid(config: Any, devices: list[Any], hardware: Hardware) -> Any:
+    from axlearn.common import utils
+
+    shape = config.mesh_shape
+    if hasattr(shape, "ici_mesh_shape"):
+        ici = utils.infer_mesh_shape(shape.ici_mesh_shape, num_devices=hardware["slice_devices"])
+        dcn = utils.infer_mesh_shape(shape.dcn_mesh_shape, num_devices=hardware["slices"])
+        sizes = np.multiply(ici, dcn)
+    else:
+        sizes = utils.infer_mesh_shape(shape, num_devices=len(devices))
+        shape = sizes
+    if devices[0].platform == "tpu":
+        return utils.create_device_mesh(shape, devices=devices)
+    # Other devices do not know their slices, so the outer axes are taken to cross them.
+    return utils.create_device_mesh([int(size) for size in sizes], devices=devices)
+
+
+def _launcher_options(config: Any, device: Any, question: AXLearnStepQuestion) -> dict[str, Any]:
+    """The XLA flags that AXLearn's launcher and its trainer set, in a release that has any."""
+    module: Any = imports.import_first("axlearn.common.compiler_options")
+    if module is None:
+        return {}
+    options = module.default_xla_options(
+        instance_type=question["instance_type"],
+        num_slices=question["compiling"]["hardware"]["slices"],
+        backend="tpu",
+    )
+    if hasattr(module, "infer_xla_performance_flags"):
+        options |= module.infer_xla_performance_flags(
+            mesh_shape=config.mesh_shape,
+            mesh_axis_names=config.mesh_axis_names,
+            device_kind=device.device_kind,
+        )
+    # These are the runtime's, and the compiler refuses them.
+    return {name: value for name, value in options.items() if not name.startswith("megascale")}
+
+
+def _state_path(path: Path) -> Path:
+    top, *within = path
+    return (_USUAL_NAMES.get(top, top), *within)

@@ -1,0 +1,174 @@
+"""An array that has a shape and a sharding, and no data. JAX takes it for one of its own."""
+
+import importlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ..errors import ProbeError
+from . import internal
+
+_LARGEST_COMPUTED = 2**28  # bytes
+
+# Where one release of JAX or another says what may be an argument.
+_TABLES = (
+    ("jax._src.core", "pytype_aval_mappings"),
+    ("jax._src.interpreters.xla", "pytype_aval_mappings"),
+    ("jax._src.interpreters.xla", "canonicalize_dtype_handlers"),
+    ("jax._src.api_util", "_shaped_abstractify_handlers"),
+    ("jax._src.core", "shaped_abstractify_handlers"),
+    ("jax._src.dtypes", "canonicalize_value_handlers"),
+)
+
+
+class Shard(NamedTuple):
+    device: Any
+    index: Any
+    data: Any
+
+
+class AbstractArray(jax.Array):  # type: ignore[misc]
+    """Its value is computed only if the code reads it."""
+
+    __array_priority__ = 100
+    __hash__ = None  # type: ignore[assignment]
+
+    shape: tuple[int, ...] = ()
+    dtype: Any = None
+    ndim = 0
+    size = 0
+    sharding: Any = None
+    committed = False
+    is_fully_addressable = True
+
+    def __init__(
+        self, like: Any, sharding: Any, committed: bool, is_placed: bool, compute: Callable[[], Any]
+    ) -> None:
+        self.shape = tuple(like.shape)
+        self.dtype = np.dtype(like.dtype)
+        self.ndim = len(self.shape)
+        self.size = math.prod(self.shape)
+        self.weak_type = bool(getattr(like, "weak_type", False))
+        self.aval = jax.core.ShapedArray(self.shape, self.dtype, weak_type=self.weak_type)
+        self.sharding = sharding
+        self.committed = committed
+        self._committed = committed
+        self.is_placed = is_placed  # the code has chosen its sharding, or it is split
+        self._compute = compute
+        self._real: Any = None
+
+    def computed(self) -> Any:
+        if self._real is None:
+            if self.size * self.dtype.itemsize > _LARGEST_COMPUTED:
+                raise unreadable_error(self, "is too large to compute here")
+            self._real = self._compute()
+        return self._real
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.asarray(self.computed(), dtype)
+
+    def __bool__(self) -> bool:
+        return bool(self.computed())
+
+    def __int__(self) -> int:
+        return int(self.computed())
+
+    def __float__(self) -> float:
+        return float(self.computed())
+
+    def __index__(self) -> int:
+        return int(self.computed().__index__())
+
+    def __format__(self, format: str) -> str:
+        return self.computed().__format__(format) if format else repr(self)
+
+    def tolist(self) -> Any:
+        return self.computed().tolist()
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of unsized object")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self.shape:
+            raise TypeError("iteration over a 0-d array")
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"Array(shape={self.shape}, dtype={self.dtype.name})"
+
+    def __deepcopy__(self, memo: Any) -> "AbstractArray":
+        return self
+
+    def __copy__(self) -> "AbstractArray":
+        return self
+
+    def block_until_ready(self) -> "AbstractArray":
+        return self
+
+    def copy_to_host_async(self) -> None:
+        pass
+
+    def delete(self) -> None:
+        pass
+
+    def is_deleted(self) -> bool:
+        return False
+
+    def devices(self) -> set[Any]:
+        return set(self.sharding.device_set)
+
+    @property
+    def device(self) -> Any:
+        first, *others = self.devices()
+        return self.sharding if others else first
+
+    @property
+    def is_fully_replicated(self) -> bool:
+        return bool(self.sharding.is_fully_replicated)
+
+    @property
+    def addressable_shards(self) -> list[Any]:
+        indices = self.sharding.devices_indices_map(self.shape)
+        return [
+            Shard(device, index, self._shard(device, index)) for device, index in indices.items()
+        ]
+
+    global_shards = addressable_shards
+
+    def addressable_data(self, index: int) -> Any:
+        return self.addressable_shards[index].data
+
+    def _shard(self, device: Any, index: Any) -> "AbstractArray":
+        like = jax.ShapeDtypeStruct(self.sharding.shard_shape(self.shape), self.dtype)
+        sharding = jax.sharding.SingleDeviceSharding(device)
+        return AbstractArray(like, sharding, True, False, lambda: np.asarray(self)[index])
+
+
+def unreadable_error(array: Any, reason: str) -> ProbeError:
+    return ProbeError(
+        f"the code reads the values of an array of shape {tuple(array.shape)}, which {reason}",
+        "return the state without reading it; only its shapes and shardings matter",
+    )
+
+
+def register() -> None:
+    """Gives the class the operators of JAX's arrays, and makes it a valid argument."""
+    real_type = internal("array").ArrayImpl
+    internal("numpy.array_methods")._set_array_base_attributes(AbstractArray)
+    AbstractArray.__abstractmethods__ = frozenset()
+
+    for module, name in _TABLES:
+        try:
+            table = getattr(importlib.import_module(module), name, {})
+        except ModuleNotFoundError:
+            continue
+        if isinstance(table, dict) and real_type in table:
+            table[AbstractArray] = table[real_type]
+    dtypes = internal("dtypes")
+    if hasattr(dtypes, "register_canonicalize_value_handler"):
+        dtypes.register_canonicalize_value_handler(AbstractArray, None)

@@ -1,0 +1,136 @@
+"""Reads a jaxpr's equations, whose parameters and source information JAX does not publish."""
+
+import functools
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from .. import compat
+
+# How the names of the modules of pure primitives begin, after `jax._src.`.
+_PURE_MODULES = (
+    "lax.",
+    "prng",
+    "random",
+    "ad_util",
+    "ad_checkpoint",
+    "dispatch",
+    "pjit",
+    "nn.",
+    "numpy.",
+    "scipy.",
+)
+_NOT_PURE = {"rng_uniform", "infeed", "empty", "empty2"}
+
+
+class ShardMapAxes(NamedTuple):
+    inputs: list[set[str]]  # the axes that split each input
+    outputs: list[set[str]]  # the axes that each output is declared to be split over
+    manual: set[str]
+
+
+class ScanCounts(NamedTuple):
+    """A scan's inputs are its constants, then its carry, then what it scans over."""
+
+    constants: int
+    carry: int
+
+
+def open_jaxpr(value: Any) -> Any:
+    """The jaxpr in a value that is one, open or closed; else None."""
+    inner = getattr(value, "jaxpr", value)
+    if hasattr(inner, "eqns"):
+        return inner
+    return None
+
+
+def inner_jaxprs(equation: Any) -> list[Any]:
+    found = []
+    for param in equation.params.values():
+        members = param if isinstance(param, tuple | list) else [param]
+        for member in members:
+            jaxpr = open_jaxpr(member)
+            if jaxpr is not None:
+                found.append(jaxpr)
+    return found
+
+
+def is_literal(atom: Any) -> bool:
+    return hasattr(atom, "val")
+
+
+def shard_map_axes(equation: Any) -> ShardMapAxes:
+    params = equation.params
+    if "in_names" in params:  # older releases map a dimension's index to its axes
+        inputs = [_all_axes(names.values()) for names in params["in_names"]]
+        outputs = [_all_axes(names.values()) for names in params["out_names"]]
+    else:
+        inputs = [_all_axes(compat.spec_entries(spec)) for spec in params["in_specs"]]
+        outputs = [_all_axes(compat.spec_entries(spec)) for spec in params["out_specs"]]
+
+    if "newly_manual_axes" in params:
+        manual = set(params["newly_manual_axes"])
+    elif "manual_axes" in params:
+        manual = set(params["manual_axes"])
+    else:
+        manual = set(params["mesh"].axis_names) - set(params.get("auto", ()))
+    return ShardMapAxes(inputs=inputs, outputs=outputs, manual=manual)
+
+
+def _all_axes(dimensions: Iterable[Iterable[str]]) -> set[str]:
+    found: set[str] = set()
+    for axes in dimensions:
+        found.update(axes)
+    return found
+
+
+def scan_counts(equation: Any) -> ScanCounts:
+    params = equation.params
+    if "num_consts" in params:
+        return ScanCounts(constants=params["num_consts"], carry=params["num_carry"])
+    constants, carry, _scanned = params["ft_in"].unpack()
+    return ScanCounts(constants=len(constants), carry=len(carry))
+
+
+def transforms(equation: Any) -> list[str]:
+    """Those that made this equation, such as vmap and transpose, the outermost first."""
+    stack = equation.source_info.name_stack.stack
+    return [entry.name for entry in stack if type(entry).__name__ == "Transform"]
+
+
+def is_backward(equation: Any) -> bool:
+    """Whether autodiff made this equation for the backward pass."""
+    return "transpose" in transforms(equation)
+
+
+def frames(equation: Any) -> Sequence[Any]:
+    """Innermost first; each has `file_name`, `line_num` and `function_name`."""
+    traceback = equation.source_info.traceback
+    if not traceback:
+        return ()
+    stack: Sequence[Any] = traceback.frames
+    return stack
+
+
+def is_pure(primitive: Any) -> bool:
+    """Whether it gives equal results for equal operands, on whichever device."""
+    return primitive in _pure_primitives()
+
+
+@functools.cache
+def _pure_primitives() -> set[Any]:
+    """Found by where they are defined, since each release of JAX brings new ones."""
+    candidates = _defined_in(*_PURE_MODULES) - _defined_in("lax.parallel")
+    return {primitive for primitive in candidates if primitive.name not in _NOT_PURE}
+
+
+def _defined_in(*modules: str) -> set[Any]:
+    prefixes = tuple(f"jax._src.{module}" for module in modules)
+    found = set()
+    for module_name, module in list(sys.modules.items()):
+        if not module_name.startswith(prefixes):
+            continue
+        for name, value in vars(module).items():
+            if name.endswith("_p") and hasattr(value, "bind"):
+                found.add(value)
+    return found

@@ -1,0 +1,93 @@
+"""Steps in between tracing and compiling, where JAX has no public way to."""
+
+import contextlib
+import importlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+from unittest import mock
+
+import jax
+
+from .. import compat
+from ..errors import ProbeError
+from . import jaxprs
+
+_SHARD_MAP_MODULE = (
+    "jax._src.shard_map" if hasattr(jax, "shard_map") else "jax.experimental.shard_map"
+)
+
+
+class LoweredStep(NamedTuple):
+    step: Any
+    options: dict[str, Any]  # for the compiler
+    jaxpr: Any  # None under a JAX that has no stage for it
+
+
+class _Captured(BaseException):
+    """Ends the framework's own compile. It is no Exception, so that nothing there catches it."""
+
+    def __init__(self, lowered: LoweredStep) -> None:
+        self.lowered = lowered
+
+
+def capture(compile_step: Callable[[], object]) -> LoweredStep:
+    """Runs the framework's own way to compile ahead of time, up to its call of the compiler."""
+    traced_jaxprs = [None]
+
+    def intercept(
+        step: Any, compiler_options: dict[str, Any] | None = None, **_others: Any
+    ) -> None:
+        raise _Captured(LoweredStep(step, dict(compiler_options or {}), traced_jaxprs[-1]))
+
+    with _record_jaxprs(traced_jaxprs), mock.patch.object(jax.stages.Lowered, "compile", intercept):
+        try:
+            compile_step()
+        except _Captured as captured:
+            return captured.lowered
+    raise ProbeError(
+        "the framework ended without compiling a train step",
+        "--verbose shows all that it printed",
+    )
+
+
+def _record_jaxprs(traced_jaxprs: list[Any]) -> contextlib.AbstractContextManager[Any]:
+    if not hasattr(jax.stages, "Traced"):
+        return contextlib.nullcontext()
+    lower = jax.stages.Traced.lower
+
+    def record_and_lower(traced: Any, *arguments: Any, **options: Any) -> Any:
+        lowered = lower(traced, *arguments, **options)
+        traced_jaxprs.append(jaxprs.open_jaxpr(traced.jaxpr))
+        return lowered
+
+    return mock.patch.object(jax.stages.Traced, "lower", record_and_lower)
+
+
+@contextlib.contextmanager
+def disable_replication_check() -> Iterator[None]:
+    """Every shard_map that is made in here has its check off. JAX has no public switch for that."""
+    module: Any = importlib.import_module(_SHARD_MAP_MODULE)
+    original = module._shard_map
+
+    def unchecked(*arguments: Any, **options: Any) -> Any:
+        bound = inspect.signature(original).bind(*arguments, **options)
+        bound.arguments[compat.CHECK_KEYWORD] = False
+        return original(*bound.args, **bound.kwargs)
+
+    jax.clear_caches()  # or what was traced with the check on would be used again
+    module._shard_map = unchecked
+    try:
+        yield
+    finally:
+        module._shard_map = original
+
+
+def drop_host_callbacks(lowered: Any) -> None:
+    """A compiler with no device refuses the Python functions behind `jax.debug.print` and its kin.
+
+    Only a run needs them. The calls stay in the program, with all that they gather.
+    """
+    arguments = getattr(getattr(lowered, "_lowering", None), "compile_args", {})
+    if "host_callbacks" in arguments:  # both names are private to JAX
+        arguments["host_callbacks"] = []

@@ -1,0 +1,283 @@
+"""Which sharding an array has, and which it gets from `device_put` or from a jitted call.
+
+Where a result's sharding is not plain, the CPU's compiler propagates it.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+from unittest import mock
+
+import jax
+import numpy as np
+
+from .. import compat
+from ..compat import HOST_MEMORY
+from . import fake_devices, internal, jaxprs
+from .abstract_array import AbstractArray
+
+_FAST_COMPILE = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+_PLACING_PRIMITIVES = (
+    "device_put",
+    "sharding_constraint",
+    "shard_map",
+    "reshard",
+    "custom_partitioning",
+)
+
+Params = dict[str, Any]
+
+
+class Placement(NamedTuple):
+    sharding: Any
+    committed: bool  # JAX's word for an array that may not move to suit an operation
+    is_placed: bool  # the code has chosen its sharding, or it is split
+
+
+def named(sharding: Any) -> Any:
+    """The sharding, if it is a NamedSharding on a mesh that has axes; else None."""
+    if isinstance(sharding, jax.sharding.NamedSharding) and sharding.mesh.axis_names:
+        return sharding
+    return None
+
+
+def placed_sharding(array: Any) -> Any:
+    """None for one that is whole only because nothing has placed it."""
+    if isinstance(array, AbstractArray) and not array.is_placed:
+        return None
+    return named(getattr(array, "sharding", None))
+
+
+def has_devices(sharding: Any) -> bool:
+    if isinstance(sharding, jax.sharding.NamedSharding):
+        return isinstance(sharding.mesh, jax.sharding.Mesh)
+    return isinstance(sharding, jax.sharding.Sharding)
+
+
+def is_settled(sharding: Any) -> bool:
+    """Whether it leaves nothing to the compiler."""
+    if named(sharding):
+        open_entry = jax.sharding.PartitionSpec.UNCONSTRAINED
+        return all(entry is not open_entry for entry in compat.partitions(sharding.spec))
+    return isinstance(sharding, jax.sharding.Sharding)
+
+
+def is_sharded(sharding: Any) -> bool:
+    """An axis of size 1 counts, since the dump can be put on another mesh."""
+    if isinstance(sharding, jax.sharding.NamedSharding):
+        return any(compat.spec_entries(sharding.spec))
+    return has_devices(sharding) and not sharding.is_fully_replicated
+
+
+def is_offloaded(sharding: Any) -> bool:
+    return getattr(sharding, "memory_kind", None) == HOST_MEMORY
+
+
+def is_sharded_or_offloaded(sharding: Any) -> bool:
+    return is_sharded(sharding) or is_offloaded(sharding)
+
+
+def default_sharding() -> Any:
+    return jax.sharding.SingleDeviceSharding(fake_devices.cpu_devices()[0])
+
+
+def can_compute_on(sharding: Any) -> bool:
+    """A large mesh repeats the CPU's devices, and a real compiler's run nothing."""
+    distinct = sharding.device_set
+    if named(sharding) and len(distinct) < sharding.mesh.size:
+        return False
+    return bool(distinct <= set(fake_devices.cpu_devices()))
+
+
+def to_named(sharding: Any, mesh: Any) -> Any:
+    """As a NamedSharding on devices, where the mesh allows it."""
+    if mesh is None or (named(sharding) and has_devices(sharding)):
+        return sharding
+    if named(sharding):
+        return jax.sharding.NamedSharding(mesh, sharding.spec)
+    if hasattr(sharding, "_hlo_sharding") and len(sharding._device_assignment) == mesh.size:
+        parse = internal("sharding_impls").parse_flatten_op_sharding
+        (spec,) = parse(sharding._hlo_sharding, mesh)
+        if hasattr(spec, "get_partition_spec"):  # in an older JAX
+            spec = spec.get_partition_spec()
+        return jax.sharding.NamedSharding(mesh, spec, memory_kind=sharding.memory_kind)
+    return sharding
+
+
+def device_put_placement(array: Any, destination: Any) -> Placement:
+    """`destination` is a sharding, a layout with one, a device, a kind of memory, or None."""
+    destination = getattr(destination, "sharding", destination)
+    if isinstance(destination, jax.sharding.Sharding):
+        return Placement(destination, committed=True, is_placed=True)
+    if isinstance(destination, jax.Device):
+        return Placement(jax.sharding.SingleDeviceSharding(destination), True, is_placed=False)
+
+    sharding = getattr(array, "sharding", None) or default_sharding()
+    if destination is None:
+        return Placement(
+            sharding, getattr(array, "_committed", False), placed_sharding(array) is not None
+        )
+    memory_kind = getattr(destination, "memory_kind", None)
+    if memory_kind is None:
+        memory_kind = HOST_MEMORY if destination.name == "Host" else "device"
+    return Placement(sharding.with_memory_kind(memory_kind), committed=True, is_placed=True)
+
+
+# The results of a jitted call
+
+
+class _Compiler:
+    is_running = False
+    has_run = False
+    answers: dict[object, list[Any]] = {}  # noqa: RUF012 - layers repeat the same few operations
+
+
+class _Compiled(BaseException):
+    """Ends JAX's call before it runs anything."""
+
+    def __init__(self, out_shardings: Sequence[Any]) -> None:
+        self.out_shardings = list(out_shardings)
+
+
+def is_compiling() -> bool:
+    return _Compiler.is_running
+
+
+def drop_stubbed_executables() -> None:
+    """It has no random numbers in it, so it must never be run."""
+    if _Compiler.has_run:
+        _Compiler.has_run = False
+        jax.clear_caches()
+
+
+def result_placements(
+    call: Callable[..., Any], arguments: Sequence[Any], params: Params
+) -> list[Placement]:
+    """`call` is JAX's own function that compiles and runs it."""
+    given = [each.sharding for each in arguments if getattr(each, "_committed", False)]
+    given += [each for each in params["in_shardings"] if has_devices(each)]
+    stated = [each if is_settled(each) else None for each in params["out_shardings"]]
+    mesh = _call_mesh(params, [*stated, *given])
+
+    if all(each is not None for each in stated):
+        found = stated
+    elif mesh is not None and compat.is_all_explicit(mesh):
+        found = [_by_its_type(aval, mesh) for aval in params["jaxpr"].out_avals]
+    elif any(map(is_sharded_or_offloaded, [*given, *stated])) or _places_something(params["jaxpr"]):
+        found = _propagate(call, arguments, params)
+    else:
+        found = [_replicated(mesh, given)] * len(stated)
+
+    placings = []
+    for chosen, sharding in zip(stated, found, strict=True):
+        sharding = to_named(sharding if chosen is None else chosen, mesh)
+        is_committed = bool(given) or chosen is not None or named(sharding) is not None
+        is_placed = chosen is not None or is_sharded_or_offloaded(sharding)
+        placings.append(Placement(sharding, is_committed, is_placed))
+    return placings
+
+
+def _call_mesh(params: Params, known: Sequence[Any]) -> Any:
+    in_force = params.get("ctx_mesh")
+    if in_force is None and params.get("resource_env") is not None:  # in an older JAX
+        in_force = params["resource_env"].physical_mesh
+    meshes = [in_force, *(getattr(sharding, "mesh", None) for sharding in known)]
+    for mesh in meshes:
+        if isinstance(mesh, jax.sharding.Mesh) and mesh.axis_names:
+            return _adopt_axis_types(mesh, params["jaxpr"].out_avals)
+    return None
+
+
+def _adopt_axis_types(mesh: Any, avals: Sequence[Any]) -> Any:
+    """`auto_axes` changes the types of the axes, and leaves the mesh in force as it is."""
+    if not avals or compat.VERSION < (0, 6, 0):
+        return mesh
+    own = avals[0].sharding.mesh
+    if own.axis_names != mesh.axis_names or own.axis_types == mesh.axis_types:
+        return mesh
+    return jax.sharding.Mesh(mesh.devices, mesh.axis_names, axis_types=own.axis_types)
+
+
+def _by_its_type(aval: Any, mesh: Any) -> Any:
+    return jax.sharding.NamedSharding(mesh, aval.sharding.spec)
+
+
+def _replicated(mesh: Any, given: Sequence[Any]) -> Any:
+    if mesh is not None:
+        return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    return given[0] if given else default_sharding()
+
+
+@functools.cache
+def _places_something(jaxpr: Any) -> bool:
+    for equation in jaxprs.open_jaxpr(jaxpr).eqns:
+        if equation.primitive.name in _PLACING_PRIMITIVES and any(
+            equation.params.get("devices", [True])
+        ):
+            return True
+        for value in equation.params.values():
+            for each in value if isinstance(value, tuple | list) else [value]:
+                if isinstance(each, jax.sharding.Sharding) and is_sharded(each):
+                    return True
+                if jaxprs.open_jaxpr(each) is not None and _places_something(each):
+                    return True
+    return False
+
+
+def _propagate(call: Callable[..., Any], arguments: Sequence[Any], params: Params) -> list[Any]:
+    placed = [
+        (getattr(each, "sharding", None), getattr(each, "_committed", 0)) for each in arguments
+    ]
+    key = (*placed, *params.values())
+    if key not in _Compiler.answers:
+        try:
+            with _stop_after_compile(), _stub_random_numbers():
+                call(*arguments, **params)
+        except _Compiled as compiled:
+            _Compiler.answers[key] = compiled.out_shardings
+    return _Compiler.answers[key]
+
+
+@contextlib.contextmanager
+def _stop_after_compile() -> Iterator[None]:
+    computation = internal("interpreters.pxla").MeshComputation
+    compile = computation.compile
+
+    def stop(lowered: Any, *_arguments: Any, **_options: Any) -> None:
+        raise _Compiled(compile(lowered, compiler_options=_FAST_COMPILE)._out_shardings)
+
+    _Compiler.has_run = True
+    with (
+        mock.patch.object(computation, "compile", stop),
+        mock.patch.object(_Compiler, "is_running", True),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _stub_random_numbers() -> Iterator[None]:
+    """They take most of the compiler's time. What stands in passes shardings on just as they do."""
+    from jax.extend.core import primitives
+
+    mlir = internal("interpreters.mlir")
+    stand_ins = {
+        primitives.random_bits_p: _stub_random_bits,
+        primitives.erf_inv_p: lambda array: array,
+    }
+    with contextlib.ExitStack() as stack:
+        for platform in ("cpu", "tpu", "cuda"):
+            stack.enter_context(mock.patch.dict(mlir._platform_specific_lowerings[platform]))
+            for primitive, stand_in in stand_ins.items():
+                rule = mlir.lower_fun(stand_in, multiple_results=False)
+                mlir.register_lowering(primitive, rule, platform=platform)
+        yield
+
+
+def _stub_random_bits(keys: Any, *, bit_width: int, shape: tuple[int, ...], **_others: Any) -> Any:
+    """Keys under vmap may be split, and then so are their bits."""
+    dtype = f"uint{bit_width}"
+    if not keys.shape:
+        return jax.lax.broadcast(np.zeros((), dtype), shape)
+    words = jax.random.key_data(keys)[..., 0].astype(dtype)
+    return jax.lax.broadcast_in_dim(words, (*keys.shape, *shape), range(keys.ndim))

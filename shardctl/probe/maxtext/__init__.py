@@ -1,0 +1,123 @@
+"""The installed MaxText: its modules, and its config and mesh for a topology that is not here."""
+
+import contextlib
+import gc
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from .. import imports
+from ..jax_patches import fake_devices
+from ..protocol import MaxTextQuestion, Sizes
+
+_EMPTY = "''"  # the empty string, as the value of a KEY=VALUE argument
+
+
+def train_compile() -> Any:
+    with _garbage_collection_paused():  # collecting would take a sixth of this long import
+        return module("maxtext.trainers.pre_train.train_compile", "MaxText.train_compile")
+
+
+@contextlib.contextmanager
+def _garbage_collection_paused() -> Iterator[None]:
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()  # later collections then skip what was imported
+        gc.enable()
+
+
+def pyconfig() -> Any:
+    return module("maxtext.configs.pyconfig", "MaxText.pyconfig")
+
+
+def spec_map() -> Any:
+    return module("maxtext.utils.accelerator_to_spec_map", "MaxText.accelerator_to_spec_map")
+
+
+def max_utils() -> Any:
+    return module("maxtext.utils.max_utils", "MaxText.max_utils")
+
+
+def maxtext_utils() -> Any:
+    return module("maxtext.utils.maxtext_utils", "MaxText.maxtext_utils")
+
+
+def module(*names: str) -> Any:
+    """The first of these that exists: MaxText has moved its modules about."""
+    found = imports.import_first(*names)
+    if found is None:
+        raise ModuleNotFoundError("No module named 'maxtext'", name="maxtext")
+    return found
+
+
+def make_config(question: MaxTextQuestion) -> Any:
+    configs = pyconfig()
+    path = question["config"] or _base_config(configs)
+
+    arguments = ["", path, *question["overrides"]]  # as in sys.argv, after the program's name
+    for key, value in _forced_settings(question).items():
+        os.environ.pop(f"M_{key.upper()}", None)  # MaxText refuses a key that is set both ways
+        arguments.append(f"{key}={value}")
+
+    if hasattr(configs, "_initialize_pydantic"):  # initialize() turns an error into a bare exit
+        return configs.HyperParameters(configs._initialize_pydantic(arguments))
+    return configs.initialize(arguments)
+
+
+def _base_config(configs: Any) -> str:
+    folder = os.path.dirname(configs.__file__)
+    beside = os.path.join(folder, "base.yml")
+    if os.path.exists(beside):
+        return beside
+    return os.path.join(folder, "configs", "base.yml")
+
+
+def _forced_settings(question: MaxTextQuestion) -> dict[str, str | int]:
+    """What makes MaxText build for the topology, on a machine that does not have it."""
+    settings: dict[str, str | int] = {}
+    if question["topology"] in spec_map().UserFacingNameToSystemCharacteristics:
+        settings["compile_topology"] = question["topology"]
+    else:
+        # For a topology that MaxText has no name for, it counts the devices that it sees.
+        settings["compile_topology"] = _EMPTY
+        settings["num_slices"] = question["slices"]
+    settings["compile_topology_num_slices"] = question["slices"]
+    settings["skip_jax_distributed_system"] = "true"
+    settings["jax_cache_dir"] = _EMPTY
+    return settings
+
+
+def configure_jax(config: Any) -> None:
+    """As MaxText's own entry points do."""
+    options = {
+        "jax_default_prng_impl": getattr(config, "prng_impl", "unsafe_rbg"),
+        "jax_remove_size_one_mesh_axis_from_type": getattr(
+            config, "remove_size_one_mesh_axis_from_type", False
+        ),
+    }
+    for name, value in options.items():
+        with contextlib.suppress(AttributeError):  # an older JAX has no such option
+            jax.config.update(name, value)
+
+
+def mesh_for(config: Any, devices: int, slices: int) -> Any:
+    """The config's mesh, made of CPU devices."""
+    return fake_devices.cpu_mesh(mesh_sizes(config, devices, slices), is_explicit(config))
+
+
+def mesh_sizes(config: Any, devices: int, slices: int) -> Sizes:
+    fill = max_utils().fill_unspecified_mesh_axes
+    totals = np.array(fill(list(config.ici_parallelism), devices // slices, "ICI"))
+    if slices > 1:
+        totals *= np.array(fill(list(config.dcn_parallelism), slices, "DCN"))
+    return {axis: int(size) for axis, size in zip(config.mesh_axes, totals, strict=True)}
+
+
+def is_explicit(config: Any) -> bool:
+    shard_mode = getattr(config, "shard_mode", None)
+    return getattr(shard_mode, "value", None) == "explicit"

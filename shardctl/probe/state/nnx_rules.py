@@ -1,0 +1,97 @@
+"""NNX's way from a variable's axis names to mesh axes, which is not Linen's.
+
+The last rule for a name wins, and a name with no rule is taken for a mesh axis.
+"""
+
+import contextlib
+import importlib.abc
+import importlib.machinery
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .. import compat
+from ..protocol import RuleEntry, Spec
+
+Rules = dict[str, list[str]]
+
+_MODULE = "flax.core.spmd"
+
+
+class _Seen:
+    given: Rules | None = None  # by --rules, in place of the model's
+    contexts: dict[frozenset[str], Any] = {}  # noqa: RUF012 - the rules in force, by a variable's names
+
+
+def watch(given: Sequence[RuleEntry] | None) -> None:
+    """Newer NNX places a variable as it is made. Where it cannot, its names are left to decide."""
+    if given is not None:
+        _Seen.given = {rule["name"]: rule["axes"] for rule in given}
+    if _MODULE in sys.modules:
+        _replace_shard_value(sys.modules[_MODULE])
+    else:
+        sys.meta_path.insert(0, _OnImport(_MODULE, _replace_shard_value))
+
+
+def rules_for(names: Spec, own: Any) -> Rules:
+    if _Seen.given is not None:
+        return _Seen.given
+    context = _Seen.contexts.get(_key(names), ())
+    return {str(name): compat.axis_names(axes) for name, axes in [*context, *(own or ())]}
+
+
+def resolve(names: Spec, rules: Rules) -> Spec:
+    """A dimension with several names is passed on as it is."""
+    return [rules.get(entry[0], entry) if len(entry) == 1 else entry for entry in names]
+
+
+def _key(names: Spec) -> frozenset[str]:
+    """It stays the same when nnx.vmap adds a dimension with no name."""
+    return frozenset(name for entry in names for name in entry)
+
+
+def _replace_shard_value(spmd: Any) -> None:
+    original = getattr(spmd, "shard_value", None)
+    if original is None:
+        return
+
+    def shard_value(value: Any, names: Any, own_rules: Any, mesh: Any) -> Any:
+        if not names or not hasattr(names, "__iter__"):  # it is a whole sharding
+            return original(value, names, own_rules, mesh)
+        context = spmd.get_logical_axis_rules()
+        _Seen.contexts[_key(compat.spec_entries(names))] = context
+        if _Seen.given is None:
+            spmd.composite_rules(context, own_rules)  # it raises where the two disagree
+        else:
+            context = ()
+            own_rules = [(name, tuple(axes) or None) for name, axes in _Seen.given.items()]
+
+        # With no mesh in force, or a spec that `check` will find fault with, it stays unplaced.
+        with contextlib.suppress(Exception), spmd.logical_axis_rules(context):
+            return original(value, names, own_rules, mesh)
+        return value
+
+    spmd.shard_value = shard_value
+
+
+class _OnImport(importlib.abc.MetaPathFinder):
+    """Flax takes a second to import, so it is not imported for code that does without."""
+
+    def __init__(self, name: str, then: Callable[[Any], None]) -> None:
+        self._name = name
+        self._then = then
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name != self._name:
+            return None
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
+        if spec is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_then(module: Any) -> None:
+            execute(module)
+            self._then(module)
+
+        spec.loader.exec_module = execute_and_then
+        return spec

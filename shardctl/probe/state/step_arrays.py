@@ -1,0 +1,232 @@
+"""The arguments and results of a step: their paths and shardings, and which are its train state."""
+
+import contextlib
+import inspect
+import math
+from collections.abc import Sequence
+from inspect import Parameter
+from typing import Any, NamedTuple
+
+import jax
+
+from .. import compat
+from ..compat import Path, describe_array, is_random_key
+from ..errors import ProbeError
+from ..jax_patches import fake_devices, shardings
+from ..protocol import ArrayEntry, StateEntry
+from . import nnx_rules, train_state
+from .leaves import Leaf, is_array
+from .leaves import leaves as annotated_leaves
+from .train_state import Parts
+
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_MODEL_PARAMETERS = ("params", "parameters", "weights", "variables", "model", "state")
+
+
+class Traced(NamedTuple):
+    program: Any
+    result: Any
+    arguments: tuple[Any, ...]  # with each array as a shape, and its sharding if it has one
+    shardings: list[Any]  # of each leaf of the arguments, or None
+    mesh: Any  # the one that they are on
+
+
+def is_step_with_arguments(result: Any) -> bool:
+    """Whether this is `(fn, args)`. A model can be called too, but it is no function."""
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        return False
+    step, arguments = result
+    is_a_function = inspect.isroutine(step) or hasattr(step, "__wrapped__") or hasattr(step, "func")
+    return callable(step) and is_a_function and isinstance(arguments, tuple | list)
+
+
+def trace(step: Any, arguments: tuple[Any, ...], given_mesh: Any) -> Traced:
+    leaves, structure = jax.tree_util.tree_flatten(arguments)
+    placed = [shardings.placed_sharding(leaf) for leaf in leaves]
+    mesh = _find_mesh(placed, given_mesh)
+    placed = [own and shardings.to_named(own, mesh) for own in placed]
+    if mesh is not None:
+        placed = _apply_annotations(placed, arguments, mesh)
+
+    with mesh_context(mesh):
+        abstract = structure.unflatten(map(_abstract, leaves, placed))
+        program, result = jax.make_jaxpr(step, return_shape=True)(*abstract)
+    placed = _apply_in_shardings(placed, program.jaxpr)
+    abstract = structure.unflatten(map(_abstract, leaves, placed))
+    return Traced(program, result, abstract, placed, _find_mesh(placed, mesh))
+
+
+def mesh_context(mesh: Any) -> Any:
+    """Unless the code has put a mesh in force itself."""
+    if mesh is None or compat.has_mesh_context():
+        return contextlib.nullcontext()
+    return compat.use_mesh_for_tracing(mesh)
+
+
+def _find_mesh(placed: Sequence[Any], given: Any) -> Any:
+    for sharding in placed:
+        if sharding is not None and shardings.has_devices(sharding):
+            return sharding.mesh
+    if compat.has_mesh_context():
+        return fake_devices.concrete_mesh() or given
+    return given
+
+
+def _abstract(leaf: Any, sharding: Any) -> Any:
+    if not is_array(leaf):
+        return leaf
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+
+def _apply_annotations(placed: list[Any], arguments: tuple[Any, ...], mesh: Any) -> list[Any]:
+    """A Flax variable that has axis names and no sharding is where its names would put it."""
+    leaves, structure = jax.tree_util.tree_flatten(arguments)
+    markers = [_abstract(leaf, None) for leaf in leaves]
+    index_of = {id(marker): index for index, marker in enumerate(markers)}
+
+    found = list(placed)
+    for leaf in annotated_leaves(structure.unflatten(markers)):
+        index = index_of.get(id(leaf.value))
+        if leaf.names and index is not None and found[index] is None:
+            found[index] = _annotated_sharding(leaf, mesh)
+    return found
+
+
+def _annotated_sharding(leaf: Leaf, mesh: Any) -> Any:
+    spec = leaf.names or []
+    linen = compat.flax_module("linen")
+    if leaf.is_nnx:
+        spec = nnx_rules.resolve(spec, nnx_rules.rules_for(spec, leaf.rules))
+    elif leaf.logical and linen and (leaf.rules or linen.get_logical_axis_rules()):
+        names = [entry[0] if entry else None for entry in spec]
+        spec = compat.spec_entries(linen.logical_to_mesh_axes(names, leaf.rules or None))
+    elif leaf.logical:
+        return None
+
+    unknown = [axis for axes in spec for axis in axes if axis not in mesh.axis_names]
+    if unknown:
+        raise ProbeError(
+            f"{'/'.join(leaf.path[1:])} has the axis name {unknown[0]}, which is not in the mesh",
+            "name it in --mesh, or give it a rule",
+        )
+    entries = [tuple(axes) or None for axes in spec]
+    return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*entries))
+
+
+def _apply_in_shardings(placed: Sequence[Any], jaxpr: Any) -> list[Any]:
+    given_by_jit = {}
+    for equation in jaxpr.eqns:
+        stated = equation.params.get("in_shardings", ())
+        for atom, sharding in zip(equation.invars, stated, strict=False):
+            given_by_jit[id(atom)] = shardings.named(sharding)  # a literal cannot be hashed
+    pairs = zip(placed, jaxpr.invars, strict=True)
+    return [own or given_by_jit.get(id(variable)) for own, variable in pairs]
+
+
+def all_divide(traced: Traced) -> bool:
+    for aval, sharding in zip(traced.program.in_avals, traced.shardings, strict=True):
+        spec = compat.spec_entries(sharding.spec) if sharding else []
+        for size, axes in zip(aval.shape, spec, strict=False):
+            if size % math.prod(sharding.mesh.shape[axis] for axis in axes):
+                return False
+    return True
+
+
+def describe_inputs(
+    step: Any, arguments: tuple[Any, ...], types: Sequence[Any], placed: Sequence[Any]
+) -> list[ArrayEntry]:
+    """Each path begins with the name of the step's parameter."""
+    names = parameter_names(step)
+    entries = []
+    for (path, _leaf), array, sharding in zip(
+        compat.flatten(arguments), types, placed, strict=True
+    ):
+        name, *within = path
+        position = int(name)
+        if position < len(names):
+            name = names[position]
+        entries.append(describe_leaf((name, *within), array, sharding))
+    return entries
+
+
+def describe_outputs(result: Any) -> list[ArrayEntry]:
+    """With no shardings, which are the compiler's to choose."""
+    return [describe_leaf(("out", *path), leaf) for path, leaf in compat.flatten(result)]
+
+
+def placed_arguments(traced: Traced) -> Any:
+    """An argument with no sharding is replicated, so that the compiler sees the whole mesh."""
+    replicated = jax.sharding.NamedSharding(traced.mesh, jax.sharding.PartitionSpec())
+    leaves, structure = jax.tree_util.tree_flatten(traced.arguments)
+    placed = [shardings.to_named(own or replicated, traced.mesh) for own in traced.shardings]
+    return structure.unflatten(map(_abstract, leaves, placed))
+
+
+def parameter_names(step: Any) -> list[str]:
+    try:
+        parameters = inspect.signature(step).parameters.values()
+    except (TypeError, ValueError):  # not every callable has a signature
+        return []
+    return [parameter.name for parameter in parameters if parameter.kind in _POSITIONAL]
+
+
+def describe_leaf(path: Path, array: Any, sharding: Any = None) -> ArrayEntry:
+    """Two of JAX's dtypes are not NumPy's, and are described by what stores them."""
+    if is_random_key(array):
+        array = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(array.shape, array.dtype))
+    elif array.dtype == jax.dtypes.float0:  # the gradient of an integer
+        array = jax.ShapeDtypeStruct(array.shape, "bool")
+
+    spec = None
+    if sharding is not None:
+        spec = compat.spec_entries(sharding.spec)
+    return describe_array("/".join(path), array, spec=spec, host=shardings.is_offloaded(sharding))
+
+
+# The train state among the arguments
+
+
+def state_entries(step: Any, arguments: tuple[Any, ...]) -> list[StateEntry]:
+    # Each leaf becomes an object of its own, by which it is known again under its new path.
+    leaves, structure = jax.tree_util.tree_flatten(arguments)
+    markers = [_marker(leaf) for leaf in leaves]
+    index_of = {id(marker): index for index, marker in enumerate(markers)}
+
+    parts = state_parts(step, structure.unflatten(markers))
+    if parts is None:
+        return []
+    found = []
+    for leaf in train_state.flatten(parts):
+        if id(leaf.value) in index_of:
+            path = "/".join(leaf.path)
+            entry = StateEntry(input=index_of[id(leaf.value)], path=path, trainable=leaf.trainable)
+            found.append(entry)
+    return found
+
+
+def _marker(leaf: Any) -> Any:
+    if is_array(leaf):
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+    return None
+
+
+def state_parts(step: Any, arguments: tuple[Any, ...]) -> Parts | None:
+    """One argument that is a whole train state, or else a model and perhaps an optimizer."""
+    for argument in arguments:
+        if train_state.is_train_state(argument):
+            return train_state.split_parts(argument)
+
+    optimizers = [argument for argument in arguments if train_state.is_optimizer(argument)]
+    others = [argument for argument in arguments if not train_state.is_optimizer(argument)]
+    by_name = dict(zip(parameter_names(step), arguments, strict=False))
+    models = [by_name[name] for name in _MODEL_PARAMETERS if name in by_name]
+    if optimizers and others:
+        models.append(others[0])
+    if not models:
+        return None
+
+    if optimizers:
+        return train_state.split_parts({"params": models[0], "opt_state": optimizers[0]})
+    if "opt_state" in by_name:
+        return train_state.split_parts({"params": models[0], "opt_state": by_name["opt_state"]})
+    return train_state.split_parts(models[0])

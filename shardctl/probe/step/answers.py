@@ -1,0 +1,184 @@
+"""Fills in the answer about a step, with what every kind of step has in common."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+from .. import compat, errors
+from ..compat import Path
+from ..errors import ProbeError
+from ..jax_patches import jaxprs, lowering
+from ..protocol import (
+    ArrayEntry,
+    Compiling,
+    Crash,
+    JaxRelease,
+    NamedValue,
+    Place,
+    Replication,
+    StepAnswer,
+)
+from ..state import step_arrays
+from . import compiler
+from .backends import Target
+
+_JAX = os.path.join(os.path.dirname(jax.__file__), "")
+_MOST_LINES = 10  # the compiler is given no more of a stack
+
+# JAX makes this the cause of an error in a gradient. It has the right line, and the wrong words.
+_FORWARD_TRACEBACK = "JaxStackTraceBeforeTransformation"
+
+
+def empty(target: Target) -> StepAnswer:
+    """For a step of which nothing is known yet."""
+    release = JaxRelease(
+        version=jax.__version__,
+        check_keyword=compat.CHECK_KEYWORD,
+        sums_gradients=compat.SUMS_GRADIENTS,
+        misplaces_lines=compat.MISPLACES_LINES,
+    )
+    return StepAnswer(
+        jax=release,
+        backend=target.backend,
+        fallback_reason=target.fallback_reason,
+        lacks_compiler=target.lacks_compiler,
+        mesh=None,
+        inputs=[],
+        outputs=[],
+        state=[],
+        named_values=[],
+        replication=Replication(faults=[], averages_gradients=False),
+        rejection=None,
+        refusals=[],
+        stand_ins=[],
+        donates=False,
+        compilation=None,
+    )
+
+
+def donates(lowered: Any) -> bool:
+    return any(argument.donated for argument in jax.tree_util.tree_leaves(lowered.args_info))
+
+
+# A framework's step
+
+
+@contextlib.contextmanager
+def recording_refusals(answer: StepAnswer, framework: str) -> Iterator[None]:
+    """What the framework raises in here is its verdict on the launch, and ends the block."""
+    try:
+        yield
+    except (ProbeError, ImportError, OSError, MemoryError):  # this machine is at fault
+        raise
+    except (Exception, SystemExit) as error:
+        if not errors.framework_frames(error, framework) or errors.needs_accelerator(error):
+            raise
+        answer["refusals"].extend(_refusals(error, framework))
+
+
+def _refusals(error: BaseException, framework: str) -> Iterator[Crash]:
+    while error.__cause__ is not None and errors.framework_frames(error.__cause__, framework):
+        if type(error.__cause__).__name__ == _FORWARD_TRACEBACK:
+            yield errors.describe_crash(error, errors.framework_frames(error.__cause__, framework))
+            return
+        error = error.__cause__  # AXLearn wraps an error once for each layer that it passes
+    frames = errors.framework_frames(error, framework)
+    if not type(error).__module__.startswith("pydantic"):
+        yield errors.describe_crash(error, frames)
+        return
+
+    # Pydantic's own text quotes the whole config, and its traceback ends before the validator.
+    for problem in error.errors():  # type: ignore[attr-defined]
+        cause = problem.get("ctx", {}).get("error")
+        if isinstance(cause, BaseException):
+            yield errors.describe_crash(cause, errors.framework_frames(cause, framework) or frames)
+            continue
+        refusal = errors.describe_crash(error, frames)
+        key = ".".join(str(part) for part in problem["loc"])
+        refusal["message"] = f"{key}: {problem['msg']}"
+        yield refusal
+
+
+def describe_batch(batch: Any, specs: Any) -> list[ArrayEntry]:
+    """`specs` has a PartitionSpec for each array of the batch, in order."""
+    entries = []
+    for (path, array), spec in zip(compat.flatten(batch), specs, strict=False):
+        entry = step_arrays.describe_leaf(("batch", *path), array)
+        entry["spec"] = compat.spec_entries(spec)
+        entries.append(entry)
+    return entries
+
+
+def complete_framework_step(
+    answer: StepAnswer,
+    lowered: lowering.LoweredStep,
+    state_path: Callable[[Path], Path],
+    compiling: Compiling,
+    scratch: str,
+) -> None:
+    """`state_path` turns a path within the framework's state into that of a dump."""
+    answer["donates"] = donates(lowered.step)
+    answer["outputs"] = _outputs(lowered.step, state_path)
+    if compiling["depth"] == "lowered" or answer["backend"] is None:
+        return
+    if lowered.jaxpr is not None:
+        answer["named_values"] = find_named_values(lowered.jaxpr)
+    answer["compilation"] = compiler.compile_step(
+        lowered.step, lowered.options, answer["backend"], compiling, scratch
+    )
+
+
+def _outputs(step: Any, state_path: Callable[[Path], Path]) -> list[ArrayEntry]:
+    """The new state is the first of the results. An older JAX does not tell them."""
+    entries = []
+    for (position, *within), array in compat.flatten(getattr(step, "out_info", ())):
+        path = tuple(within)
+        if position == "0":
+            path = state_path(path)
+        entries.append(step_arrays.describe_leaf(("out", position, *path), array))
+    return entries
+
+
+# The values that `checkpoint_name` names. The compiler is not told, so they are found by line.
+
+
+def find_named_values(jaxpr: Any) -> list[NamedValue]:
+    stacks: dict[str, list[list[Place]]] = {}
+    for name, equation in _makers(jaxpr):
+        stack = _stack(equation)
+        known = stacks.setdefault(name, [])
+        if stack not in known:
+            known.append(stack)
+    return [NamedValue(name=name, stacks=found) for name, found in stacks.items()]
+
+
+def _makers(jaxpr: Any) -> Iterator[tuple[str, Any]]:
+    """Each name, with each equation from its own back to the last that combines two values."""
+    maker_of = {}
+    for equation in jaxpr.eqns:
+        for variable in equation.outvars:
+            maker_of[variable] = equation
+        for value in equation.params.values():
+            inner = jaxprs.open_jaxpr(value)
+            if inner is not None:
+                yield from _makers(inner)
+        if equation.primitive.name != "name":
+            continue
+
+        maker = equation
+        while maker is not None:
+            yield equation.params["name"], maker
+            if len(maker.invars) != 1 or jaxprs.is_literal(maker.invars[0]):
+                break
+            maker = maker_of.get(maker.invars[0])
+
+
+def _stack(equation: Any) -> list[Place]:
+    places = []
+    for frame in jaxprs.frames(equation):
+        if not frame.file_name.startswith(_JAX):
+            places.append(Place(file=frame.file_name, line=frame.line_num))
+    return places[:_MOST_LINES]

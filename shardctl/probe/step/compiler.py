@@ -1,0 +1,179 @@
+"""Compiles a step only until its reports are written, which on a TPU is long before the end."""
+
+import glob
+import os
+import re
+import threading
+import time
+from typing import Any
+
+from ..jax_patches import lowering
+from ..protocol import COMPILER_LOG, Backend, Compilation, Compiling
+from . import report_stage
+
+# The names of the files that XLA dumps.
+_PROGRAM: dict[Backend, str] = {
+    # The CPU's optimized program would mislead: it has no bfloat16, so its traffic doubles.
+    "cpu": "*after_spmd-partitioning*.txt",
+    "tpu": "*.after_optimizations.txt",
+    "gpu": "*gpu_after_optimizations.txt",
+}
+_UNPARTITIONED_PROGRAM = "*before_optimizations.txt"
+_MEMORY = "*memory-usage-report.txt"
+_BUFFERS = "*buffer-assignment.txt"
+_LIFETIMES = "*live-range.txt"
+_SHARDINGS = "*before_*spmd-partitioning.txt"
+
+_STDERR = 2
+_POLL_SECONDS = 0.05
+_REST_SECONDS = 0.5
+# A TPU also holds the program's code. With less room than this, only the whole compile can tell.
+_ROOM_FOR_CODE = 2**28
+
+# A GPU's compiler autotunes each fusion, which is most of the wait and moves no buffer.
+# Its autotuning of matmuls must stay, since that decides the sizes of workspaces.
+_NO_FUSION_AUTOTUNING = {"xla_gpu_experimental_enable_fusion_autotuner": False}
+
+# The failures that a GPU would not have had, in the order they come, and the options without them.
+_DEVICELESS_WORKAROUNDS: dict[str, dict[str, Any]] = {
+    # Before JAX 0.9 the compiler can autotune no kernel at all.
+    "autotune result cache hit for deviceless compilation": {"xla_gpu_autotune_level": 0},
+    # Autotuning would have left such a matmul to cuBLAS.
+    "Couldn't find output tile sizes": {"xla_gpu_enable_triton_gemm": False},
+}
+
+
+class _Compiler(threading.Thread):
+    """XLA cannot be stopped, so it goes on in this thread until the process ends."""
+
+    def __init__(self, lowered: Any, options: dict[str, Any], scratch: str, folder: str) -> None:
+        super().__init__(daemon=True)
+        self.lowered = lowered
+        self.options = options
+        self.folder = os.path.join(scratch, folder)
+        self.log = os.path.join(scratch, COMPILER_LOG)
+        self.error: str | None = None
+
+    def run(self) -> None:
+        options = {
+            **self.options,
+            "xla_dump_to": self.folder,
+            "xla_dump_hlo_module_re": ".*",
+            "xla_dump_hlo_pass_re": "spmd-partitioning",
+            "xla_dump_hlo_as_text": True,
+        }
+        try:
+            self.lowered.compile(options)
+        except Exception as error:
+            self.error = f"{type(error).__name__}: {error}"
+
+
+def compile_step(
+    lowered: Any, options: dict[str, Any], backend: Backend, compiling: Compiling, scratch: str
+) -> Compilation:
+    """`options` are the launch's own, for the compiler."""
+    report_stage("compiling")
+    if backend != "cpu":
+        lowering.drop_host_callbacks(lowered)
+
+    def attempt(folder: str, changes: dict[str, Any]) -> Compilation:
+        return _run(_Compiler(lowered, options | changes, scratch, folder), backend, compiling)
+
+    if backend == "gpu" and compiling["depth"] != "compiled":
+        compilation = attempt("xla-quick", _NO_FUSION_AUTOTUNING)
+        if compilation["memory"] is not None:
+            return compilation
+
+    # Another JAX may not know that option, so only a failure without it is one of the launch.
+    changes: dict[str, Any] = {}
+    compilation = attempt("xla", changes)
+    for complaint, workaround in _DEVICELESS_WORKAROUNDS.items():
+        if complaint in (compilation["error"] or ""):
+            changes |= workaround
+            compilation = attempt(f"xla-{len(changes)}", changes)
+    return compilation
+
+
+def _run(compiler: _Compiler, backend: Backend, compiling: Compiling) -> Compilation:
+    folder = compiler.folder
+    log = os.open(compiler.log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    os.dup2(log, _STDERR)  # XLA warns from C++
+
+    wanted = [_PROGRAM[backend]]
+    if backend != "cpu":
+        wanted.append(_MEMORY)
+
+    compiler.start()
+    reports = _wait_for(wanted, compiler)
+
+    goes_on = compiling["depth"] == "compiled"
+    if backend == "tpu" and _MEMORY in reports:
+        goes_on = goes_on or _barely_fits(folder, compiling["hardware"]["memory"])
+    if goes_on:
+        report_stage("generating code")
+        compiler.join()
+
+    program = reports.get(_PROGRAM[backend])
+    if program is None and backend == "cpu" and compiler.error is None:
+        program = _find(folder, _UNPARTITIONED_PROGRAM)  # on one device nothing is partitioned
+
+    # Whether a later error comes before the process ends is chance, so it is left out.
+    has_ended = goes_on or len(reports) < len(wanted)
+    return Compilation(
+        program=program,
+        memory=reports.get(_MEMORY),
+        buffers=_find(folder, _BUFFERS),
+        lifetimes=_find(folder, _LIFETIMES),
+        shardings=_find(folder, _SHARDINGS),
+        log=compiler.log,
+        error=compiler.error if has_ended else None,
+        has_ended=has_ended,
+    )
+
+
+def _barely_fits(folder: str, limit: int) -> bool:
+    """By the sum of the allocations that name no other memory than the device's."""
+    path = _find(folder, _BUFFERS)
+    if path is None:
+        return False
+    with open(path, errors="replace") as file:
+        sizes = re.findall(
+            r"^allocation \d+:.*? size (\d+),(?!.* color [1-9])", file.read(), re.MULTILINE
+        )
+    return limit - _ROOM_FOR_CODE < sum(map(int, sizes)) <= limit
+
+
+def _find(folder: str, pattern: str) -> str | None:
+    """The first module's file: later modules are the compiler's own helpers."""
+    paths = glob.glob(os.path.join(glob.escape(folder), pattern))
+    return min(paths, default=None)
+
+
+def _wait_for(patterns: list[str], compiler: _Compiler) -> dict[str, str]:
+    """Each pattern's file, once all are complete, or those written before the compiler ended."""
+    earlier_sizes: list[int] = []
+    while True:
+        has_ended = not compiler.is_alive()  # asked first, so that no last file is missed
+        reports = {}
+        for pattern in patterns:
+            path = _find(compiler.folder, pattern)
+            if path is not None:
+                reports[pattern] = path
+        if has_ended:
+            return reports
+
+        paths = list(reports.values())
+        sizes = [os.path.getsize(path) for path in paths]
+        all_begun = len(paths) == len(patterns) and all(size > 0 for size in sizes)
+        if all_begun and sizes == earlier_sizes and _has_moved_on(compiler.folder, paths):
+            return reports
+        earlier_sizes = sizes
+        time.sleep(_POLL_SECONDS)
+
+
+def _has_moved_on(folder: str, paths: list[str]) -> bool:
+    """XLA writes one file after another, so a file is complete once it has a successor or rests."""
+    last_written = max(os.path.getmtime(path) for path in paths)
+    if time.time() - last_written > _REST_SECONDS:
+        return True
+    return any(entry.stat().st_mtime > last_written for entry in os.scandir(folder))
