@@ -32,6 +32,18 @@ class ProbeError(Exception):
         self.help = help
 
 
+class Unsupported(BaseException):
+    """The installed JAX or framework differs from what the probe expects of it.
+
+    It is no Exception, so that neither the user's code nor a retry takes it for their own failure.
+    """
+
+    def __init__(self, message: str, help: str) -> None:
+        super().__init__(message)
+        self.message = message
+        self.help = help
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     names = sorted(choices)
     close = difflib.get_close_matches(word, names, n=3, cutoff=0.5)

@@ -31,7 +31,7 @@ def serve() -> NoReturn:
     reply = Reply(answer=None, error=None, crash=None, files=[])
     try:
         reply["answer"] = _run(call)
-    except errors.ProbeError as error:
+    except (errors.ProbeError, errors.Unsupported) as error:
         reply["error"] = KnownError(message=error.message, help=error.help)
     except BaseException as error:
         traceback.print_exc()  # for --verbose

@@ -6,13 +6,11 @@ The trainer itself is not made, since it opens the data.
 import importlib
 import re
 from typing import Any
-from unittest import mock
-
-import jax
 
 from .. import compat, imports
 from ..compat import HOST_MEMORY, describe_array
 from ..errors import ProbeError, did_you_mean
+from ..jax_patches import fake_devices
 from ..protocol import AXLEARN, ArrayEntry, AXLearnAnswer, AXLearnMesh, AXLearnQuestion
 
 _FILL = -1  # the size of the axis that takes the remaining devices
@@ -71,7 +69,7 @@ def _arrays(config: Any, selector: str) -> list[ArrayEntry]:
 
     # FP8 layers refuse to be built unless the backend is a GPU.
     backend = "gpu" if selector.startswith("gpu") else "cpu"
-    with mock.patch.object(jax, "default_backend", lambda: backend):
+    with fake_devices.default_backend(backend):
         model = config.model.set(name="model").instantiate(parent=None)
         params = model.create_parameter_specs_recursively()
         learner = config.learner.set(name="learner").instantiate(parent=None)

@@ -5,12 +5,11 @@ import itertools
 import os
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import jax
 import numpy as np
 
-from .. import errors, imports
+from .. import errors, imports, jax_patches
 from ..compat import Path
 from ..errors import ProbeError, did_you_mean
 from ..jax_patches import fake_devices, lowering
@@ -33,11 +32,12 @@ _DATA_READERS = ("tensorflow_datasets.", "tensorflow.python.framework.errors")
 
 @AXLEARN_STEP.handler
 def run(question: AXLearnStepQuestion, scratch: str) -> AXLearnStepAnswer:
+    jax_patches.self_test(jax_patches.COMPILING)
     report_stage("loading AXLearn")
     os.environ["DATA_DIR"] = "FAKE"  # its own switch for made-up data of the real shapes
     jax.config.update("jax_default_prng_impl", "rbg")  # as its launcher does
     compiling = question["compiling"]
-    _show_every_device(compiling["hardware"])
+    fake_devices.patch_device_count(compiling["hardware"])  # a batch can depend on it
     config, state = load_config(question["launch"])
     config.set(dir=os.path.join(scratch, "run"), evalers={}, mesh_axis_names=state["mesh"]["axes"])
     _set_mesh_shape(config, state["mesh"], question["mesh"])
@@ -58,14 +58,6 @@ def run(question: AXLearnStepQuestion, scratch: str) -> AXLearnStepAnswer:
             lowered = lowered._replace(options=options)
         answers.complete_framework_step(step, lowered, _state_path, compiling, scratch)
     return AXLearnStepAnswer(state=state, step=step)
-
-
-def _show_every_device(hardware: Hardware) -> None:
-    """A batch can depend on their number, and this process may have fewer than the topology."""
-    count = hardware["slice_devices"] * hardware["slices"]
-    repeated = list(itertools.islice(itertools.cycle(jax.devices()), count))
-    jax.devices = lambda backend=None: list(repeated)
-    jax.device_count = lambda backend=None: count
 
 
 def _set_mesh_shape(config: Any, own: AXLearnMesh, given: Sizes | None) -> None:
@@ -118,11 +110,11 @@ def _lower(
     grid = _grid(config, devices, hardware)
     config.mesh_shape = grid.shape
     # Some layers refuse to be built for another backend, even where the CPU can then stand in.
-    with mock.patch.object(jax, "default_backend", return_value=hardware["platform"]):
+    with fake_devices.default_backend(hardware["platform"]):
         trainer = config.instantiate(parent=None, devices=grid)
     report_stage("lowering")
     # AXLearn picks its kernels by the backend.
-    with mock.patch.object(jax, "default_backend", return_value=step["backend"] or "cpu"):
+    with fake_devices.default_backend(step["backend"] or "cpu"):
         lowered = lowering.capture(trainer.compile_train_step)
 
     (_state, batch), _options = lowered.step.args_info

@@ -1,7 +1,7 @@
 """An array that has a shape and a sharding, and no data. JAX takes it for one of its own."""
 
-import importlib
 import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ..errors import ProbeError
-from . import internal
+from . import private
 
 _LARGEST_COMPUTED = 2**28  # bytes
 
@@ -31,7 +31,7 @@ class Shard(NamedTuple):
 
 
 class AbstractArray(jax.Array):  # type: ignore[misc]
-    """Its value is computed only if the code reads it."""
+    """An array whose value is computed only if the code reads it."""
 
     __array_priority__ = 100
     __hash__ = None  # type: ignore[assignment]
@@ -52,11 +52,13 @@ class AbstractArray(jax.Array):  # type: ignore[misc]
         self.ndim = len(self.shape)
         self.size = math.prod(self.shape)
         self.weak_type = bool(getattr(like, "weak_type", False))
-        self.aval = jax.core.ShapedArray(self.shape, self.dtype, weak_type=self.weak_type)
+        self.aval = private("jax.core", "ShapedArray")(
+            self.shape, self.dtype, weak_type=self.weak_type
+        )
         self.sharding = sharding
         self.committed = committed
         self._committed = committed
-        self.is_placed = is_placed  # the code has chosen its sharding, or it is split
+        self.is_placed = is_placed  # the code has chosen its sharding, or it is sharded
         self._compute = compute
         self._real: Any = None
 
@@ -158,17 +160,15 @@ def unreadable_error(array: Any, reason: str) -> ProbeError:
 
 def register() -> None:
     """Gives the class the operators of JAX's arrays, and makes it a valid argument."""
-    real_type = internal("array").ArrayImpl
-    internal("numpy.array_methods")._set_array_base_attributes(AbstractArray)
+    real_type = private("jax._src.array", "ArrayImpl")
+    private("jax._src.numpy.array_methods", "_set_array_base_attributes")(AbstractArray)
     AbstractArray.__abstractmethods__ = frozenset()
 
     for module, name in _TABLES:
-        try:
-            table = getattr(importlib.import_module(module), name, {})
-        except ModuleNotFoundError:
-            continue
+        table = getattr(sys.modules.get(module), name, None)
         if isinstance(table, dict) and real_type in table:
             table[AbstractArray] = table[real_type]
-    dtypes = internal("dtypes")
-    if hasattr(dtypes, "register_canonicalize_value_handler"):
-        dtypes.register_canonicalize_value_handler(AbstractArray, None)
+    dtypes = sys.modules.get("jax._src.dtypes")
+    register_handler = getattr(dtypes, "register_canonicalize_value_handler", None)
+    if register_handler is not None:
+        register_handler(AbstractArray, None)

@@ -12,12 +12,13 @@ from typing import Any
 from unittest import mock
 
 import jax
-import jax.api_util
 import numpy as np
 
 from .. import compat
-from . import abstract_array, internal, shardings
+from . import UnsupportedJax, abstract_array, patch, private, private_attribute, shardings
 from .abstract_array import AbstractArray
+
+_JIT_PARAMS = ("jaxpr", "in_shardings", "out_shardings", "donated_invars")
 
 
 class _Mode:
@@ -29,14 +30,18 @@ meshes_used: set[Any] = set()
 
 
 def begin() -> None:
-    """It lasts as long as the process."""
+    """Starts the dry run, which lasts as long as the process."""
     abstract_array.register()
-    _Mode.key_type = type(jax.random.wrap_key_data(np.zeros(2, "uint32"), impl="threefry2x32"))
+    key = jax.random.wrap_key_data(np.zeros(2, "uint32"), impl="threefry2x32")
+    private_attribute(key, "_base_array")
+    private_attribute(key.dtype, "_impl.key_shape")
+    _Mode.key_type = type(key)
     _replace_jit()
     _replace_device_put()
     _replace_full()
     _replace_assembly()
-    internal("interpreters.mlir").register_constant_handler(AbstractArray, _lower_constant)
+    register = private("jax._src.interpreters.mlir", "register_constant_handler")
+    register(AbstractArray, _lower_constant)
 
 
 @contextlib.contextmanager
@@ -68,34 +73,31 @@ def _materialize(array: Any) -> Any:
     return type(array)(array.dtype._impl, data.computed())
 
 
-def _make_abstract(like: Any, placing: shardings.Placement, compute: Callable[[], Any]) -> Any:
+def _make_abstract(like: Any, placement: shardings.Placement, compute: Callable[[], Any]) -> Any:
     def checked() -> Any:
-        if not shardings.can_compute_on(placing.sharding):
+        if not shardings.can_compute_on(placement.sharding):
             raise abstract_array.unreadable_error(like, "is on more devices than are here")
         with _real_execution():
             return _unwrap_key(compute())
 
-    if shardings.named(placing.sharding):
-        meshes_used.add(placing.sharding.mesh)
+    if shardings.named(placement.sharding):
+        meshes_used.add(placement.sharding.mesh)
     if not compat.is_random_key(like):
-        return AbstractArray(like, *placing, checked)
+        return AbstractArray(like, *placement, checked)
     generator = like.dtype._impl
     data = jax.ShapeDtypeStruct((*like.shape, *generator.key_shape), "uint32")
-    return _Mode.key_type(generator, AbstractArray(data, *placing, checked))
+    return _Mode.key_type(generator, AbstractArray(data, *placement, checked))
 
 
 # jax.jit, and with it every eager operation
 
 
 def _replace_jit() -> None:
-    pjit = internal("pjit")
-    original = pjit._pjit_call_impl_python
+    original = private("jax._src.pjit", "_pjit_call_impl_python")
 
     # Beside the results it returns the executable, and in some releases more.
-    with mock.patch.object(pjit, "_pjit_call_impl_python", wraps=original) as spy:
-        jax.jit(lambda: 0)()
     extras: list[Any] = [None, None, []]
-    nothing_else = extras[: len(original(**spy.call_args.kwargs)) - 1]
+    nothing_else = extras[: len(original(**_sample_jit_params(original))) - 1]
 
     def call(*arguments: Any, **params: Any) -> Any:
         @functools.cache
@@ -106,21 +108,32 @@ def _replace_jit() -> None:
         def result(index: int) -> Any:
             return results()[index]
 
-        placings = shardings.result_placements(original, arguments, params)
+        placements = shardings.result_placements(original, arguments, params)
         made = []
         for index, aval in enumerate(params["jaxpr"].out_avals):
-            made.append(_make_abstract(aval, placings[index], functools.partial(result, index)))
+            made.append(_make_abstract(aval, placements[index], functools.partial(result, index)))
         return (made, *nothing_else)
 
-    pjit._pjit_call_impl_python = _during_dry_run(original, call)
+    patch("jax._src.pjit", "_pjit_call_impl_python", _during_dry_run(original, call))
+
+
+def _sample_jit_params(original: Callable[..., Any]) -> Any:
+    """What JAX passes to this function, which runs a jitted call, for a trivial one."""
+    with mock.patch("jax._src.pjit._pjit_call_impl_python", wraps=original) as spy:
+        jax.jit(lambda: 0)()
+    params = spy.call_args.kwargs if spy.called else {}
+    for name in _JIT_PARAMS:
+        if name not in params:
+            raise UnsupportedJax(f"call of jax._src.pjit._pjit_call_impl_python with {name}")
+    return params
 
 
 def _lower_constant(array: AbstractArray, *others: Any, **options: Any) -> Any:
-    """For a jitted function that closes over it."""
+    """Lowers an abstract array that a jitted function closes over."""
     value = np.broadcast_to(np.zeros((), array.dtype), array.shape)
     if not shardings.is_compiling():  # a step's compiler may fold it, so its value counts
         value = _value_or_noise(array)
-    handlers = internal("interpreters.mlir")._constant_handlers
+    handlers = private("jax._src.interpreters.mlir", "_constant_handlers")
     return handlers[np.ndarray](value, *others, **options)
 
 
@@ -134,69 +147,71 @@ def _value_or_noise(array: AbstractArray) -> Any:
 
 
 def _replace_device_put() -> None:
-    dispatch = internal("dispatch")
-
     def put_all(*arrays: Any, devices: Sequence[Any], **_others: Any) -> list[Any]:
         return [_put(array, device) for array, device in zip(arrays, devices, strict=True)]
 
-    replacement = _during_dry_run(dispatch._batched_device_put_impl, put_all)
-    dispatch._batched_device_put_impl = replacement
-    dispatch.device_put_p.def_impl(replacement)
+    original = private("jax._src.dispatch", "_batched_device_put_impl")
+    replacement = _during_dry_run(original, put_all)
+    patch("jax._src.dispatch", "_batched_device_put_impl", replacement)
+    private("jax._src.dispatch", "device_put_p").def_impl(replacement)
 
 
 def _put(array: Any, destination: Any) -> Any:
-    placing = shardings.device_put_placement(_unwrap_key(array), destination)
-    like = jax.api_util.shaped_abstractify(array)
+    placement = shardings.device_put_placement(_unwrap_key(array), destination)
+    like = private("jax.api_util", "shaped_abstractify")(array)
 
     def compute() -> Any:
-        return jax.device_put(_materialize(array), placing.sharding if placing.committed else None)
+        return jax.device_put(
+            _materialize(array), placement.sharding if placement.committed else None
+        )
 
-    return _make_abstract(like, placing, compute)
+    return _make_abstract(like, placement, compute)
 
 
 # The functions that make an array shard by shard
 
 
 def _replace_full() -> None:
-    """It is behind `zeros_like`, and behind `zeros` with a `device`."""
-    lax = internal("lax.lax")
-    original = lax.full
+    """`lax.full` is behind `zeros_like`, and behind `zeros` with a `device`."""
+    original = private("jax._src.lax.lax", "full")
 
     def full(shape: Any, fill_value: Any, dtype: Any = None, *, sharding: Any = None) -> Any:
         if not shardings.has_devices(sharding):
             return original(shape, fill_value, dtype, sharding=sharding)
-        whole = original(shape, fill_value, dtype)
-        if isinstance(whole, jax.core.Tracer):
+        replicated = original(shape, fill_value, dtype)
+        if isinstance(replicated, jax.core.Tracer):
             return original(shape, fill_value, dtype, sharding=sharding)
-        made = _put(whole, sharding)
+        made = _put(replicated, sharding)
         if isinstance(made, AbstractArray):  # it may only have copied an unplaced array's sharding
             made.is_placed = shardings.is_sharded(sharding)
         return made
 
-    lax.full = jax.lax.full = _during_dry_run(original, full)
+    jax.lax.full = _during_dry_run(original, full)
+    patch("jax._src.lax.lax", "full", jax.lax.full)
 
 
 def _replace_assembly() -> None:
-    """With these, code loads a checkpoint or a batch."""
-    array = internal("array")
+    """Replaces the functions with which code loads a checkpoint or a batch."""
 
     def from_callback(shape: Any, sharding: Any, data_callback: Any, dtype: Any = None) -> Any:
-        placing = shardings.device_put_placement(None, sharding)
+        placement = shardings.device_put_placement(None, sharding)
         if dtype is None:
-            first_shard = tuple(map(slice, placing.sharding.shard_shape(tuple(shape))))
+            first_shard = tuple(map(slice, placement.sharding.shard_shape(tuple(shape))))
             dtype = data_callback(first_shard).dtype
         like = jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))
-        return _make_abstract(like, placing, lambda: by_callback(shape, sharding, data_callback))
+        return _make_abstract(like, placement, lambda: by_callback(shape, sharding, data_callback))
 
     def from_shards(shape: Any, sharding: Any, arrays: Sequence[Any], **_others: Any) -> Any:
         like = jax.ShapeDtypeStruct(shape, arrays[0].dtype)
-        placing = shardings.device_put_placement(None, sharding)
+        placement = shardings.device_put_placement(None, sharding)
         return _make_abstract(
-            like, placing, lambda: by_shards(shape, sharding, list(map(_materialize, arrays)))
+            like, placement, lambda: by_shards(shape, sharding, list(map(_materialize, arrays)))
         )
 
-    by_callback = array.make_array_from_callback
-    by_shards = array.make_array_from_single_device_arrays
-    for module in (jax, array):
-        module.make_array_from_callback = _during_dry_run(by_callback, from_callback)
-        module.make_array_from_single_device_arrays = _during_dry_run(by_shards, from_shards)
+    by_callback = private("jax._src.array", "make_array_from_callback")
+    by_shards = private("jax._src.array", "make_array_from_single_device_arrays")
+    for module in ("jax", "jax._src.array"):
+        patch(module, "make_array_from_callback", _during_dry_run(by_callback, from_callback))
+        patch(
+            module, "make_array_from_single_device_arrays", _during_dry_run(by_shards, from_shards)
+        )

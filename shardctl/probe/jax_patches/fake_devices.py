@@ -1,20 +1,22 @@
 """Makes JAX, and the libraries on top of it, see the topology where there is only a CPU."""
 
+import contextlib
 import functools
-import importlib
 import itertools
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
 
-from .. import compat, imports
+from .. import compat
 from ..errors import ProbeError
 from ..protocol import Hardware, Sizes
+from . import patch, private
 
 # What `device_kind` says of each chip. Any other goes by its name.
 _KINDS = {
@@ -35,6 +37,7 @@ _PLATFORM_OPTIONS = ("jax_platforms", "jax_platform_name", "jax_num_cpu_devices"
 
 CUDNN_ATTENTION = "cuDNN's attention"
 
+_CUDNN = "jax._src.cudnn.fused_attention_stablehlo"
 _CUDNN_VERSION = 92900  # 9.29, as the compiler is told
 
 
@@ -67,20 +70,40 @@ def restrict_to_cpu() -> None:
     jax.devices()
     update = jax.config.update
 
-    def update_all_but_the_platform(name: str, value: Any) -> None:
+    def update_except_platform(name: str, value: Any) -> None:
         if name not in _PLATFORM_OPTIONS:
             update(name, value)
 
     def do_nothing(*arguments: Any, **options: Any) -> None:
         pass
 
-    jax.config.update = update_all_but_the_platform
+    jax.config.update = update_except_platform
     jax.distributed.initialize = do_nothing
 
 
 def cpu_devices() -> list[Any]:
-    """`jax.devices` may have been made to give the target's."""
-    return list(importlib.import_module("jax._src.xla_bridge").devices())
+    """The real devices, even once `jax.devices` gives the target's."""
+    return list(private("jax._src.xla_bridge", "devices")())
+
+
+def _repeat_cpu_devices(hardware: Hardware) -> list[Any]:
+    return list(np.resize(np.array(cpu_devices()), device_count(hardware)))
+
+
+def device_count(hardware: Hardware) -> int:
+    return hardware["slice_devices"] * hardware["slices"]
+
+
+def patch_device_count(hardware: Hardware) -> None:
+    """Makes JAX list as many devices as the topology has, and changes nothing else."""
+    repeated = _repeat_cpu_devices(hardware)
+    jax.devices = lambda backend=None: list(repeated)
+    jax.device_count = lambda backend=None: len(repeated)
+
+
+def default_backend(name: str) -> contextlib.AbstractContextManager[Any]:
+    """A context in which `jax.default_backend` gives this name."""
+    return mock.patch.object(jax, "default_backend", return_value=name)
 
 
 def cpu_mesh(sizes: Mapping[str, int], explicit: bool = False) -> Any:
@@ -94,8 +117,8 @@ def cpu_mesh(sizes: Mapping[str, int], explicit: bool = False) -> Any:
 
 
 def concrete_mesh() -> Any:
-    """The one that `jax.set_mesh` has put in force, or None."""
-    mesh = importlib.import_module("jax._src.mesh").get_concrete_mesh()
+    """The mesh that `jax.set_mesh` has put in force, or None."""
+    mesh = private("jax._src.mesh", "get_concrete_mesh")()
     return mesh if mesh is not None and mesh.axis_names else None
 
 
@@ -117,9 +140,8 @@ class _Device:
             cores = hardware["slice_devices"] // len(coordinates)
             chip, self.core_on_chip = divmod(within, cores)
             self.coords = list(coordinates[chip])
-            self.process_index = number // min(
-                _CHIPS_PER_TPU_HOST * cores, hardware["slice_devices"]
-            )
+            host_devices = min(_CHIPS_PER_TPU_HOST * cores, hardware["slice_devices"])
+            self.process_index = number // host_devices
 
 
 def _device_kind(hardware: Hardware) -> str:
@@ -130,27 +152,27 @@ def _device_kind(hardware: Hardware) -> str:
 def _describe_devices(hardware: Hardware) -> list[_Device]:
     sides = [*hardware["shape"], 1, 1, 1][:3]
     coordinates = [place[::-1] for place in itertools.product(*map(range, reversed(sides)))]
-    count = hardware["slice_devices"] * hardware["slices"]
-    return [_Device(hardware, number, coordinates) for number in range(count)]
+    return [_Device(hardware, number, coordinates) for number in range(device_count(hardware))]
 
 
 class FakeTopology:
-    """`devices` are those of the real compiler, or else the CPU's, repeated if they are too few."""
+    """The topology as the user's code sees it.
+
+    Its devices are the real compiler's, or else the CPU's, repeated if they are too few.
+    """
 
     def __init__(self, hardware: Hardware, devices: Sequence[Any] | None = None) -> None:
         self._hardware = hardware
         self._described = _describe_devices(hardware)
         self._is_cpu = devices is None
-        if devices is None:
-            devices = list(itertools.islice(itertools.cycle(cpu_devices()), len(self._described)))
-        self._devices = list(devices)
+        self._devices = _repeat_cpu_devices(hardware) if devices is None else list(devices)
         self._number_of = {device: number for number, device in enumerate(self._devices)}
         self._repeats = len(self._number_of) < len(self._devices)
         self._slices_by_grid_shape: dict[tuple[int, ...], Any] = {}
         self.stand_ins: list[str] = []
 
     def install(self) -> None:
-        """It lasts as long as the process."""
+        """Patches JAX, for as long as the process lasts."""
         self._patch_device_lists()
         self._patch_mesh_builders()
         if self._is_cpu:
@@ -170,9 +192,8 @@ class FakeTopology:
             return None
         spans = {}
         for position, axis in enumerate(mesh.axis_names):
-            spans[axis] = len(
-                set(np.moveaxis(slices, position, -1).reshape(-1, mesh.shape[axis])[0])
-            )
+            rows = np.moveaxis(slices, position, -1).reshape(-1, mesh.shape[axis])
+            spans[axis] = len(set(rows[0]))
         return spans if math.prod(spans.values()) == self._hardware["slices"] else None
 
     def _describe(self, device: Any) -> _Device:
@@ -200,14 +221,16 @@ class FakeTopology:
         jax.default_backend = lambda: platform
 
     def _patch_mesh_builders(self) -> None:
-        for name in ("create_device_mesh", "create_hybrid_device_mesh"):
-            position = 2 if "hybrid" in name else 1
+        for name, position in (("create_device_mesh", 1), ("create_hybrid_device_mesh", 2)):
             setattr(mesh_utils, name, self._wrap_mesh_builder(getattr(mesh_utils, name), position))
         if hasattr(jax, "make_mesh"):
             jax.make_mesh = self._wrap_mesh_builder(jax.make_mesh, position=None)
 
     def _wrap_mesh_builder(self, original: Callable[..., Any], position: int | None) -> Any:
-        """JAX's own function decides, so it succeeds and fails as it would on the real devices."""
+        """Has JAX's own function lay out described devices, so that it fails as on the real ones.
+
+        `position` is that of its argument `devices`, or None if that is only a keyword.
+        """
 
         @functools.wraps(original)
         def lay_out(*arguments: Any, **options: Any) -> Any:
@@ -263,7 +286,7 @@ def _map_grid(grid: Any, function: Callable[[Any], Any]) -> Any:
 
 
 def _disguise(owner: type, name: str, pretended: Callable[[Any], Any]) -> None:
-    """JAX itself must go on seeing the CPU, for which it compiles."""
+    """Fakes an attribute for all but JAX itself, which must go on seeing the CPU."""
     original = vars(owner).get(name)
 
     def read(instance: Any) -> Any:
@@ -282,9 +305,10 @@ def _disguise(owner: type, name: str, pretended: Callable[[Any], Any]) -> None:
 
 
 def patch_gpu_libraries(hardware: Hardware, device: Any, stand_ins: list[str]) -> None:
-    """It lasts as long as the process. `device` is one of the real compiler's, or None.
+    """Gives these libraries the target's figures, so that their own conditions hold.
 
-    Whatever is replaced because it cannot be compiled is named in `stand_ins`, once it is used.
+    `device` is one of the real compiler's, or None. Whatever is replaced because it cannot be
+    compiled is named in `stand_ins`, once it is used.
     """
     if hardware["chip"] not in GPUS:
         return
@@ -294,16 +318,18 @@ def patch_gpu_libraries(hardware: Hardware, device: Any, stand_ins: list[str]) -
         return
 
     # Tokamax picks its kernels by this. JAX itself has the function under another name.
-    backend: Any = importlib.import_module("jax.extend.backend")
-    backend.get_default_device = lambda: device
+    patch("jax.extend.backend", "get_default_device", lambda: device)
 
-    triton = importlib.import_module("jax._src.lib").gpu_triton
+    triton = private("jax._src.lib", "gpu_triton")
     triton.get_compute_capability = lambda number: 10 * capability
 
     # The compiler calls its platform "gpu", and JAX would look on this machine for which kind.
-    bridge: Any = importlib.import_module("jax._src.xla_bridge")
-    canonical = bridge.canonicalize_platform
-    bridge.canonicalize_platform = lambda name: "cuda" if name == "gpu" else canonical(name)
+    canonicalize = private("jax._src.xla_bridge", "canonicalize_platform")
+
+    def assume_cuda(name: str) -> Any:
+        return "cuda" if name == "gpu" else canonicalize(name)
+
+    patch("jax._src.xla_bridge", "canonicalize_platform", assume_cuda)
 
 
 def record_stand_in(stand_ins: list[str], part: str) -> None:
@@ -312,21 +338,19 @@ def record_stand_in(stand_ins: list[str], part: str) -> None:
 
 
 def _patch_cudnn(capability: int, stand_ins: list[str]) -> None:
-    attention: Any = imports.import_first("jax._src.cudnn.fused_attention_stablehlo")
-    if attention is None:
-        return
-    attention.check_cudnn_version = lambda: _CUDNN_VERSION
-    attention.check_compute_capability = lambda least: capability >= float(least)
-    attention.is_cuda_compute_capability_equal = lambda exact: capability == float(exact)
-
-    own_name = attention.get_custom_call_name
+    own_name = private(_CUDNN, "get_custom_call_name")
 
     def opaque_name(*arguments: Any, **options: Any) -> str:
         """The compiler would hand a call of the real name to cuDNN, before it assigns buffers."""
         record_stand_in(stand_ins, CUDNN_ATTENTION)
         return str(own_name(*arguments, **options)).replace("__cudnn$", "attention_")
 
-    attention.get_custom_call_name = opaque_name
+    patch(_CUDNN, "get_custom_call_name", opaque_name)
+    patch(_CUDNN, "check_cudnn_version", lambda: _CUDNN_VERSION)
+    patch(_CUDNN, "check_compute_capability", lambda least: capability >= float(least))
+
+    attention: Any = sys.modules[_CUDNN]  # only newer releases have these two
+    attention.is_cuda_compute_capability_equal = lambda exact: capability == float(exact)
     attention.get_fp8_custom_call_name = functools.partial(
         opaque_name, has_bias=False, has_dropout=False, is_fp8=True
     )

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from .. import compat
+from . import UnsupportedJax, private, private_attribute
 
 # How the names of the modules of pure primitives begin, after `jax._src.`.
 _PURE_MODULES = (
@@ -46,13 +47,20 @@ def open_jaxpr(value: Any) -> Any:
 
 def inner_jaxprs(equation: Any) -> list[Any]:
     found = []
-    for param in equation.params.values():
-        members = param if isinstance(param, tuple | list) else [param]
+    for value in equation.params.values():
+        members = value if isinstance(value, tuple | list) else [value]
         for member in members:
             jaxpr = open_jaxpr(member)
             if jaxpr is not None:
                 found.append(jaxpr)
     return found
+
+
+def param(equation: Any, name: str) -> Any:
+    """Looks up a parameter that this equation's primitive is known to have."""
+    if name not in equation.params:
+        raise UnsupportedJax(f"parameter {name} of the primitive {equation.primitive.name}")
+    return equation.params[name]
 
 
 def is_literal(atom: Any) -> bool:
@@ -62,18 +70,18 @@ def is_literal(atom: Any) -> bool:
 def shard_map_axes(equation: Any) -> ShardMapAxes:
     params = equation.params
     if "in_names" in params:  # older releases map a dimension's index to its axes
-        inputs = [_all_axes(names.values()) for names in params["in_names"]]
-        outputs = [_all_axes(names.values()) for names in params["out_names"]]
+        inputs = [_all_axes(names.values()) for names in param(equation, "in_names")]
+        outputs = [_all_axes(names.values()) for names in param(equation, "out_names")]
     else:
-        inputs = [_all_axes(compat.spec_entries(spec)) for spec in params["in_specs"]]
-        outputs = [_all_axes(compat.spec_entries(spec)) for spec in params["out_specs"]]
+        inputs = [_all_axes(compat.spec_entries(spec)) for spec in param(equation, "in_specs")]
+        outputs = [_all_axes(compat.spec_entries(spec)) for spec in param(equation, "out_specs")]
 
     if "newly_manual_axes" in params:
-        manual = set(params["newly_manual_axes"])
+        manual = set(param(equation, "newly_manual_axes"))
     elif "manual_axes" in params:
-        manual = set(params["manual_axes"])
+        manual = set(param(equation, "manual_axes"))
     else:
-        manual = set(params["mesh"].axis_names) - set(params.get("auto", ()))
+        manual = set(param(equation, "mesh").axis_names) - set(params.get("auto", ()))
     return ShardMapAxes(inputs=inputs, outputs=outputs, manual=manual)
 
 
@@ -85,17 +93,17 @@ def _all_axes(dimensions: Iterable[Iterable[str]]) -> set[str]:
 
 
 def scan_counts(equation: Any) -> ScanCounts:
-    params = equation.params
-    if "num_consts" in params:
-        return ScanCounts(constants=params["num_consts"], carry=params["num_carry"])
-    constants, carry, _scanned = params["ft_in"].unpack()
+    if "num_consts" in equation.params:
+        return ScanCounts(param(equation, "num_consts"), param(equation, "num_carry"))
+    constants, carry, _scanned = param(equation, "ft_in").unpack()
     return ScanCounts(constants=len(constants), carry=len(carry))
 
 
 def transforms(equation: Any) -> list[str]:
-    """Those that made this equation, such as vmap and transpose, the outermost first."""
-    stack = equation.source_info.name_stack.stack
-    return [entry.name for entry in stack if type(entry).__name__ == "Transform"]
+    """The transforms that made this equation, such as vmap and transpose, the outermost first."""
+    transform = private("jax._src.source_info_util", "Transform")
+    stack = private_attribute(equation, "source_info.name_stack.stack")
+    return [entry.name for entry in stack if isinstance(entry, transform)]
 
 
 def is_backward(equation: Any) -> bool:
@@ -104,22 +112,31 @@ def is_backward(equation: Any) -> bool:
 
 
 def frames(equation: Any) -> Sequence[Any]:
-    """Innermost first; each has `file_name`, `line_num` and `function_name`."""
+    """The frames that made an equation, innermost first, with `file_name` and `line_num`."""
     traceback = equation.source_info.traceback
     if not traceback:
         return ()
-    stack: Sequence[Any] = traceback.frames
+    stack: Sequence[Any] = private_attribute(traceback, "frames")
     return stack
 
 
+def comes_from(equation: Any, *collectives: str) -> bool:
+    """Whether an equation comes from a call of one of these functions of `jax.lax`, as pmean."""
+    file = private("jax._src.lax.parallel", "__file__")
+    for frame in frames(equation):
+        if frame.function_name in collectives and frame.file_name == file:
+            return True
+    return False
+
+
 def is_pure(primitive: Any) -> bool:
-    """Whether it gives equal results for equal operands, on whichever device."""
+    """Whether a primitive gives equal results for equal operands, on whichever device."""
     return primitive in _pure_primitives()
 
 
 @functools.cache
 def _pure_primitives() -> set[Any]:
-    """Found by where they are defined, since each release of JAX brings new ones."""
+    """Finds them by where they are defined, since each release of JAX brings new ones."""
     candidates = _defined_in(*_PURE_MODULES) - _defined_in("lax.parallel")
     return {primitive for primitive in candidates if primitive.name not in _NOT_PURE}
 

@@ -1,7 +1,6 @@
 """Steps in between tracing and compiling, where JAX has no public way to."""
 
 import contextlib
-import importlib
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -11,11 +10,7 @@ import jax
 
 from .. import compat
 from ..errors import ProbeError
-from . import jaxprs
-
-_SHARD_MAP_MODULE = (
-    "jax._src.shard_map" if hasattr(jax, "shard_map") else "jax.experimental.shard_map"
-)
+from . import SHARD_MAP, jaxprs, private, private_attribute
 
 
 class LoweredStep(NamedTuple):
@@ -67,8 +62,7 @@ def _record_jaxprs(traced_jaxprs: list[Any]) -> contextlib.AbstractContextManage
 @contextlib.contextmanager
 def disable_replication_check() -> Iterator[None]:
     """Every shard_map that is made in here has its check off. JAX has no public switch for that."""
-    module: Any = importlib.import_module(_SHARD_MAP_MODULE)
-    original = module._shard_map
+    original = private(SHARD_MAP, "_shard_map")
 
     def unchecked(*arguments: Any, **options: Any) -> Any:
         bound = inspect.signature(original).bind(*arguments, **options)
@@ -76,11 +70,8 @@ def disable_replication_check() -> Iterator[None]:
         return original(*bound.args, **bound.kwargs)
 
     jax.clear_caches()  # or what was traced with the check on would be used again
-    module._shard_map = unchecked
-    try:
+    with mock.patch(f"{SHARD_MAP}._shard_map", unchecked):
         yield
-    finally:
-        module._shard_map = original
 
 
 def drop_host_callbacks(lowered: Any) -> None:
@@ -88,6 +79,8 @@ def drop_host_callbacks(lowered: Any) -> None:
 
     Only a run needs them. The calls stay in the program, with all that they gather.
     """
-    arguments = getattr(getattr(lowered, "_lowering", None), "compile_args", {})
-    if "host_callbacks" in arguments:  # both names are private to JAX
+    if not isinstance(lowered, jax.stages.Lowered):  # such as NNX's wrapper around one
+        return
+    arguments = private_attribute(lowered, "_lowering.compile_args")
+    if "host_callbacks" in arguments:
         arguments["host_callbacks"] = []

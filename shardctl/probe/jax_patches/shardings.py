@@ -14,7 +14,7 @@ import numpy as np
 
 from .. import compat
 from ..compat import HOST_MEMORY
-from . import fake_devices, internal, jaxprs
+from . import fake_devices, jaxprs, private
 from .abstract_array import AbstractArray
 
 _FAST_COMPILE = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
@@ -32,7 +32,7 @@ Params = dict[str, Any]
 class Placement(NamedTuple):
     sharding: Any
     committed: bool  # JAX's word for an array that may not move to suit an operation
-    is_placed: bool  # the code has chosen its sharding, or it is split
+    is_placed: bool  # the code has chosen its sharding, or it is sharded
 
 
 def named(sharding: Any) -> Any:
@@ -43,7 +43,7 @@ def named(sharding: Any) -> Any:
 
 
 def placed_sharding(array: Any) -> Any:
-    """None for one that is whole only because nothing has placed it."""
+    """An array's NamedSharding; None if it is replicated only because nothing has placed it."""
     if isinstance(array, AbstractArray) and not array.is_placed:
         return None
     return named(getattr(array, "sharding", None))
@@ -56,7 +56,7 @@ def has_devices(sharding: Any) -> bool:
 
 
 def is_settled(sharding: Any) -> bool:
-    """Whether it leaves nothing to the compiler."""
+    """Whether a sharding leaves nothing to the compiler."""
     if named(sharding):
         open_entry = jax.sharding.PartitionSpec.UNCONSTRAINED
         return all(entry is not open_entry for entry in compat.partitions(sharding.spec))
@@ -64,7 +64,7 @@ def is_settled(sharding: Any) -> bool:
 
 
 def is_sharded(sharding: Any) -> bool:
-    """An axis of size 1 counts, since the dump can be put on another mesh."""
+    """Whether a sharding uses any mesh axis. One of size 1 counts, since a dump can be resized."""
     if isinstance(sharding, jax.sharding.NamedSharding):
         return any(compat.spec_entries(sharding.spec))
     return has_devices(sharding) and not sharding.is_fully_replicated
@@ -91,13 +91,14 @@ def can_compute_on(sharding: Any) -> bool:
 
 
 def to_named(sharding: Any, mesh: Any) -> Any:
-    """As a NamedSharding on devices, where the mesh allows it."""
+    """Converts a sharding to a NamedSharding on devices, where the mesh allows it."""
     if mesh is None or (named(sharding) and has_devices(sharding)):
         return sharding
     if named(sharding):
         return jax.sharding.NamedSharding(mesh, sharding.spec)
-    if hasattr(sharding, "_hlo_sharding") and len(sharding._device_assignment) == mesh.size:
-        parse = internal("sharding_impls").parse_flatten_op_sharding
+    is_gspmd = isinstance(sharding, private("jax._src.sharding_impls", "GSPMDSharding"))
+    if is_gspmd and len(sharding._device_assignment) == mesh.size:
+        parse = private("jax._src.sharding_impls", "parse_flatten_op_sharding")
         (spec,) = parse(sharding._hlo_sharding, mesh)
         if hasattr(spec, "get_partition_spec"):  # in an older JAX
             spec = spec.get_partition_spec()
@@ -106,7 +107,7 @@ def to_named(sharding: Any, mesh: Any) -> Any:
 
 
 def device_put_placement(array: Any, destination: Any) -> Placement:
-    """`destination` is a sharding, a layout with one, a device, a kind of memory, or None."""
+    """Where `device_put` puts an array, given a sharding, layout, device, memory kind or None."""
     destination = getattr(destination, "sharding", destination)
     if isinstance(destination, jax.sharding.Sharding):
         return Placement(destination, committed=True, is_placed=True)
@@ -145,7 +146,7 @@ def is_compiling() -> bool:
 
 
 def drop_stubbed_executables() -> None:
-    """It has no random numbers in it, so it must never be run."""
+    """Clears what was compiled with its random numbers stubbed out, which must never be run."""
     if _Compiler.has_run:
         _Compiler.has_run = False
         jax.clear_caches()
@@ -154,7 +155,7 @@ def drop_stubbed_executables() -> None:
 def result_placements(
     call: Callable[..., Any], arguments: Sequence[Any], params: Params
 ) -> list[Placement]:
-    """`call` is JAX's own function that compiles and runs it."""
+    """Where a jitted call's results are. `call` is JAX's function that compiles and runs it."""
     given = [each.sharding for each in arguments if getattr(each, "_committed", False)]
     given += [each for each in params["in_shardings"] if has_devices(each)]
     stated = [each if is_settled(each) else None for each in params["out_shardings"]]
@@ -169,13 +170,13 @@ def result_placements(
     else:
         found = [_replicated(mesh, given)] * len(stated)
 
-    placings = []
+    placements = []
     for chosen, sharding in zip(stated, found, strict=True):
         sharding = to_named(sharding if chosen is None else chosen, mesh)
         is_committed = bool(given) or chosen is not None or named(sharding) is not None
         is_placed = chosen is not None or is_sharded_or_offloaded(sharding)
-        placings.append(Placement(sharding, is_committed, is_placed))
-    return placings
+        placements.append(Placement(sharding, is_committed, is_placed))
+    return placements
 
 
 def _call_mesh(params: Params, known: Sequence[Any]) -> Any:
@@ -241,7 +242,7 @@ def _propagate(call: Callable[..., Any], arguments: Sequence[Any], params: Param
 
 @contextlib.contextmanager
 def _stop_after_compile() -> Iterator[None]:
-    computation = internal("interpreters.pxla").MeshComputation
+    computation = private("jax._src.interpreters.pxla", "MeshComputation")
     compile = computation.compile
 
     def stop(lowered: Any, *_arguments: Any, **_options: Any) -> None:
@@ -257,20 +258,20 @@ def _stop_after_compile() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _stub_random_numbers() -> Iterator[None]:
-    """They take most of the compiler's time. What stands in passes shardings on just as they do."""
-    from jax.extend.core import primitives
-
-    mlir = internal("interpreters.mlir")
+    """Lowers random numbers, which are slow to compile, to stubs that propagate shardings alike."""
+    lowerings = private("jax._src.interpreters.mlir", "_platform_specific_lowerings")
+    lower_fun = private("jax._src.interpreters.mlir", "lower_fun")
+    register_lowering = private("jax._src.interpreters.mlir", "register_lowering")
     stand_ins = {
-        primitives.random_bits_p: _stub_random_bits,
-        primitives.erf_inv_p: lambda array: array,
+        private("jax.extend.core.primitives", "random_bits_p"): _stub_random_bits,
+        private("jax.extend.core.primitives", "erf_inv_p"): lambda array: array,
     }
     with contextlib.ExitStack() as stack:
         for platform in ("cpu", "tpu", "cuda"):
-            stack.enter_context(mock.patch.dict(mlir._platform_specific_lowerings[platform]))
+            stack.enter_context(mock.patch.dict(lowerings[platform]))
             for primitive, stand_in in stand_ins.items():
-                rule = mlir.lower_fun(stand_in, multiple_results=False)
-                mlir.register_lowering(primitive, rule, platform=platform)
+                rule = lower_fun(stand_in, multiple_results=False)
+                register_lowering(primitive, rule, platform=platform)
         yield
 
 

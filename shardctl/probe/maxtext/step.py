@@ -8,7 +8,7 @@ from unittest import mock
 import jax
 import numpy as np
 
-from .. import compat, imports, maxtext
+from .. import compat, imports, jax_patches, maxtext
 from ..compat import Path
 from ..errors import ProbeError
 from ..jax_patches import fake_devices, lowering
@@ -29,6 +29,7 @@ _FRAMEWORK = "MaxText"
 @MAXTEXT_STEP.handler
 def run(question: MaxTextStepQuestion, scratch: str) -> MaxTextStepAnswer:
     hardware = question["compiling"]["hardware"]
+    jax_patches.self_test(jax_patches.COMPILING)
     report_stage("loading MaxText")
     maxtext.train_compile()
     # The CPU cannot stand in, even to lower: MaxText picks its kernels by the platform.

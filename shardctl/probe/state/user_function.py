@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .. import compat, imports
+from .. import compat, imports, jax_patches
 from ..errors import ProbeError, did_you_mean
 from ..jax_patches import dry_run
 from ..jax_patches.fake_devices import FakeTopology
@@ -41,6 +41,7 @@ def prepare(
         raise ProbeError(
             f"JAX {jax.__version__} is too old for a dry run", "use JAX 0.4.33 or later"
         )
+    jax_patches.self_test(jax_patches.DRY_RUN)
     dry_run.begin()
     nnx_rules.watch(rules)
     if hardware is None:

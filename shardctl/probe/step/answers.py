@@ -170,7 +170,7 @@ def _makers(jaxpr: Any) -> Iterator[tuple[str, Any]]:
 
         maker = equation
         while maker is not None:
-            yield equation.params["name"], maker
+            yield jaxprs.param(equation, "name"), maker
             if len(maker.invars) != 1 or jaxprs.is_literal(maker.invars[0]):
                 break
             maker = maker_of.get(maker.invars[0])

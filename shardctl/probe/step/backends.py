@@ -78,7 +78,7 @@ def cpu_fallback(mesh: Any, reason: str, compiling: Compiling) -> Target:
     hardware = compiling["hardware"]
     lacks_compiler = not _has_compiler(hardware) or _is_too_old(hardware)
     most = compiling["most_cpu_devices"]
-    if hardware["slice_devices"] * hardware["slices"] > most:
+    if fake_devices.device_count(hardware) > most:
         reason += f", and the CPU compiler takes at most {most} devices"
         return Target(mesh, None, reason, lacks_compiler)
     return Target(mesh, "cpu", reason, lacks_compiler)

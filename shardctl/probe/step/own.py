@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from .. import compat, errors
+from .. import compat, errors, jax_patches
 from ..errors import ProbeError
 from ..jax_patches import fake_devices, lowering
 from ..protocol import STEP, Code, Rejection, StepAnswer, StepQuestion
@@ -26,6 +26,7 @@ def run(question: StepQuestion, scratch: str) -> StepAnswer:
     target = target._replace(mesh=mesh)
     topology = user_function.prepare(compiling["hardware"], None, devices)
     assert topology is not None
+    jax_patches.self_test(jax_patches.COMPILING, jax_patches.REPLICATION)
 
     answer = _analyse_with_retry(question, target, scratch)
     answer["stand_ins"] = topology.stand_ins

@@ -13,7 +13,7 @@ import jax
 from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request
 from shardctl.probe import state
-from shardctl.probe.errors import ProbeError
+from shardctl.probe.errors import ProbeError, Unsupported
 from shardctl.probe.protocol import Pickled, PythonAnswer
 
 # Those of JAX's settings that can change a shape, a dtype or a sharding.
@@ -33,7 +33,7 @@ def described(request: Request) -> PythonAnswer:
     request.reject("a model that has been made already", "overrides", "explicit")
     try:
         answer, mesh = state.describe(request.in_memory, request.model, None, None)
-    except ProbeError as error:
+    except (ProbeError, Unsupported) as error:
         raise ShardctlError(error.message, help=error.help) from None
     answer["is_its_own_mesh"] = mesh is not None
     return answer

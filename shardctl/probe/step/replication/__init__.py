@@ -162,7 +162,7 @@ class _Walk:
     def _shard_map(self, equation: Any, operands: list[Value], scope: Scope) -> list[Value]:
         axes = jaxprs.shard_map_axes(equation)
         own_sizes = {}
-        for axis, size in equation.params["mesh"].shape.items():
+        for axis, size in jaxprs.param(equation, "mesh").shape.items():
             if axis in axes.manual and size > 1 and axis not in scope.sizes:
                 own_sizes[axis] = size
 
@@ -173,7 +173,7 @@ class _Walk:
             inputs.append(fresh.varying_over(split_over & own_sizes.keys(), cause))
 
         body_scope = scope._replace(sizes={**scope.sizes, **own_sizes}, transposed=scope.backward)
-        outputs = self._jaxpr(equation.params["jaxpr"], inputs, body_scope)
+        outputs = self._jaxpr(jaxprs.param(equation, "jaxpr"), inputs, body_scope)
 
         results = []
         for value, split_over in zip(outputs, axes.outputs, strict=True):
@@ -186,20 +186,23 @@ class _Walk:
 
     def _cond(self, equation: Any, operands: list[Value], scope: Scope) -> list[Value]:
         predicate, *inputs = operands
-        branches = [self._jaxpr(branch, inputs, scope) for branch in equation.params["branches"]]
+        branches = [
+            self._jaxpr(branch, inputs, scope) for branch in jaxprs.param(equation, "branches")
+        ]
         results = []
         for alternatives in zip(*branches, strict=True):
             results.append(_chosen_by(predicate, equation, join(alternatives)))
         return results
 
     def _while(self, equation: Any, operands: list[Value], scope: Scope) -> list[Value]:
-        params = equation.params
-        test_constants, rest = _cut(operands, params["cond_nconsts"])
-        body_constants, first_carry = _cut(rest, params["body_nconsts"])
+        condition = jaxprs.param(equation, "cond_jaxpr")
+        body = jaxprs.param(equation, "body_jaxpr")
+        condition_constants, rest = _cut(operands, jaxprs.param(equation, "cond_nconsts"))
+        body_constants, first_carry = _cut(rest, jaxprs.param(equation, "body_nconsts"))
 
         def iterate(carry: list[Value]) -> list[Value]:
-            (predicate,) = self._jaxpr(params["cond_jaxpr"], test_constants + carry, scope)
-            results = self._jaxpr(params["body_jaxpr"], body_constants + carry, scope)
+            (predicate,) = self._jaxpr(condition, condition_constants + carry, scope)
+            results = self._jaxpr(body, body_constants + carry, scope)
             return [_chosen_by(predicate, equation, result) for result in results]
 
         return _fixed_point(first_carry, iterate)
@@ -210,14 +213,14 @@ class _Walk:
         first_carry, scanned = _cut(rest, counts.carry)
 
         def iterate(carry: list[Value]) -> list[Value]:
-            return self._jaxpr(equation.params["jaxpr"], constants + carry + scanned, scope)
+            return self._jaxpr(jaxprs.param(equation, "jaxpr"), constants + carry + scanned, scope)
 
         return _fixed_point(first_carry, iterate)
 
 
 def _retyped(equation: Any, operands: list[Value], scope: Scope) -> list[Value]:
     """With the check on, a retype is what autodiff makes of a psum on the way back."""
-    if not scope.backward or not equations.comes_from(equation, "psum", "pmean"):
+    if not scope.backward or not jaxprs.comes_from(equation, "psum", "pmean"):
         return operands
     axes = frozenset(equations.collective_axes(equation, scope))
     return [operand._replace(through_psum=operand.through_psum | axes) for operand in operands]
@@ -233,7 +236,7 @@ def _collective_result(equation: Any, operand: Value, scope: Scope) -> Value:
             return value
         return value.replicated_over(axes)
     # If every device receives, equal values stay equal. One that does not is given zeros.
-    if name == "ppermute" and len(equation.params["perm"]) == scope.devices(axes):
+    if name == "ppermute" and len(jaxprs.param(equation, "perm")) == scope.devices(axes):
         return value
     return value.varying_over(axes, Cause(name, equation))
 

@@ -69,14 +69,6 @@ def collective_axes(collective: Any, scope: Scope) -> list[str]:
     return [axis for axis in names if axis in scope.sizes]
 
 
-def comes_from(equation: Any, *functions: str) -> bool:
-    """Whether it comes from a call of one of these functions of `jax.lax`, such as pmean."""
-    for frame in jaxprs.frames(equation):
-        if frame.function_name in functions and "parallel" in frame.file_name:
-            return True
-    return False
-
-
 def is_per_example(autodiffs_sum: Any, index: int, scope: Scope) -> bool:
     """Whether this is in a vmap of grad that maps the data, and not the parameter.
 
@@ -138,7 +130,7 @@ def _constant(atom: Any, scope: Scope) -> complex | None:
 
 def is_mean(psum: Any, index: int, scope: Scope) -> bool:
     """Whether this result of a psum is a pmean, or is only ever divided by the device count."""
-    if comes_from(psum, "pmean"):
+    if jaxprs.comes_from(psum, "pmean"):
         return True
     readers = _readers(psum.outvars[index], scope)
     if not readers:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ...jax_patches import jaxprs
 from ...protocol import FaultKind, SummedBy
 from . import equations
 from .equations import Scope
@@ -139,7 +140,7 @@ class Sums:
                     if fault.kind == "summed twice":
                         summed[axis] = "user"
 
-        if not scope.backward and equations.comes_from(equation, "pmean"):
+        if not scope.backward and jaxprs.comes_from(equation, "pmean"):
             value = self._deflated(value, axes)
         return value.replicated_over(axes)._replace(summed=summed)
 
@@ -188,7 +189,7 @@ class Sums:
 def _summed_by(equation: Any, value: Value, axis: str, scope: Scope) -> SummedBy:
     if not scope.backward or equation.primitive.name != equations.CHECKED_SUM:
         return "user"
-    if equations.comes_from(equation, "psum", "pmean"):
+    if jaxprs.comes_from(equation, "psum", "pmean"):
         return "user"
     if axis in value.through_psum:
         return "autodiff of a mean"
