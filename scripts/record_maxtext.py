@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
 
 from shardctl.core.topology_names import parse_topology  # noqa: E402
+from shardctl.probe import errors  # noqa: E402
 from shardctl.probe.maxtext import state  # noqa: E402
 from shardctl.probe.protocol import MaxTextQuestion  # noqa: E402
 
@@ -37,7 +38,9 @@ def record(arguments: list[str], scratch: str) -> dict[str, object]:
         answer = state.run(question, scratch)
     except (ImportError, OSError):  # the environment is at fault, not the arguments
         raise
-    except Exception as error:  # MaxText refuses them
+    except Exception as error:
+        if errors.is_incompatibility(error, "MaxText"):
+            raise
         return {"args": arguments, "error": type(error).__name__}
     return {
         "args": arguments,

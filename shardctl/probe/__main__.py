@@ -11,8 +11,8 @@ _FOLDER = os.path.dirname(os.path.abspath(__file__))
 _PYTHON_3_10 = 0x030A0000
 
 
-def _search_the_working_folder() -> None:
-    """Python put this script's folder on the path, where the user expects their own."""
+def _reset_search_path() -> None:
+    """Puts the working folder on the path in place of this one, which has a `maxtext` too."""
     own_folder = os.path.realpath(_FOLDER)
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != own_folder]
     try:
@@ -29,7 +29,7 @@ def _register_package() -> None:
 
 
 def main() -> None:
-    _search_the_working_folder()
+    _reset_search_path()
     _register_package()
     importlib.import_module(_PACKAGE + ".serve").serve()
 

@@ -49,7 +49,7 @@ def make_mesh(devices: Any, axes: Iterable[str], explicit: bool = False) -> Any:
 
 @contextlib.contextmanager
 def use_mesh_for_tracing(mesh: Any) -> Iterator[None]:
-    """In here a bare PartitionSpec, or a shard_map with no mesh, means this mesh.
+    """A context in which a bare PartitionSpec, or a shard_map with no mesh, means this mesh.
 
     Much code still looks for the older `with mesh:`, and skips its constraints without it.
     """
@@ -64,7 +64,7 @@ def use_mesh_for_tracing(mesh: Any) -> Iterator[None]:
 
 
 def set_mesh(mesh: Any) -> Any:
-    """A context as a launch has it, in which eager operations run on this mesh too."""
+    """A context with this mesh in force for eager operations too, as a launch has it."""
     if hasattr(jax, "set_mesh"):
         return jax.set_mesh(mesh)
     return mesh
@@ -152,7 +152,7 @@ def is_variable(node: Any) -> bool:
 
 
 def variable_kind(variable: Any) -> Any:
-    """Its class, such as nnx.Param."""
+    """An NNX variable's class, such as nnx.Param."""
     if isinstance(variable, flax_module("nnx").Variable):
         return type(variable)
     return variable.type

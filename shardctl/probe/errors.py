@@ -8,6 +8,7 @@ import sysconfig
 import traceback
 from collections.abc import Iterable
 from traceback import FrameSummary
+from types import TracebackType
 
 from .protocol import SHARDING_TYPE_ERRORS, WANTS_A_DEVICE, Crash, Place
 
@@ -17,6 +18,13 @@ _LIBRARIES = [
 ]
 _NO_FILE = "<"  # as in <string> and <frozen importlib._bootstrap>
 _NOT_THE_USERS = (_PROBE, _NO_FILE, *_LIBRARIES)
+_INSTALLED = {"site-packages", "dist-packages"}
+_PATCHES = os.path.join(_PROBE, "jax_patches", "")
+
+# What a missing name, another signature or a result of another form raises.
+_MISMATCHES = (AttributeError, ImportError, LookupError, TypeError, ValueError)
+_ACCESSORS = ("getattr", "setattr")  # how their names end, without underscores
+
 _MOST_FRAMES = 8
 _MOST_CHOICES = 8
 
@@ -44,6 +52,14 @@ class Unsupported(BaseException):
         self.help = help
 
 
+class UnsupportedFramework(Unsupported):
+    def __init__(self, framework: str, difference: str) -> None:
+        super().__init__(
+            f"shardctl does not support this {framework}: {difference}",
+            f"the launch may be sound; upgrade shardctl, or name another {framework} with --python",
+        )
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     names = sorted(choices)
     close = difflib.get_close_matches(word, names, n=3, cutoff=0.5)
@@ -64,7 +80,7 @@ def is_user_file(filename: str) -> bool:
         return True
     if filename.startswith(_NOT_THE_USERS):
         return False
-    return "-packages" + os.sep not in filename  # site-packages, or dist-packages
+    return _INSTALLED.isdisjoint(filename.split(os.sep))
 
 
 def user_frames(error: BaseException) -> list[FrameSummary]:
@@ -79,17 +95,17 @@ def innermost_place(frames: list[FrameSummary]) -> Place | None:
 
 
 def is_sharding_type_error(error: BaseException) -> bool:
-    """On Explicit axes, JAX refuses an operation whose operands do not settle its sharding."""
+    """Whether JAX refused an operation on Explicit axes, whose operands leave its sharding open."""
     return type(error).__name__ in SHARDING_TYPE_ERRORS
 
 
 def needs_accelerator(error: BaseException) -> bool:
-    """The code has asked this machine for an accelerator, which says nothing of the launch."""
+    """Whether the code asked this machine for an accelerator, which says nothing of the launch."""
     return re.search(WANTS_A_DEVICE, f"{type(error).__name__}: {error}") is not None
 
 
 def is_pallas_on_cpu(error: BaseException) -> bool:
-    """Pallas has no compiler for the CPU, which says nothing of the launch."""
+    """Whether Pallas had no compiler for the CPU, which says nothing of the launch."""
     return "Only interpret mode is supported on CPU" in str(error)
 
 
@@ -98,10 +114,9 @@ def describe_crash(error: BaseException, frames: list[FrameSummary]) -> Crash:
     if isinstance(error, SyntaxError) and error.filename:  # that file never ran, so has no frame
         at = Place(file=error.filename, line=error.lineno)
 
+    message = f"{type(error).__name__}: {error}"
     if isinstance(error, SystemExit):
         message = f"the code called exit({error.code!r})"
-    else:
-        message = f"{type(error).__name__}: {error}"
 
     return Crash(
         message=message,
@@ -121,13 +136,60 @@ def _missing_module(error: BaseException) -> str | None:
     return None
 
 
+# A framework's errors
+
+
 def framework_frames(error: BaseException, framework: str | None) -> list[FrameSummary]:
-    """The frames in the folders of the framework's package, whose name may be in either case."""
-    if framework is None:
-        return []
+    """The frames of an error that are in the framework's package."""
+    return _package_frames(error.__traceback__, framework) if framework else []
+
+
+def is_refusal(error: BaseException, framework: str) -> bool:
+    """Whether the framework's own code raised this error, as its verdict on the launch."""
+    if isinstance(error, ProbeError | ImportError | OSError | MemoryError):
+        return False  # this machine is at fault
+    if needs_accelerator(error) or is_incompatibility(error, framework):
+        return False
+    return bool(_package_frames(_below_probe(error), framework))
+
+
+def is_incompatibility(error: BaseException, framework: str) -> bool:
+    """Whether the probe reached for something that this framework lacks, or has in another form.
+
+    Such an error is raised in the probe, in what passes its call on, or in an attribute's accessor.
+    """
+    if not isinstance(error, _MISMATCHES):
+        return False
+    if isinstance(error, ModuleNotFoundError):
+        is_submodule = (error.name or "").startswith(framework.lower() + ".")
+        if not is_submodule:  # the framework, or something that it needs, is not installed
+            return False
+
+    callees = [frame for frame, _line in traceback.walk_tb(_below_probe(error))]
+    if callees and callees[0].f_code.co_name.strip("_").endswith(_ACCESSORS):
+        return True
+    if callees and isinstance(error, ValueError):  # JAX may be finding fault with the config
+        return False
+    packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame in callees}
+    return packages <= {"jax", __name__.partition(".")[0], *sys.stdlib_module_names}
+
+
+def _below_probe(error: BaseException) -> TracebackType | None:
+    """The part of a traceback after the probe's last frame. A patch counts as a part of JAX."""
+    below = current = error.__traceback__
+    while current is not None:
+        filename = current.tb_frame.f_code.co_filename
+        current = current.tb_next
+        if filename.startswith(_PROBE) and not filename.startswith(_PATCHES):
+            below = current
+    return below
+
+
+def _package_frames(stack: TracebackType | None, framework: str) -> list[FrameSummary]:
+    """The frames in the imported package's folders. It is named in either case, as MaxText is."""
     folders = []
     for name in (framework, framework.lower()):
         package = sys.modules.get(name)
         folders += [os.path.join(folder, "") for folder in getattr(package, "__path__", ())]
-    frames = traceback.extract_tb(error.__traceback__)
+    frames = traceback.extract_tb(stack)
     return [frame for frame in frames if frame.filename.startswith(tuple(folders))]

@@ -34,7 +34,7 @@ def import_first(*names: str) -> ModuleType | None:
         try:
             return importlib.import_module(name)
         except ModuleNotFoundError as error:
-            lacks_a_dependency = not error.name or not name.startswith(error.name)
+            lacks_a_dependency = not f"{name}.".startswith(f"{error.name}.")
             if lacks_a_dependency:
                 raise
     return None
@@ -91,7 +91,7 @@ def _locations(module: ModuleType) -> list[str]:
     """A package's folders, or a plain module's file."""
     folders = getattr(module, "__path__", None)
     if folders:
-        return list(folders)
+        return [os.path.join(folder, "") for folder in folders]
     file = getattr(module, "__file__", None)
     if file:
         return [file]

@@ -267,7 +267,7 @@ class CauseEntry(TypedDict):
     # Of "summed twice": sum, mean or weight.
     kind: str
     at: Place | None
-    input_name: str  # of the split input, where that is the cause and has a name
+    input_name: str  # of the sharded input, where that is the cause and has a name
     summed_by: SummedBy | None  # who took the first of two sums
 
 

@@ -49,7 +49,15 @@ def _run(call: Call) -> object:
 
     fake_devices.restrict_to_cpu()
     job = importlib.import_module("." + call["job"], __package__)
-    return job.run(call["question"], call["scratch"])
+    try:
+        return job.run(call["question"], call["scratch"])
+    except Exception as error:
+        framework = call["framework"]
+        if framework is None or not errors.is_incompatibility(error, framework):
+            raise
+        traceback.print_exc()  # for --verbose
+        difference = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise errors.UnsupportedFramework(framework, difference) from None
 
 
 def _write(reply: Reply, path: str) -> None:
@@ -61,7 +69,7 @@ def _write(reply: Reply, path: str) -> None:
 
 
 def _exit_at_once() -> NoReturn:
-    """A compiler may still be running, and frameworks are slow to shut down."""
+    """Exits with no clean-up: a compiler may still run, and frameworks are slow to shut down."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()

@@ -30,3 +30,4 @@ def use_fork(monkeypatch, python, package, pattern, replacement):
     assert changed, f"{package} has no {pattern}"
     monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    return folder / package

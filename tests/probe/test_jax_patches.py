@@ -48,7 +48,7 @@ def rename_in_jax(monkeypatch, name):
 
 def assert_unsupported(result, missing):
     assert result.status == 2
-    assert result.words.startswith(f"error: shardctl does not support JAX {jax.__version__}, which")
+    assert f"error: shardctl does not support JAX {jax.__version__}, which has no" in result.words
     assert missing in result.words
     assert "another JAX with --python" in result.words
     assert "m.py" not in result.words

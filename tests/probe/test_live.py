@@ -181,6 +181,27 @@ def test_failures_are_exit_2_with_the_users_frames(source, said):
     assert "probe" not in result.err
 
 
+@pytest.mark.parametrize("folder", ["my-packages", "step", "state", "maxtext"])
+def test_the_users_frames_are_found_whatever_their_folder_is_called(folder):
+    write(f"{folder}/helpers.py", "def divide(): return 1 / 0")
+    write(f"{folder}/m.py", "import helpers\ndef model(): return helpers.divide()")
+    result = cli("show", f"{folder}/m.py:model", "--mesh", "x=8")
+    assert f"division by zero at {folder}/helpers.py:1" in result.words
+
+
+@pytest.mark.parametrize("package", ["maxtext", "axlearn", "state", "step", "jax_patches"])
+def test_the_probes_packages_are_hidden_from_the_users_code(package):
+    write("m.py", f"import {package}")
+    assert f"has no module {package} at m.py:1" in cli("show", "m.py:model", "--mesh", "x=8").words
+
+
+def test_a_folder_called_maxtext_is_no_installed_maxtext():
+    write("maxtext/README.md", "")
+    result = cli("show", "qwen3-0.6b", "-t", "v5e-8", "--live")
+    assert result.status == 2
+    assert "has no module maxtext" in result.words
+
+
 def test_a_time_out_and_a_wrong_interpreter():
     write("m.py", "import time; time.sleep(100)")
     assert "did not finish in 0.5 s" in cli("show", "m.py:model", "--timeout", "0.5").err

@@ -73,7 +73,7 @@ def test_the_shards_are_those_of_a_real_run_on_every_jax(version):
         assert_as_it_really_is(name, environment(f"jax-{version}"))
 
 
-def test_moments_that_a_jitted_init_leaves_whole_are_found():
+def test_moments_that_a_jitted_init_leaves_replicated_are_found():
     source = """
 def build(mesh):
     params = {"w": jax.device_put(jnp.ones((2**15, 2**15)), NamedSharding(mesh, P("x", "y")))}
@@ -289,8 +289,8 @@ def build(mesh, axis: str | None = "y"):
 """
     split = shardctl.trace(code(source, NNX), **TARGET, compile=False)
     assert split.verdict == "lowers"
-    whole = shardctl.trace(code(source, NNX), "axis=None", **TARGET, compile=False)
-    assert whole.verdict == "over"
+    replicated = shardctl.trace(code(source, NNX), "axis=None", **TARGET, compile=False)
+    assert replicated.verdict == "over"
 
 
 @pytest.mark.frameworks

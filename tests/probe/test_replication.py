@@ -42,11 +42,11 @@ COLLECTIVES = {
     "psum": lax.psum,
     "pmean": lax.pmean,
     "pmax": lax.pmax,
-    "gather": lambda x, axes: lax.all_gather(x, axes).sum(0),
+    "all_gather": lambda x, axes: lax.all_gather(x, axes).sum(0),
     "index": lambda x, axes: x + lax.axis_index(axes),
-    "scatter": lambda x, axes: jnp.resize(lax.psum_scatter(x, axes, tiled=True), 8),
-    "exchange": lambda x, axes: lax.all_to_all(x, axes, 0, 0, tiled=True),
-    "send": lambda x, axes: lax.ppermute(x, axes, [(0, 1)]),
+    "psum_scatter": lambda x, axes: jnp.resize(lax.psum_scatter(x, axes, tiled=True), 8),
+    "all_to_all": lambda x, axes: lax.all_to_all(x, axes, 0, 0, tiled=True),
+    "ppermute": lambda x, axes: lax.ppermute(x, axes, [(0, 1)]),
     "ring": lambda x, _: lax.ppermute(x, "a", RING),
     "pairs": lambda x, _: lax.psum(x, "a", axis_index_groups=[[0, 1], [2, 3]]),
 }
@@ -261,6 +261,15 @@ def test_without_the_check_a_gradient_through_a_sum_needs_a_mean(reduce):
 def test_a_gradient_taken_outside_is_clean(check):
     step = jax.grad(manual(mean_loss, DATA_PARALLEL, check=check))
     assert faults(step, WEIGHTS, BATCH) == set()
+
+
+def test_a_function_of_the_users_is_not_taken_for_the_pmean_of_jax():
+    source = "def pmean(x): return lax.psum(x, 'a')"
+    namespace = {"lax": lax}
+    exec(compile(source, "tensor_parallel.py", "exec"), namespace)
+    step = manual(lambda w, x: namespace["pmean"](jax.grad(mean_loss)(w, x)), DATA_PARALLEL)
+    assert not gives_the_right_gradient(step)
+    assert faults(step, WEIGHTS, BATCH) == {("inflated", "a")}
 
 
 def test_a_sum_in_a_loop_that_differs_only_from_the_second_turn_is_no_double_sum():

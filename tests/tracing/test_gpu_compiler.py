@@ -25,10 +25,10 @@ attend = lambda q: jax.nn.dot_product_attention(q, q, q, implementation="cudnn")
 return jax.grad(lambda q: (attend(q) ** 2).astype(jnp.float32).sum()), (query,)
 """
 
-HUGE_PRODUCT = """\
+HUGE_MATMUL = """\
 narrow = lambda x: x.astype(jnp.bfloat16)
-product = lambda a, b: jnp.einsum("bkm,bkn->bmn", narrow(a), narrow(b))
-return product, (array(mesh, (2, 8, 2**20)), array(mesh, (2, 8, 2**17)))
+matmul = lambda a, b: jnp.einsum("bkm,bkn->bmn", narrow(a), narrow(b))
+return matmul, (array(mesh, (2, 8, 2**20)), array(mesh, (2, 8, 2**17)))
 """
 
 
@@ -39,7 +39,7 @@ def test_the_early_answer_is_that_of_the_whole_compile():
     assert early["collectives"] == whole["collectives"]
 
 
-def test_a_compiler_that_can_try_no_kernel_finds_the_same_memory():
+def test_a_compiler_that_cannot_autotune_finds_the_same_memory():
     older = trace(*REMAT_STEP, *OLDER_JAX)["memory"]
     newest = trace(*REMAT_STEP, *JAX)["memory"]
     assert older["peak_bytes"] == pytest.approx(newest["peak_bytes"], rel=0.01)
@@ -47,12 +47,12 @@ def test_a_compiler_that_can_try_no_kernel_finds_the_same_memory():
 
 
 @pytest.mark.parametrize("jax", [JAX, OLDER_JAX], ids=["newest", "older"])
-def test_a_product_that_triton_cannot_tile_is_left_to_cublas(jax):
-    assert codes(trace(step(HUGE_PRODUCT), "-t", "8xH100", *jax)) == ["exceeds-memory"]
+def test_a_matmul_that_triton_cannot_tile_is_left_to_cublas(jax):
+    assert codes(trace(step(HUGE_MATMUL), "-t", "8xH100", *jax)) == ["exceeds-memory"]
 
 
 @pytest.mark.parametrize("jax", [JAX, OLDER_JAX], ids=["newest", "older"])
-def test_a_callback_compiles_and_what_it_gathers_counts(jax):
+def test_a_callback_compiles_and_its_all_gather_counts(jax):
     whole_array = 1024 * 1024 * 4
     result = trace(step(PRINTING.format(printed="x")), "-t", "8xH100", *jax, "--full")
     assert result["verdict"] == "fits"
@@ -86,7 +86,7 @@ def test_steps_that_go_wrong():
 
 
 @pytest.mark.parametrize("jax", [JAX, OLDER_JAX], ids=["newest", "older"])
-def test_cudnn_in_your_own_step_is_split_as_jax_splits_it(jax):
+def test_cudnn_in_your_own_step_is_sharded_as_jax_shards_it(jax):
     result = trace(step(ATTENTION.format(width=256)), "-t", "8xH100", *jax)
     assert result["verdict"] == "fits"
     assert result["collectives"] == []
@@ -109,7 +109,7 @@ def test_maxtexts_refusal_is_a_finding_and_check_has_the_fix():
     assert "max_segments_per_seq=32" in ours["help"]
 
 
-def test_maxtexts_default_attention_gathers_the_whole_batch():
+def test_maxtexts_default_attention_all_gathers_the_whole_batch():
     result = trace(*QWEN, *MAXTEXT)
     assert result["verdict"] == "fits"
     assert codes(result) == ["copied-activation"]
@@ -137,7 +137,7 @@ def test_a_step_that_lowers_still_fails_where_the_trainer_refuses_it():
     assert codes(result) == ["context-parallelism"]
 
 
-def test_a_ring_passes_keys_and_values_on_and_gathers_none():
+def test_a_ring_sends_keys_and_values_by_collective_permute():
     ring = ["ici_context_parallelism=4", "context_parallel_strategy=ring"]
     result = trace(*QWEN, *CUDNN, *ring, *MAXTEXT)
     # Three steps forward, recomputed and backward, and four for the gradients.

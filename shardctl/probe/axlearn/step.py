@@ -1,6 +1,7 @@
 """The train step of an AXLearn trainer config, as its own trainer makes it."""
 
 import contextlib
+import inspect
 import itertools
 import os
 from collections.abc import Iterator
@@ -11,14 +12,13 @@ import numpy as np
 
 from .. import errors, imports, jax_patches
 from ..compat import Path
-from ..errors import ProbeError, did_you_mean
+from ..errors import ProbeError, UnsupportedFramework, did_you_mean
 from ..jax_patches import fake_devices, lowering
 from ..protocol import (
     AXLEARN_STEP,
     AXLearnMesh,
     AXLearnStepAnswer,
     AXLearnStepQuestion,
-    Compiling,
     Hardware,
     Sizes,
     StepAnswer,
@@ -26,6 +26,7 @@ from ..protocol import (
 from ..step import answers, backends, report_stage
 from .state import load_config
 
+_FRAMEWORK = "AXLearn"
 _USUAL_NAMES = {"model": "params", "learner": "opt_state"}
 _DATA_READERS = ("tensorflow_datasets.", "tensorflow.python.framework.errors")
 
@@ -39,16 +40,19 @@ def run(question: AXLearnStepQuestion, scratch: str) -> AXLearnStepAnswer:
     compiling = question["compiling"]
     fake_devices.patch_device_count(compiling["hardware"])  # a batch can depend on it
     config, state = load_config(question["launch"])
-    config.set(dir=os.path.join(scratch, "run"), evalers={}, mesh_axis_names=state["mesh"]["axes"])
+    config.dir = os.path.join(scratch, "run")
+    config.evalers = {}
+    config.mesh_axis_names = state["mesh"]["axes"]
     _set_mesh_shape(config, state["mesh"], question["mesh"])
 
-    devices, target = _devices(compiling)
+    target = backends.choose(compiling)
+    devices = target.devices or jax.devices()
     step = answers.empty(target)
     if target.backend == "gpu":
         fake_devices.patch_gpu_libraries(compiling["hardware"], devices[0], step["stand_ins"])
     lowered = None
     with (
-        answers.recording_refusals(step, "AXLearn"),
+        answers.recording_refusals(step, _FRAMEWORK),
         _report_local_failures(compiling["hardware"], step),
     ):
         lowered = _lower(config, devices, compiling["hardware"], step)
@@ -56,7 +60,8 @@ def run(question: AXLearnStepQuestion, scratch: str) -> AXLearnStepAnswer:
         if step["backend"] == "tpu":
             options = _launcher_options(config, devices[0], question)
             lowered = lowered._replace(options=options)
-        answers.complete_framework_step(step, lowered, _state_path, compiling, scratch)
+        step["outputs"] = answers.describe_framework_outputs(lowered.step, _state_path)
+        answers.compile_into(step, lowered, compiling, scratch)
     return AXLearnStepAnswer(state=state, step=step)
 
 
@@ -72,20 +77,9 @@ def _set_mesh_shape(config: Any, own: AXLearnMesh, given: Sizes | None) -> None:
     config.mesh_shape = [given.get(axis, 1) for axis in own["axes"]]
 
 
-def _devices(compiling: Compiling) -> tuple[list[Any], backends.Target]:
-    hardware = compiling["hardware"]
-    reason = backends.obstacle(hardware)
-    if not reason:
-        try:
-            return backends.devices(hardware), backends.Target(None, hardware["platform"])
-        except Exception as error:
-            reason = backends.topology_complaint(error)
-    return jax.devices(), backends.cpu_fallback(None, reason, compiling)
-
-
 @contextlib.contextmanager
 def _report_local_failures(hardware: Hardware, step: StepAnswer) -> Iterator[None]:
-    """The launch has its compiler and its data, so their absence here is no verdict on it."""
+    """Reports a compiler or data that only this machine lacks, as no verdict on the launch."""
     try:
         yield
     except Exception as error:
@@ -107,6 +101,8 @@ def _lower(
     config: Any, devices: list[Any], hardware: Hardware, step: StepAnswer
 ) -> lowering.LoweredStep:
     report_stage("building the trainer")
+    _require_signature(config.klass.__init__, config, parent=None, devices=None)
+    _require_signature(config.klass.compile_train_step)
     grid = _grid(config, devices, hardware)
     config.mesh_shape = grid.shape
     # Some layers refuse to be built for another backend, even where the CPU can then stand in.
@@ -123,6 +119,14 @@ def _lower(
         spec = trainer._train_step_input_partition_specs()
     step["inputs"] = answers.describe_batch(batch, itertools.repeat(spec))
     return lowered
+
+
+def _require_signature(method: Any, *arguments: Any, **options: Any) -> None:
+    """Checks a call beforehand, since AXLearn's wrappers would raise its TypeError as their own."""
+    try:
+        inspect.signature(method).bind("self", *arguments, **options)
+    except TypeError as error:
+        raise UnsupportedFramework(_FRAMEWORK, f"{method.__qualname__}(): {error}") from None
 
 
 def _grid(config: Any, devices: list[Any], hardware: Hardware) -> Any:

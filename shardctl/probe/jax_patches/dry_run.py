@@ -60,7 +60,7 @@ def _during_dry_run(original: Callable[..., Any], replacement: Callable[..., Any
 
 
 def _unwrap_key(array: Any) -> Any:
-    """A random key wraps an array of integers."""
+    """The integers that a random key wraps. Any other array stays as it is."""
     return getattr(array, "_base_array", array)
 
 
@@ -172,7 +172,7 @@ def _put(array: Any, destination: Any) -> Any:
 
 
 def _replace_full() -> None:
-    """`lax.full` is behind `zeros_like`, and behind `zeros` with a `device`."""
+    """Replaces `lax.full`, which is behind `zeros_like`, and behind `zeros` with a `device`."""
     original = private("jax._src.lax.lax", "full")
 
     def full(shape: Any, fill_value: Any, dtype: Any = None, *, sharding: Any = None) -> Any:

@@ -25,8 +25,8 @@ _NOT_PURE = {"rng_uniform", "infeed", "empty", "empty2"}
 
 
 class ShardMapAxes(NamedTuple):
-    inputs: list[set[str]]  # the axes that split each input
-    outputs: list[set[str]]  # the axes that each output is declared to be split over
+    inputs: list[set[str]]  # the axes that shard each input
+    outputs: list[set[str]]  # the axes that each output is declared to be sharded over
     manual: set[str]
 
 

@@ -61,7 +61,7 @@ def _record_jaxprs(traced_jaxprs: list[Any]) -> contextlib.AbstractContextManage
 
 @contextlib.contextmanager
 def disable_replication_check() -> Iterator[None]:
-    """Every shard_map that is made in here has its check off. JAX has no public switch for that."""
+    """Turns off the check of every shard_map that is made in here. JAX has no public switch."""
     original = private(SHARD_MAP, "_shard_map")
 
     def unchecked(*arguments: Any, **options: Any) -> Any:
@@ -75,9 +75,9 @@ def disable_replication_check() -> Iterator[None]:
 
 
 def drop_host_callbacks(lowered: Any) -> None:
-    """A compiler with no device refuses the Python functions behind `jax.debug.print` and its kin.
+    """Drops the Python functions behind `jax.debug.print`, which a deviceless compiler refuses.
 
-    Only a run needs them. The calls stay in the program, with all that they gather.
+    Only a run needs them. The calls stay in the program, with their all-gathers.
     """
     if not isinstance(lowered, jax.stages.Lowered):  # such as NNX's wrapper around one
         return

@@ -83,7 +83,7 @@ def default_sharding() -> Any:
 
 
 def can_compute_on(sharding: Any) -> bool:
-    """A large mesh repeats the CPU's devices, and a real compiler's run nothing."""
+    """Whether a sharding is on distinct CPU devices, and not on repeated ones or a compiler's."""
     distinct = sharding.device_set
     if named(sharding) and len(distinct) < sharding.mesh.size:
         return False
@@ -164,7 +164,7 @@ def result_placements(
     if all(each is not None for each in stated):
         found = stated
     elif mesh is not None and compat.is_all_explicit(mesh):
-        found = [_by_its_type(aval, mesh) for aval in params["jaxpr"].out_avals]
+        found = [_explicit_sharding(aval, mesh) for aval in params["jaxpr"].out_avals]
     elif any(map(is_sharded_or_offloaded, [*given, *stated])) or _places_something(params["jaxpr"]):
         found = _propagate(call, arguments, params)
     else:
@@ -191,7 +191,7 @@ def _call_mesh(params: Params, known: Sequence[Any]) -> Any:
 
 
 def _adopt_axis_types(mesh: Any, avals: Sequence[Any]) -> Any:
-    """`auto_axes` changes the types of the axes, and leaves the mesh in force as it is."""
+    """Gives a mesh the axis types of these results, which `auto_axes` may have changed."""
     if not avals or compat.VERSION < (0, 6, 0):
         return mesh
     own = avals[0].sharding.mesh
@@ -200,7 +200,7 @@ def _adopt_axis_types(mesh: Any, avals: Sequence[Any]) -> Any:
     return jax.sharding.Mesh(mesh.devices, mesh.axis_names, axis_types=own.axis_types)
 
 
-def _by_its_type(aval: Any, mesh: Any) -> Any:
+def _explicit_sharding(aval: Any, mesh: Any) -> Any:
     return jax.sharding.NamedSharding(mesh, aval.sharding.spec)
 
 
@@ -276,7 +276,7 @@ def _stub_random_numbers() -> Iterator[None]:
 
 
 def _stub_random_bits(keys: Any, *, bit_width: int, shape: tuple[int, ...], **_others: Any) -> Any:
-    """Keys under vmap may be split, and then so are their bits."""
+    """Stands in for random bits. Keys under vmap may be sharded, and then so are their bits."""
     dtype = f"uint{bit_width}"
     if not keys.shape:
         return jax.lax.broadcast(np.zeros((), dtype), shape)

@@ -3,15 +3,19 @@
 import contextlib
 import gc
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
 from .. import imports
+from ..errors import UnsupportedFramework
 from ..jax_patches import fake_devices
 from ..protocol import MaxTextQuestion, Sizes
+
+FRAMEWORK = "MaxText"
 
 _EMPTY = "''"  # the empty string, as the value of a KEY=VALUE argument
 
@@ -48,11 +52,14 @@ def maxtext_utils() -> Any:
 
 
 def module(*names: str) -> Any:
-    """The first of these that exists: MaxText has moved its modules about."""
+    """Imports the first of these modules that exists, since MaxText's releases move them about."""
     found = imports.import_first(*names)
-    if found is None:
+    if found is not None:
+        return found
+    package = imports.import_first("maxtext", "MaxText")
+    if getattr(package, "__file__", None) is None:  # a mere folder of that name has none either
         raise ModuleNotFoundError("No module named 'maxtext'", name="maxtext")
-    return found
+    raise UnsupportedFramework(FRAMEWORK, f"it has no module {names[0]}")
 
 
 def make_config(question: MaxTextQuestion) -> Any:
@@ -60,13 +67,26 @@ def make_config(question: MaxTextQuestion) -> Any:
     path = question["config"] or _base_config(configs)
 
     arguments = ["", path, *question["overrides"]]  # as in sys.argv, after the program's name
-    for key, value in _forced_settings(question).items():
+    forced = _forced_settings(question)
+    _require_settings(forced, _base_config(configs))
+    for key, value in forced.items():
         os.environ.pop(f"M_{key.upper()}", None)  # MaxText refuses a key that is set both ways
         arguments.append(f"{key}={value}")
 
     if hasattr(configs, "_initialize_pydantic"):  # initialize() turns an error into a bare exit
         return configs.HyperParameters(configs._initialize_pydantic(arguments))
     return configs.initialize(arguments)
+
+
+def _require_settings(keys: Iterable[str], base_config: str) -> None:
+    """Makes sure that MaxText will not refuse the launch for a key that the probe has added."""
+    if not os.path.exists(base_config):
+        return
+    with open(base_config, errors="replace") as file:
+        known = re.findall(r"^(\w+) *:", file.read(), re.MULTILINE)
+    for key in keys:
+        if key not in known:
+            raise UnsupportedFramework(FRAMEWORK, f"its base.yml has no {key}")
 
 
 def _base_config(configs: Any) -> str:
@@ -78,7 +98,7 @@ def _base_config(configs: Any) -> str:
 
 
 def _forced_settings(question: MaxTextQuestion) -> dict[str, str | int]:
-    """What makes MaxText build for the topology, on a machine that does not have it."""
+    """The settings that make MaxText build for the topology, on a machine that does not have it."""
     settings: dict[str, str | int] = {}
     if question["topology"] in spec_map().UserFacingNameToSystemCharacteristics:
         settings["compile_topology"] = question["topology"]
@@ -93,7 +113,7 @@ def _forced_settings(question: MaxTextQuestion) -> dict[str, str | int]:
 
 
 def configure_jax(config: Any) -> None:
-    """As MaxText's own entry points do."""
+    """Sets the options of JAX that MaxText's own entry points set."""
     options = {
         "jax_default_prng_impl": getattr(config, "prng_impl", "unsafe_rbg"),
         "jax_remove_size_one_mesh_axis_from_type": getattr(

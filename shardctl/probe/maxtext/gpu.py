@@ -25,7 +25,7 @@ _HOPPER = 9
 
 
 class _Context(NamedTuple):
-    """The mesh axis that splits the sequences, and how a device gets the others' keys."""
+    """The mesh axis that shards the sequences, and how a device gets the others' keys."""
 
     axis: str
     ways: int
@@ -33,7 +33,7 @@ class _Context(NamedTuple):
 
 
 def replace_transformer_engine(stand_ins: list[str]) -> None:
-    """Only its layer is replaced, so MaxText's own conditions on that attention still hold."""
+    """Replaces only Transformer Engine's layer, so that MaxText's conditions on it still hold."""
     layers = module("maxtext.layers.attention_op", "MaxText.layers.attention_op")
     own_method = layers.AttentionOp.cudnn_flash_attention
 
@@ -61,7 +61,7 @@ class _Segments:
 
 @contextlib.contextmanager
 def _substitute_module(name: str, replacement: Any) -> Iterator[None]:
-    """`mock.patch.dict` would also forget every module that is imported meanwhile."""
+    """Substitutes one module. `mock.patch.dict` would forget all that is imported meanwhile."""
     real = sys.modules.get(name)
     sys.modules[name] = replacement
     try:
@@ -73,7 +73,7 @@ def _substitute_module(name: str, replacement: Any) -> Iterator[None]:
 
 
 def _layer(operation: Any, **options: Any) -> Any:
-    """`options` are those of Transformer Engine's DotProductAttention."""
+    """The stand-in for Transformer Engine's DotProductAttention, which takes these options."""
     linen = compat.flax_module("linen")
     axis = options.get("context_parallel_axis", "")
     ways = operation.mesh.shape.get(axis, 1)
@@ -129,7 +129,7 @@ def _can_be_fused(query: Any, capability: float) -> bool:
 
 
 def _unfused_attention(query: Any, key: Any, value: Any) -> Any:
-    """What Transformer Engine falls back on. It takes global arrays, and the others shards."""
+    """What Transformer Engine falls back on. Unlike the opaque calls, it takes global arrays."""
     batch, length, heads, width = query.shape
     grouped = query.reshape(batch, length, key.shape[2], -1, width)
     scores = jax.numpy.einsum("bqhgd,bkhd->bhgqk", grouped, key)

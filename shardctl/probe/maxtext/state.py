@@ -100,7 +100,7 @@ def _linen_leaves(state: Any, shardings: Any, annotations: Any) -> Iterator[_Sta
 
 
 def strip_collection(path: Path) -> Path:
-    """Linen has the name of its collection in a path, and NNX does not."""
+    """Drops the name of Linen's collection from a path, since NNX has none."""
     top, *within = path
     if "params" in within:
         within.remove("params")
@@ -129,7 +129,7 @@ def _nnx_leaves(state: Any, shardings: Any) -> Iterator[_StateLeaf]:
 
 
 def to_linen_path(path: Path) -> Path:
-    """`model/...` is `params/...`, and what is under `optimizer` is at the top."""
+    """Renames an NNX path: `model` becomes `params`, and `optimizer` is dropped."""
     top, *within = path
     if top == "model":
         return ("params", *within)
@@ -145,7 +145,7 @@ def _by_path(tree: Any) -> dict[Path, Any]:
 
 
 def _logical_names(variable: Any) -> Spec | None:
-    """Under NNX, MaxText's "logical annotations" are physical. The variables have the names."""
+    """An NNX variable's logical names. MaxText's own "logical annotations" of it are physical."""
     metadata = variable.get_metadata()
     written = metadata.get(axis_names_key(metadata))
     if isinstance(written, jax.sharding.PartitionSpec):  # mesh axes; a tuple in an older JAX

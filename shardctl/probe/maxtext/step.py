@@ -1,7 +1,6 @@
 """The train step of the installed MaxText, as its own train_compile makes it."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -23,8 +22,6 @@ from ..step import answers, backends, report_stage
 from . import gpu
 from .state import describe_state, strip_collection, to_linen_path
 
-_FRAMEWORK = "MaxText"
-
 
 @MAXTEXT_STEP.handler
 def run(question: MaxTextStepQuestion, scratch: str) -> MaxTextStepAnswer:
@@ -40,10 +37,11 @@ def run(question: MaxTextStepQuestion, scratch: str) -> MaxTextStepAnswer:
     step = answers.empty(backends.Target(mesh=None, backend=hardware["platform"]))
     answer = MaxTextStepAnswer(state=None, step=step)
     lowered = None
-    with answers.recording_refusals(step, _FRAMEWORK):
+    with answers.recording_refusals(step, maxtext.FRAMEWORK):
         lowered = _lower(question["launch"], hardware, answer)
     if lowered is not None:
-        answers.complete_framework_step(step, lowered, _state_path, question["compiling"], scratch)
+        step["outputs"] = answers.describe_framework_outputs(lowered.step, _state_path)
+        answers.compile_into(step, lowered, question["compiling"], scratch)
     return answer
 
 
@@ -68,18 +66,29 @@ def _lower(
         answer["state"] = describe_state(config, shaped)
         answer["step"]["inputs"] = answers.describe_batch(batch, _specs(batch))
         for check in _TRAINER_CHECKS:
-            with answers.recording_refusals(answer["step"], _FRAMEWORK):
+            with answers.recording_refusals(answer["step"], maxtext.FRAMEWORK):
                 check(_TrainerInputs(config, mesh, state, batch))
         report_stage("lowering")
         return shaped
 
     with (
         mock.patch.object(maxtext.pyconfig(), "initialize", return_value=config),
-        mock.patch.object(train_compile, "get_topology_mesh", make_mesh),
-        mock.patch.object(train_compile, "get_shaped_inputs", shaped_inputs),
-        _disable_upload(),
+        _replace(train_compile, "get_topology_mesh", make_mesh),
+        _replace(train_compile, "get_shaped_inputs", shaped_inputs),
+        # With dump_jaxpr, this would send the jaxpr to a bucket.
+        mock.patch.object(maxtext.maxtext_utils(), "maybe_dump_jaxpr", create=True),
     ):
         return lowering.capture(lambda: train_compile.main([""]))
+
+
+def _replace(module: Any, name: str, replacement: Callable[..., Any]) -> Any:
+    """Patches a function, so that a call with other arguments fails here and not in MaxText."""
+    replacement.__qualname__ = name  # for the message of that failure
+
+    def forward(*arguments: Any, **options: Any) -> Any:
+        return replacement(*arguments, **options)
+
+    return mock.patch.object(module, name, forward)
 
 
 def _register_topology(question: MaxTextQuestion, hardware: Hardware) -> bool:
@@ -122,11 +131,6 @@ def _specs(batch: Any) -> Iterator[Any]:
         yield getattr(array.sharding, "spec", ())
 
 
-def _disable_upload() -> contextlib.AbstractContextManager[Any]:
-    """With dump_jaxpr, MaxText sends the jaxpr to a bucket before it compiles."""
-    return mock.patch.object(maxtext.maxtext_utils(), "maybe_dump_jaxpr", create=True)
-
-
 def _state_path(path: Path) -> Path:
     if path[-1] == "value":  # of an NNX variable
         return to_linen_path(path[:-1])
@@ -144,7 +148,7 @@ class _TrainerInputs(NamedTuple):
 
 
 class _NamedRunConfig:
-    """A launcher adds the run's name, so its absence is no fault of the launch."""
+    """A config with a run name. A launcher adds that, so its absence is no fault of the launch."""
 
     run_name = "shardctl"
 
@@ -175,7 +179,7 @@ def _check_tolerance(inputs: _TrainerInputs) -> None:
 
 
 def _check_load_balance(inputs: _TrainerInputs) -> None:
-    """The loader reorders each sequence for context parallelism."""
+    """Reorders each sequence for context parallelism, as the data loader does."""
     max_utils = maxtext.max_utils()
     if not hasattr(max_utils, "reordered_cp_size"):
         return

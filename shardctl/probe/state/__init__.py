@@ -79,7 +79,7 @@ def describe(
 
 
 def _state_parts(result: Any, mesh: Any) -> Parts:
-    """Of a step with its arguments, the state is among the arguments."""
+    """Splits a result into the parts of a train state. A step has them among its arguments."""
     if not step_arrays.is_step_with_arguments(result):
         return train_state.split_parts(result)
     step, arguments = result
@@ -88,7 +88,7 @@ def _state_parts(result: Any, mesh: Any) -> Parts:
 
 
 def _init_linen_module(result: Any) -> Any:
-    """A Linen module has no variables until it has seen an input. All else is left as it is."""
+    """Turns a Linen module, with its example input, into its variables. All else stays as it is."""
     module = result
     inputs: list[Any] = []
     if type(result) is tuple and result:
@@ -123,14 +123,14 @@ def _needs_input(module: Any) -> bool:
 
 
 def _zeros_if_array(example: Any) -> Any:
-    """An example input may be a ShapeDtypeStruct, with which a module cannot compute."""
+    """Turns a ShapeDtypeStruct, with which a module cannot compute, into zeros."""
     if is_array(example):
         return jax.numpy.zeros(example.shape, example.dtype)
     return example
 
 
 def _rules(found: list[Leaf]) -> list[RuleEntry]:
-    """Those of the NNX variables, or those written on Linen's, or those that Linen has in force."""
+    """The rules of the NNX variables, or else of Linen's boxes, or else those in force in Linen."""
     merged: nnx_rules.Rules = {}
     for leaf in found:
         if leaf.is_nnx and leaf.names:

@@ -79,7 +79,7 @@ def leaves(tree: Any, outer: Leaf = _ROOT) -> Iterator[Leaf]:
 
 
 def _is_random(leaf: Leaf) -> bool:
-    """An old-style key is a plain array of integers, so only its name gives it away."""
+    """Whether this is a random key. An old-style one is plain integers, known only by its name."""
     if any(part.endswith("rngs") for part in leaf.path):
         return True
     if leaf.path and leaf.path[-1].endswith(("prng_key", "rng")):
@@ -174,7 +174,7 @@ def _holds_keras_variables(node: Any) -> bool:
 
 
 def _keras_variables(node: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Each with its path. Keras lets two have the same, and the later one gets a number."""
+    """A layer's variables, with their paths. Of two with the same, the later gets a number."""
     if not is_keras_layer(node):
         yield (), node
         return
@@ -188,7 +188,7 @@ def _keras_variables(node: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
 
 
 def keras_slots(optimizer: Any, model: Any) -> dict[str, Any]:
-    """Its variables, each under its kind and then its parameter's path."""
+    """A Keras optimizer's variables, each under its kind and then its parameter's path."""
     if not optimizer.built:  # the first step would build it
         optimizer.build(model.trainable_variables)
     paths = {}

@@ -24,7 +24,7 @@ class _Seen:
 
 
 def watch(given: Sequence[RuleEntry] | None) -> None:
-    """Newer NNX places a variable as it is made. Where it cannot, its names are left to decide."""
+    """Records the rules of each variable that NNX places as it is made, and applies given ones."""
     if given is not None:
         _Seen.given = {rule["name"]: rule["axes"] for rule in given}
     if _MODULE in sys.modules:
@@ -41,12 +41,12 @@ def rules_for(names: Spec, own: Any) -> Rules:
 
 
 def resolve(names: Spec, rules: Rules) -> Spec:
-    """A dimension with several names is passed on as it is."""
+    """Maps logical names to mesh axes. A dimension with several names stays as it is."""
     return [rules.get(entry[0], entry) if len(entry) == 1 else entry for entry in names]
 
 
 def _key(names: Spec) -> frozenset[str]:
-    """It stays the same when nnx.vmap adds a dimension with no name."""
+    """A key for a variable's names that stays the same when nnx.vmap adds an unnamed dimension."""
     return frozenset(name for entry in names for name in entry)
 
 

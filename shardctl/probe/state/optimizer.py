@@ -22,7 +22,7 @@ def run(question: OptimizerQuestion, scratch: str) -> OptimizerAnswer:
 
 
 def describe_state(target: str, params: Any) -> list[ArrayEntry]:
-    """`target` names a transformation, or a function that makes one."""
+    """The state of the transformation that `target` names, or that the function it names makes."""
     optimizer = imports.find(target)
     if not hasattr(optimizer, "init") and callable(optimizer):
         optimizer = _make(optimizer)

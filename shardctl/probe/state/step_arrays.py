@@ -57,7 +57,7 @@ def trace(step: Any, arguments: tuple[Any, ...], given_mesh: Any) -> Traced:
 
 
 def mesh_context(mesh: Any) -> Any:
-    """Unless the code has put a mesh in force itself."""
+    """A context with this mesh in force, unless the code has put one in force itself."""
     if mesh is None or compat.has_mesh_context():
         return contextlib.nullcontext()
     return compat.use_mesh_for_tracing(mesh)
@@ -78,14 +78,18 @@ def _abstract(leaf: Any, sharding: Any) -> Any:
     return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
 
-def _apply_annotations(placed: list[Any], arguments: tuple[Any, ...], mesh: Any) -> list[Any]:
-    """A Flax variable that has axis names and no sharding is where its names would put it."""
-    leaves, structure = jax.tree_util.tree_flatten(arguments)
-    markers = [_abstract(leaf, None) for leaf in leaves]
-    index_of = {id(marker): index for index, marker in enumerate(markers)}
+def _mark_leaves(arguments: tuple[Any, ...]) -> tuple[Any, dict[int, int]]:
+    """Copies the arguments with an object of its own for each array, and its index by its id."""
+    marked = jax.tree_util.tree_map(lambda leaf: _abstract(leaf, None), arguments)
+    leaves = jax.tree_util.tree_leaves(marked)
+    return marked, {id(leaf): index for index, leaf in enumerate(leaves)}
 
+
+def _apply_annotations(placed: list[Any], arguments: tuple[Any, ...], mesh: Any) -> list[Any]:
+    """Places each Flax variable that has axis names and no sharding where its names say."""
+    marked, index_of = _mark_leaves(arguments)
     found = list(placed)
-    for leaf in annotated_leaves(structure.unflatten(markers)):
+    for leaf in annotated_leaves(marked):
         index = index_of.get(id(leaf.value))
         if leaf.names and index is not None and found[index] is None:
             found[index] = _annotated_sharding(leaf, mesh)
@@ -135,8 +139,8 @@ def all_divide(traced: Traced) -> bool:
 def describe_inputs(
     step: Any, arguments: tuple[Any, ...], types: Sequence[Any], placed: Sequence[Any]
 ) -> list[ArrayEntry]:
-    """Each path begins with the name of the step's parameter."""
-    names = parameter_names(step)
+    """Describes each input, under a path that begins with the name of the step's parameter."""
+    names = _parameter_names(step)
     entries = []
     for (path, _leaf), array, sharding in zip(
         compat.flatten(arguments), types, placed, strict=True
@@ -150,19 +154,19 @@ def describe_inputs(
 
 
 def describe_outputs(result: Any) -> list[ArrayEntry]:
-    """With no shardings, which are the compiler's to choose."""
+    """Describes the results, with no shardings, which are the compiler's to choose."""
     return [describe_leaf(("out", *path), leaf) for path, leaf in compat.flatten(result)]
 
 
 def placed_arguments(traced: Traced) -> Any:
-    """An argument with no sharding is replicated, so that the compiler sees the whole mesh."""
+    """The arguments, replicated where they have no sharding, so the compiler sees all devices."""
     replicated = jax.sharding.NamedSharding(traced.mesh, jax.sharding.PartitionSpec())
     leaves, structure = jax.tree_util.tree_flatten(traced.arguments)
     placed = [shardings.to_named(own or replicated, traced.mesh) for own in traced.shardings]
     return structure.unflatten(map(_abstract, leaves, placed))
 
 
-def parameter_names(step: Any) -> list[str]:
+def _parameter_names(step: Any) -> list[str]:
     try:
         parameters = inspect.signature(step).parameters.values()
     except (TypeError, ValueError):  # not every callable has a signature
@@ -171,7 +175,7 @@ def parameter_names(step: Any) -> list[str]:
 
 
 def describe_leaf(path: Path, array: Any, sharding: Any = None) -> ArrayEntry:
-    """Two of JAX's dtypes are not NumPy's, and are described by what stores them."""
+    """Describes an array. A dtype of JAX's that is not NumPy's is given as what stores it."""
     if is_random_key(array):
         array = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(array.shape, array.dtype))
     elif array.dtype == jax.dtypes.float0:  # the gradient of an integer
@@ -187,12 +191,8 @@ def describe_leaf(path: Path, array: Any, sharding: Any = None) -> ArrayEntry:
 
 
 def state_entries(step: Any, arguments: tuple[Any, ...]) -> list[StateEntry]:
-    # Each leaf becomes an object of its own, by which it is known again under its new path.
-    leaves, structure = jax.tree_util.tree_flatten(arguments)
-    markers = [_marker(leaf) for leaf in leaves]
-    index_of = {id(marker): index for index, marker in enumerate(markers)}
-
-    parts = state_parts(step, structure.unflatten(markers))
+    marked, index_of = _mark_leaves(arguments)
+    parts = state_parts(step, marked)
     if parts is None:
         return []
     found = []
@@ -204,21 +204,15 @@ def state_entries(step: Any, arguments: tuple[Any, ...]) -> list[StateEntry]:
     return found
 
 
-def _marker(leaf: Any) -> Any:
-    if is_array(leaf):
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
-    return None
-
-
 def state_parts(step: Any, arguments: tuple[Any, ...]) -> Parts | None:
-    """One argument that is a whole train state, or else a model and perhaps an optimizer."""
+    """Finds an argument that is a train state, or else a model and perhaps an optimizer."""
     for argument in arguments:
         if train_state.is_train_state(argument):
             return train_state.split_parts(argument)
 
     optimizers = [argument for argument in arguments if train_state.is_optimizer(argument)]
     others = [argument for argument in arguments if not train_state.is_optimizer(argument)]
-    by_name = dict(zip(parameter_names(step), arguments, strict=False))
+    by_name = dict(zip(_parameter_names(step), arguments, strict=False))
     models = [by_name[name] for name in _MODEL_PARAMETERS if name in by_name]
     if optimizers and others:
         models.append(others[0])

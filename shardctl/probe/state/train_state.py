@@ -74,7 +74,7 @@ def _from_tuple(result: tuple[Any, ...]) -> Any:
 
 
 def _is_graph_definition(node: Any) -> bool:
-    """What nnx.split puts first. It has been called GraphDef and NodeDef."""
+    """Whether this is what nnx.split puts first: a GraphDef, or in some releases a NodeDef."""
     return type(node).__module__.startswith("flax.") and type(node).__name__.endswith("Def")
 
 
@@ -110,7 +110,7 @@ def is_optimizer(node: Any) -> bool:
 
 
 def frozen_paths(result: Any) -> set[Path]:
-    """What an nnx.Optimizer's `wrt` leaves out of its model, as in LoRA."""
+    """The paths that an nnx.Optimizer's `wrt` leaves out of its model, as in LoRA."""
     nnx = compat.flax_module("nnx")
     if nnx is None:
         return set()
@@ -145,7 +145,7 @@ def parameters(parts: Parts) -> Any:
 
 
 def flatten(parts: Parts) -> list[Leaf]:
-    """Linen's collections are merged, so that a model has the same paths in Linen and in NNX."""
+    """The arrays of a state. Linen's collections are merged, so that its paths are as NNX's."""
     has_collections = _has_collections(parts["params"])
     found = []
     for name, part in parts.items():

@@ -36,7 +36,7 @@ _TYPE_DESCRIPTIONS = {int: "a whole number", float: "a number", bool: "true or f
 def prepare(
     hardware: Hardware | None, rules: Sequence[RuleEntry] | None, devices: Any = None
 ) -> FakeTopology | None:
-    """Before any of the user's code is imported, since its top level may make a mesh or a model."""
+    """Patches JAX and NNX. Call it before importing the user's code, which may make a mesh."""
     if compat.VERSION < _OLDEST_JAX:
         raise ProbeError(
             f"JAX {jax.__version__} is too old for a dry run", "use JAX 0.4.33 or later"
@@ -70,14 +70,14 @@ def function_name(code: Code) -> str:
 
 
 def is_function(found: Any) -> bool:
-    """Not `callable`, since a model is callable too."""
+    """Whether this is a function or a class, as opposed to a model, which is callable too."""
     if inspect.isfunction(found) or inspect.isclass(found) or inspect.ismethod(found):
         return True
     return callable(found) and (hasattr(found, "__wrapped__") or hasattr(found, "func"))
 
 
 def call(function: Any, code: Code, mesh: Any, mesh_parameter: str = "mesh") -> Any:
-    """A function that takes no mesh runs with it in force, unless it cannot."""
+    """Calls the function with the mesh. One that takes none runs with it in force, if it can."""
     name = function_name(code)
     values = _parse_keywords(function, name, code["settings"], mesh_parameter)
     parameter = inspect.signature(function).parameters.get(mesh_parameter)
@@ -113,7 +113,7 @@ def is_required(parameter: Parameter) -> bool:
 def _parse_keywords(
     function: Any, name: str, settings: Sequence[str], mesh_parameter: str
 ) -> dict[str, Any]:
-    """Each has the type of its parameter's annotation, or else of its default."""
+    """Parses each KEY=VALUE as the type of its parameter's annotation, or else of its default."""
     parameters = inspect.signature(function).parameters
     takes_any = any(each.kind is Parameter.VAR_KEYWORD for each in parameters.values())
     named = [key for key, each in parameters.items() if each.kind not in _VARIADIC]
@@ -194,7 +194,7 @@ def _parse(text: str, kind: Any) -> Any:
 
 
 def _parse_union(text: str, kinds: Sequence[Any]) -> Any:
-    """Text comes last, since anything passes for it."""
+    """Parses text as the first of these types that takes it. `str` comes last, as it takes all."""
     for kind in sorted(kinds, key=lambda kind: (kind is not type(None), kind is str)):
         try:
             return _parse(text, kind)

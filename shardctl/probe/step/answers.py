@@ -9,7 +9,6 @@ import jax
 
 from .. import compat, errors
 from ..compat import Path
-from ..errors import ProbeError
 from ..jax_patches import jaxprs, lowering
 from ..protocol import (
     ArrayEntry,
@@ -33,7 +32,7 @@ _FORWARD_TRACEBACK = "JaxStackTraceBeforeTransformation"
 
 
 def empty(target: Target) -> StepAnswer:
-    """For a step of which nothing is known yet."""
+    """The answer for a step of which nothing is known yet."""
     release = JaxRelease(
         version=jax.__version__,
         check_keyword=compat.CHECK_KEYWORD,
@@ -59,8 +58,19 @@ def empty(target: Target) -> StepAnswer:
     )
 
 
-def donates(lowered: Any) -> bool:
-    return any(argument.donated for argument in jax.tree_util.tree_leaves(lowered.args_info))
+def compile_into(
+    answer: StepAnswer, lowered: lowering.LoweredStep, compiling: Compiling, scratch: str
+) -> None:
+    """Compiles a step, if the depth and the answer's backend call for that."""
+    arguments = jax.tree_util.tree_leaves(lowered.step.args_info)
+    answer["donates"] = any(argument.donated for argument in arguments)
+    if compiling["depth"] == "lowered" or answer["backend"] is None:
+        return
+    if lowered.jaxpr is not None:
+        answer["named_values"] = _named_values(lowered.jaxpr)
+    answer["compilation"] = compiler.compile_step(
+        lowered.step, lowered.options, answer["backend"], compiling, scratch
+    )
 
 
 # A framework's step
@@ -68,13 +78,11 @@ def donates(lowered: Any) -> bool:
 
 @contextlib.contextmanager
 def recording_refusals(answer: StepAnswer, framework: str) -> Iterator[None]:
-    """What the framework raises in here is its verdict on the launch, and ends the block."""
+    """Records the framework's refusal of the launch, which ends the block. Other errors go on."""
     try:
         yield
-    except (ProbeError, ImportError, OSError, MemoryError):  # this machine is at fault
-        raise
     except (Exception, SystemExit) as error:
-        if not errors.framework_frames(error, framework) or errors.needs_accelerator(error):
+        if not errors.is_refusal(error, framework):
             raise
         answer["refusals"].extend(_refusals(error, framework))
 
@@ -103,7 +111,7 @@ def _refusals(error: BaseException, framework: str) -> Iterator[Crash]:
 
 
 def describe_batch(batch: Any, specs: Any) -> list[ArrayEntry]:
-    """`specs` has a PartitionSpec for each array of the batch, in order."""
+    """Describes a batch, given a PartitionSpec for each of its arrays, in order."""
     entries = []
     for (path, array), spec in zip(compat.flatten(batch), specs, strict=False):
         entry = step_arrays.describe_leaf(("batch", *path), array)
@@ -112,27 +120,11 @@ def describe_batch(batch: Any, specs: Any) -> list[ArrayEntry]:
     return entries
 
 
-def complete_framework_step(
-    answer: StepAnswer,
-    lowered: lowering.LoweredStep,
-    state_path: Callable[[Path], Path],
-    compiling: Compiling,
-    scratch: str,
-) -> None:
-    """`state_path` turns a path within the framework's state into that of a dump."""
-    answer["donates"] = donates(lowered.step)
-    answer["outputs"] = _outputs(lowered.step, state_path)
-    if compiling["depth"] == "lowered" or answer["backend"] is None:
-        return
-    if lowered.jaxpr is not None:
-        answer["named_values"] = find_named_values(lowered.jaxpr)
-    answer["compilation"] = compiler.compile_step(
-        lowered.step, lowered.options, answer["backend"], compiling, scratch
-    )
+def describe_framework_outputs(step: Any, state_path: Callable[[Path], Path]) -> list[ArrayEntry]:
+    """The results of a lowered step, of which the first is the new state. An older JAX has none.
 
-
-def _outputs(step: Any, state_path: Callable[[Path], Path]) -> list[ArrayEntry]:
-    """The new state is the first of the results. An older JAX does not tell them."""
+    `state_path` turns a path within the framework's state into that of a dump.
+    """
     entries = []
     for (position, *within), array in compat.flatten(getattr(step, "out_info", ())):
         path = tuple(within)
@@ -145,7 +137,7 @@ def _outputs(step: Any, state_path: Callable[[Path], Path]) -> list[ArrayEntry]:
 # The values that `checkpoint_name` names. The compiler is not told, so they are found by line.
 
 
-def find_named_values(jaxpr: Any) -> list[NamedValue]:
+def _named_values(jaxpr: Any) -> list[NamedValue]:
     stacks: dict[str, list[list[Place]]] = {}
     for name, equation in _makers(jaxpr):
         stack = _stack(equation)

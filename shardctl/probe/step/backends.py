@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.experimental import mesh_utils, topologies
 
 from .. import compat
 from ..errors import ProbeError
@@ -25,6 +26,7 @@ class Target(NamedTuple):
     backend: Backend | None  # None to compile nothing
     fallback_reason: str = ""  # why the backend is not the real one
     lacks_compiler: bool = False
+    devices: list[Any] | None = None  # the real compiler's
 
 
 _RESERVED_SHARED_MEMORY = 1024  # what CUDA keeps of each core's, in bytes
@@ -58,24 +60,19 @@ gpu_device_info {{
 """
 
 
-def choose(sizes: Sizes, compiling: Compiling) -> Target:
+def choose(compiling: Compiling, sizes: Sizes | None = None) -> Target:
+    """The real compiler if it takes the topology, and a mesh of these sizes; else the CPU's."""
     hardware = compiling["hardware"]
     reason = obstacle(hardware)
     if not reason:
         try:
-            return Target(_real_mesh(sizes, hardware), backend=hardware["platform"])
+            found = devices(hardware)
+            mesh = None if sizes is None else _real_mesh(sizes, hardware, found)
+            return Target(mesh, hardware["platform"], devices=found)
         except Exception as error:
             reason = topology_complaint(error)
-    return cpu_fallback(fake_devices.cpu_mesh(sizes), reason, compiling)
 
-
-def topology_complaint(error: Exception) -> str:
-    complaint = str(error).partition("\n")[0][:_LONGEST_REASON]
-    return f"the installed compiler refuses this topology: {complaint}"
-
-
-def cpu_fallback(mesh: Any, reason: str, compiling: Compiling) -> Target:
-    hardware = compiling["hardware"]
+    mesh = None if sizes is None else fake_devices.cpu_mesh(sizes)
     lacks_compiler = not _has_compiler(hardware) or _is_too_old(hardware)
     most = compiling["most_cpu_devices"]
     if fake_devices.device_count(hardware) > most:
@@ -84,10 +81,19 @@ def cpu_fallback(mesh: Any, reason: str, compiling: Compiling) -> Target:
     return Target(mesh, "cpu", reason, lacks_compiler)
 
 
+def topology_complaint(error: Exception) -> str:
+    complaint = str(error).partition("\n")[0][:_LONGEST_REASON]
+    return f"the installed compiler refuses this topology: {complaint}"
+
+
 def _has_compiler(hardware: Hardware) -> bool:
     if hardware["platform"] == "tpu":
         return importlib.util.find_spec("libtpu") is not None
-    return _has_cuda_plugin()
+    spec = importlib.util.find_spec("jax_plugins")
+    if spec is None:
+        return False
+    plugins = pkgutil.iter_modules(spec.submodule_search_locations)
+    return any("cuda" in plugin.name for plugin in plugins)
 
 
 def obstacle(hardware: Hardware) -> str:
@@ -116,18 +122,7 @@ def _is_too_old(hardware: Hardware) -> bool:
     return hardware["platform"] == "gpu" and compat.VERSION < OLDEST_JAX_FOR_GPUS
 
 
-def _has_cuda_plugin() -> bool:
-    spec = importlib.util.find_spec("jax_plugins")
-    if spec is None:
-        return False
-    plugins = pkgutil.iter_modules(spec.submodule_search_locations)
-    return any("cuda" in plugin.name for plugin in plugins)
-
-
-def _real_mesh(sizes: Sizes, hardware: Hardware) -> Any:
-    from jax.experimental import mesh_utils
-
-    found = devices(hardware)
+def _real_mesh(sizes: Sizes, hardware: Hardware, found: list[Any]) -> Any:
     ici = hardware["ici"]
     dcn = hardware["dcn"]
     if hardware["platform"] == "gpu":
@@ -140,15 +135,13 @@ def _real_mesh(sizes: Sizes, hardware: Hardware) -> Any:
 
 
 def devices(hardware: Hardware) -> list[Any]:
-    """Those of the real compiler, on which nothing can run."""
+    """The real compiler's devices, on which nothing can run."""
     if hardware["platform"] == "tpu":
         return _tpu_devices(hardware)
     return _gpu_devices(hardware)
 
 
 def _tpu_devices(hardware: Hardware) -> list[Any]:
-    from jax.experimental import topologies
-
     options: dict[str, object] = {}
     if hardware["slices"] > 1:
         options["num_slices"] = hardware["slices"]
@@ -163,8 +156,6 @@ def _tpu_devices(hardware: Hardware) -> list[Any]:
 
 
 def _gpu_devices(hardware: Hardware) -> list[Any]:
-    from jax.experimental import topologies
-
     gpu = GPUS[hardware["chip"]]
     config = _GPU_CONFIG.format(
         chip=hardware["chip"],

@@ -71,7 +71,7 @@ class _Compiler(threading.Thread):
 def compile_step(
     lowered: Any, options: dict[str, Any], backend: Backend, compiling: Compiling, scratch: str
 ) -> Compilation:
-    """`options` are the launch's own, for the compiler."""
+    """Compiles a lowered step with the launch's own options, and finds the compiler's reports."""
     report_stage("compiling")
     if backend != "cpu":
         lowering.drop_host_callbacks(lowered)
@@ -132,7 +132,7 @@ def _run(compiler: _Compiler, backend: Backend, compiling: Compiling) -> Compila
 
 
 def _barely_fits(folder: str, limit: int) -> bool:
-    """By the sum of the allocations that name no other memory than the device's."""
+    """Whether the allocations in the device's own memory leave too little room for the code."""
     path = _find(folder, _BUFFERS)
     if path is None:
         return False
@@ -172,7 +172,7 @@ def _wait_for(patterns: list[str], compiler: _Compiler) -> dict[str, str]:
 
 
 def _has_moved_on(folder: str, paths: list[str]) -> bool:
-    """XLA writes one file after another, so a file is complete once it has a successor or rests."""
+    """Whether these files are complete: XLA has begun a later one, or has left them for a while."""
     last_written = max(os.path.getmtime(path) for path in paths)
     if time.time() - last_written > _REST_SECONDS:
         return True

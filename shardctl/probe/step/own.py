@@ -10,7 +10,7 @@ from ..errors import ProbeError
 from ..jax_patches import fake_devices, lowering
 from ..protocol import STEP, Code, Rejection, StepAnswer, StepQuestion
 from ..state import step_arrays, user_function
-from . import answers, backends, compiler, replication, report_stage
+from . import answers, backends, replication, report_stage
 
 
 @STEP.handler
@@ -18,13 +18,10 @@ def run(question: StepQuestion, scratch: str) -> StepAnswer:
     compiling = question["compiling"]
     target = backends.Target(fake_devices.cpu_mesh(question["mesh"]), backend=None)
     if compiling["depth"] != "lowered":
-        target = backends.choose(question["mesh"], compiling)
-    devices = None
-    if target.backend in ("tpu", "gpu"):
-        devices = backends.devices(compiling["hardware"])
+        target = backends.choose(compiling, question["mesh"])
     mesh = compat.make_mesh(target.mesh.devices, question["mesh"], question["code"]["explicit"])
     target = target._replace(mesh=mesh)
-    topology = user_function.prepare(compiling["hardware"], None, devices)
+    topology = user_function.prepare(compiling["hardware"], None, target.devices)
     assert topology is not None
     jax_patches.self_test(jax_patches.COMPILING, jax_patches.REPLICATION)
 
@@ -89,22 +86,17 @@ def _analyse(
             answer["backend"] = None
             answer["fallback_reason"] += ", and the CPU cannot compile a Pallas kernel"
             return answer
-        answer["named_values"] = answers.find_named_values(jaxpr)
-        answer["donates"] = answers.donates(lowered)
-        answer["compilation"] = compiler.compile_step(
-            lowered, {}, target.backend, question["compiling"], scratch
-        )
+        lowered_step = lowering.LoweredStep(lowered, options={}, jaxpr=jaxpr)
+        answers.compile_into(answer, lowered_step, question["compiling"], scratch)
     return answer
 
 
 def _build(code: Code, mesh: Any, afresh: bool) -> tuple[Any, tuple[Any, ...]]:
     """The step and its arguments, from the user's function."""
     build = user_function.find(code, afresh)
-    built = (
-        user_function.call(build, code, mesh, _mesh_parameter(build, code))
-        if callable(build)
-        else None
-    )
+    built = None
+    if callable(build):
+        built = user_function.call(build, code, mesh, _mesh_parameter(build, code))
     if isinstance(built, tuple | list) and len(built) == 2:
         step, arguments = built
         if callable(step) and isinstance(arguments, tuple | list):
@@ -116,7 +108,7 @@ def _build(code: Code, mesh: Any, afresh: bool) -> tuple[Any, tuple[Any, ...]]:
 
 
 def _mesh_parameter(build: Any, code: Code) -> str:
-    """Its first parameter takes the mesh under any name, unless that has a value already."""
+    """The parameter that takes the mesh: `mesh`, or else the first if it has no value yet."""
     parameters = inspect.signature(build).parameters
     given = {setting.partition("=")[0] for setting in code["settings"]}
     first = next(iter(parameters.values()), None)

@@ -31,13 +31,13 @@ def arrays_and_rules(
         rules += tuple(Rule(axis, (axis,), at) for axis in sorted(let_through))
     elif not given.path_rules:
         unplaced = [entry for entry in answer["arrays"] if entry["spec"] is None]
-        _require_some_in_the_mesh(ambiguous if _ambiguous_names(unplaced) else set(), mesh_axes, at)
+        _require_mesh_axes(ambiguous if _ambiguous_names(unplaced) else set(), mesh_axes, at)
 
     arrays = []
     for entry in answer["arrays"]:
         array = answers.array(entry)._replace(origin=at)
         if entry["names"] is not None and (entry["logical"] or are_logical):
-            array = _with_logical_names(array, entry, rules, are_given=given.rules is not None)
+            array = _apply_logical_names(array, entry, rules, are_given=given.rules is not None)
         elif entry["names"] is not None and array.declared is None:
             array = array._replace(declared=fields.spec(entry["names"], at))
         arrays.append(array)
@@ -51,7 +51,7 @@ def arrays_and_rules(
 
 
 def _ambiguous_names(entries: list[PythonArray]) -> set[str]:
-    """Those that may be either logical names or mesh axes."""
+    """The names that may be either logical names or mesh axes."""
     names = set()
     for entry in entries:
         if not entry["logical"]:
@@ -60,7 +60,7 @@ def _ambiguous_names(entries: list[PythonArray]) -> set[str]:
     return names
 
 
-def _require_some_in_the_mesh(names: set[str], mesh_axes: set[str], at: Origin) -> None:
+def _require_mesh_axes(names: set[str], mesh_axes: set[str], at: Origin) -> None:
     if names and mesh_axes and names.isdisjoint(mesh_axes):
         raise ShardctlError(
             f"the model's axis names ({listed(sorted(names))}) are not in the mesh, "
@@ -70,24 +70,22 @@ def _require_some_in_the_mesh(names: set[str], mesh_axes: set[str], at: Origin) 
         )
 
 
-def _with_logical_names(array: Array, entry: PythonArray, rules: Rules, are_given: bool) -> Array:
-    """The array keeps a spec of its own only where the rules, read as Linen does, give another."""
+def _apply_logical_names(array: Array, entry: PythonArray, rules: Rules, are_given: bool) -> Array:
+    """Gives an array its logical names, and keeps its own spec only if the rules give another."""
     names = entry["names"] or []
     placed = array.declared
     if len(names) < len(entry["shape"]) and placed is not None and any(placed[len(names) :]):
         # As after an nnx.vmap that names no axis: the names are those of the last dimensions.
         names = [[] for _ in range(len(entry["shape"]) - len(names))] + names
-        return _unless_resolved(array, names, placed, rules)
+        return _annotate(array, names, placed, rules)
 
     actual = None if are_given else placed
     if actual is None and entry["by_nnx"] is not None:
         actual = fields.spec(entry["by_nnx"], array.origin)
-    return _unless_resolved(array, names, actual, rules)
+    return _annotate(array, names, actual, rules)
 
 
-def _unless_resolved(
-    array: Array, names: list[list[str]], actual: Spec | None, rules: Rules
-) -> Array:
+def _annotate(array: Array, names: list[list[str]], actual: Spec | None, rules: Rules) -> Array:
     every_name = [name for dimension in names for name in dimension]
     if actual is not None and len(set(every_name)) < len(every_name):  # only Linen refuses that
         return array._replace(declared=actual)

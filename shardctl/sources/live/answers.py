@@ -7,7 +7,7 @@ from shardctl.probe.protocol import ArrayEntry, Place
 
 
 def array(entry: ArrayEntry) -> Array:
-    """With its spec as declared. The caller settles its names."""
+    """An array with its spec as declared. The caller settles its names."""
     declared = None
     if entry["spec"] is not None:
         declared = tuple(tuple(axes) for axes in entry["spec"])
@@ -22,7 +22,7 @@ def array(entry: ArrayEntry) -> Array:
 
 
 def _printable(path: str) -> str:
-    """A dictionary's key can hold anything, a terminal's control codes included."""
+    """Masks what cannot be printed, since a dictionary's key can hold control codes."""
     for character in set(path):
         if not character.isprintable():
             path = path.replace(character, "?")

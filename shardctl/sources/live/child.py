@@ -59,7 +59,7 @@ def asking(
     progress: Progress = no_progress,
     compiles: bool = False,
 ) -> Iterator[Answer]:
-    """For an answer that names files, which last until the block ends."""
+    """Like `ask`, for an answer that names files. They last until the block ends."""
     secrets.remember_environment()  # frameworks echo their settings
     python = environment.interpreter(request.python)
     with tempfile.TemporaryDirectory(prefix="shardctl-") as scratch:
@@ -69,7 +69,7 @@ def asking(
         for file in reply["files"]:
             inputs.remember(file)
         if reply["error"] is not None:
-            raise ShardctlError(reply["error"]["message"], help=reply["error"]["help"])
+            raise failures.recognised(reply["error"])
         if reply["crash"] is not None:
             raise failures.crashed(python, reply["crash"], request)
         yield cast(Answer, reply["answer"])  # Job.handler holds the other side to the same type
@@ -110,7 +110,7 @@ def _exchange(
 
 
 def _log(call: Call) -> str:
-    """Once the compiler runs, the probe's errors go here."""
+    """The compiler's log, where the probe's errors go once the compiler runs."""
     file = Path(call["scratch"], COMPILER_LOG)
     if not file.exists():
         return ""

@@ -31,7 +31,7 @@ _VARIABLES = {
 
 
 def variables(cpu_devices: int, scratch: str, compiles: bool) -> dict[str, str]:
-    """The user's XLA_FLAGS count only for a compile, since an unknown flag ends the process."""
+    """The probe's environment. Only a compile gets the user's XLA_FLAGS: a bad one is fatal."""
     flags = f"--xla_force_host_platform_device_count={cpu_devices}"
     if compiles:
         flags = f"{os.environ.get('XLA_FLAGS', '')} {flags}".strip()

@@ -6,7 +6,7 @@ import signal
 from shardctl.core import secrets
 from shardctl.core.errors import ShardctlError, ShardingTypeError
 from shardctl.core.request import Request
-from shardctl.probe.protocol import SHARDING_TYPE_ERRORS, WANTS_A_DEVICE, Crash
+from shardctl.probe.protocol import SHARDING_TYPE_ERRORS, WANTS_A_DEVICE, Crash, KnownError
 from shardctl.sources.live import answers, installing
 
 # A framework's error can quote a whole config. These are in characters, but for the count of lines.
@@ -31,7 +31,7 @@ def timed_out(seconds: float) -> ShardctlError:
 
 
 def died(python: str, status: int, last_output: str) -> ShardctlError:
-    """`status` is subprocess's: the negative of the signal, if one ended the process."""
+    """The error for a probe that ended with no reply. A negative `status` is a signal."""
     if status < 0:
         ending = f"was killed by signal {-status} ({signal.strsignal(-status)})"
     else:
@@ -44,6 +44,11 @@ def died(python: str, status: int, last_output: str) -> ShardctlError:
     return ShardctlError(
         f"{python} {ending} before it answered", help=advice, detail=last_output[-_LONGEST_OUTPUT:]
     )
+
+
+def recognised(error: KnownError) -> ShardctlError:
+    """An error that the probe explains itself. It may quote the framework, and so a secret."""
+    return ShardctlError(secrets.redact(error["message"])[:_LONGEST_MESSAGE], help=error["help"])
 
 
 def crashed(python: str, crash: Crash, request: Request) -> ShardctlError:
@@ -67,7 +72,7 @@ def crashed(python: str, crash: Crash, request: Request) -> ShardctlError:
 
 
 def require_cuda_tools(python: str, compilers_error: str) -> None:
-    """A compiler that cannot find its own tools has said nothing of the step."""
+    """Raises if the compiler could not find its own tools, which says nothing of the step."""
     if re.search(_WANTS_CUDA_TOOLS, compilers_error):
         raise ShardctlError(
             f"the CUDA compiler of {python} cannot find ptxas or libdevice",

@@ -27,7 +27,7 @@ def advice(python: str, module: str, jax: str | None) -> str:
 
 
 def compiler_command(python: str, platform: str, jax: str) -> str:
-    """It keeps the installed JAX if it can, whose extra names the compiler that goes with it."""
+    """The command that installs a compiler, as an extra of the installed JAX if that will do."""
     if platform == "tpu":
         return _command(python, [f"jax[tpu]=={jax}"])
     release = f"=={jax}"
@@ -41,12 +41,12 @@ def cuda_tools_command(python: str) -> str:
 
 
 def _command(python: str, packages: list[str]) -> str:
-    if _is_made_by_uv(python):  # such an environment has no pip
+    if _is_uv_environment(python):  # such an environment has no pip
         return shlex.join(["uv", "pip", "install", "--python", python, *packages])
     return shlex.join([python, "-m", "pip", "install", *packages])
 
 
-def _is_made_by_uv(python: str) -> bool:
+def _is_uv_environment(python: str) -> bool:
     try:
         settings = (Path(python).parent.parent / "pyvenv.cfg").read_text(errors="replace")
     except OSError:

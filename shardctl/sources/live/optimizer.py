@@ -11,7 +11,7 @@ from shardctl.sources.slots import following
 
 
 def optimizer_state(request: Request, params: Sequence[Array]) -> list[Array]:
-    """Paths are relative to `opt_state`."""
+    """The state of `--optimizer` for these parameters, with paths relative to `opt_state`."""
     assert request.optimizer is not None
     question = OptimizerQuestion(
         optimizer=request.optimizer, params=[_parameter(param) for param in params]
@@ -34,11 +34,11 @@ def laid_out(entries: Iterable[ArrayEntry], params: Sequence[Array]) -> list[Arr
     """The slots that the probe found, each like its parameter."""
     param_at = {param.path: param for param in params}
     slots = [answers.array(entry) for entry in entries]
-    whole_paths = [OPT_STATE + slot.path for slot in slots]
-    owner_of = owners([*param_at, *whole_paths])
+    full_paths = [OPT_STATE + slot.path for slot in slots]
+    owner_of = owners([*param_at, *full_paths])
 
     state = []
-    for slot, path in zip(slots, whole_paths, strict=True):
+    for slot, path in zip(slots, full_paths, strict=True):
         if path in owner_of:
             slot = following(slot, param_at[owner_of[path]])
         state.append(slot)

@@ -17,7 +17,7 @@ _CONSTANT = Value()
 
 
 def analyse(jaxpr: Any, input_names: Sequence[str]) -> Replication:
-    """Only the faults that reach an output are reported."""
+    """Finds the faults that reach an output of the jaxpr."""
     walk = _Walk()
     outputs_reached: dict[int, list[int]] = {}  # by the number of the fault
     for index, value in enumerate(walk.outputs(jaxpr, input_names)):
@@ -167,20 +167,20 @@ class _Walk:
                 own_sizes[axis] = size
 
         inputs = []
-        for operand, split_over in zip(operands, axes.inputs, strict=True):
+        for operand, sharded_over in zip(operands, axes.inputs, strict=True):
             cause = Cause("input", equation, input_name=operand.name)
             fresh = operand._replace(summed={}, made_by=None)
-            inputs.append(fresh.varying_over(split_over & own_sizes.keys(), cause))
+            inputs.append(fresh.varying_over(sharded_over & own_sizes.keys(), cause))
 
         body_scope = scope._replace(sizes={**scope.sizes, **own_sizes}, transposed=scope.backward)
         outputs = self._jaxpr(jaxprs.param(equation, "jaxpr"), inputs, body_scope)
 
         results = []
-        for value, split_over in zip(outputs, axes.outputs, strict=True):
-            declared_replicated = own_sizes.keys() - split_over
+        for value, sharded_over in zip(outputs, axes.outputs, strict=True):
+            declared_replicated = own_sizes.keys() - sharded_over
             for axis in sorted(declared_replicated & value.varies.keys()):
                 value = self.log.blame(value, _differs(value, axis, equation))
-            value = self.sums.check_per_example_use(value, split_over)
+            value = self.sums.check_per_example_use(value, sharded_over)
             results.append(value.replicated_over(own_sizes)._replace(summed={}, mixed_examples={}))
         return results
 
@@ -219,7 +219,7 @@ class _Walk:
 
 
 def _retyped(equation: Any, operands: list[Value], scope: Scope) -> list[Value]:
-    """With the check on, a retype is what autodiff makes of a psum on the way back."""
+    """The results of a retype, which is what autodiff makes of a psum when the check is on."""
     if not scope.backward or not jaxprs.comes_from(equation, "psum", "pmean"):
         return operands
     axes = frozenset(equations.collective_axes(equation, scope))
@@ -250,7 +250,7 @@ def _differs(output: Value, axis: str, shard_map: Any) -> Fault:
 
 
 def _chosen_by(predicate: Value, equation: Any, value: Value) -> Value:
-    """Devices that branch apart differ in every result, whatever the branches do."""
+    """Makes a result vary as its predicate does: devices that branch apart differ in all."""
     value = join([value, Value(faults=predicate.faults)])
     value = value.replicated_over(
         predicate.varies

@@ -45,7 +45,7 @@ class Value(NamedTuple):
         return set(self.varies), set(self.summed), self.through_psum, self.gradient, self.faults
 
     def varying_over(self, axes: Iterable[str], cause: Cause) -> "Value":
-        """An axis along which it differs already keeps its earlier cause."""
+        """A copy that also varies over these axes. One that varied already keeps its cause."""
         varies = dict.fromkeys(axes, cause)
         varies.update(self.varies)
         return self._replace(varies=varies, summed=_still_sums(self.summed, varies))
@@ -57,7 +57,7 @@ class Value(NamedTuple):
 
 
 def _still_sums(summed: Mapping[str, SummedBy], varies: Mapping[str, Cause]) -> dict[str, SummedBy]:
-    """Once a value differs along an axis again, it is right to sum it again."""
+    """Keeps the sums over axes that do not vary. Over one that does, it is right to sum again."""
     return {axis: summed_by for axis, summed_by in summed.items() if axis not in varies}
 
 
@@ -145,7 +145,7 @@ class Sums:
         return value.replicated_over(axes)._replace(summed=summed)
 
     def check_per_example_use(self, value: Value, axes: Collection[str]) -> Value:
-        """Gradients of single examples may be mixed only if they are then added up anyway."""
+        """Blames mixed per-example gradients, for a use that does not sum them over these axes."""
         for axis, equation in value.mixed_examples.items():
             if axis in axes:
                 value = self._log.blame(value, Fault("mixed", equation, axis, gradient=True))
@@ -154,7 +154,7 @@ class Sums:
     def after_scaling(
         self, equation: Any, operands: list[Value], result: Value, scope: Scope
     ) -> Value:
-        """A gradient times a number: each device's own weight for it, or one that undoes a sum."""
+        """The result of scaling by a number: a device's own weight, or one that undoes a sum."""
         if self.settled:
             left, right = operands
             left_atom, right_atom = equation.invars
@@ -168,7 +168,7 @@ class Sums:
         return result
 
     def _weighted(self, equation: Any, result: Value, gradient: Value, weight: Value) -> Value:
-        """A weight of each device's own comes too late for a gradient that autodiff has summed."""
+        """Blames a per-device weight on a gradient that autodiff has summed, which is too late."""
         for axis, cause in weight.varies.items():
             if gradient.summed.get(axis) == "autodiff" and cause.kind == "input":
                 late_weight = Cause("weight", summed_by="autodiff")
@@ -180,7 +180,7 @@ class Sums:
         return [number for number in value.faults if self._log.faults[number].kind == "inflated"]
 
     def _deflated(self, value: Value, axes: Collection[str]) -> Value:
-        """A division by the size of these axes makes up for an inflation along them."""
+        """Clears the inflations along these axes, for a value that is divided by their size."""
         inflations = self._inflations(value)
         undone = {number for number in inflations if self._log.faults[number].axis in axes}
         return value._replace(faults=value.faults - undone)
