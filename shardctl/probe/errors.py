@@ -18,7 +18,7 @@ _LIBRARIES = [
 ]
 _NO_FILE = "<"  # as in <string> and <frozen importlib._bootstrap>
 _NOT_THE_USERS = (_PROBE, _NO_FILE, *_LIBRARIES)
-_INSTALLED = {"site-packages", "dist-packages"}
+_INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 _PATCHES = os.path.join(_PROBE, "jax_patches", "")
 
 # What a missing name, another signature or a result of another form raises.
@@ -80,7 +80,7 @@ def is_user_file(filename: str) -> bool:
         return True
     if filename.startswith(_NOT_THE_USERS):
         return False
-    return _INSTALLED.isdisjoint(filename.split(os.sep))
+    return _INSTALL_FOLDERS.isdisjoint(filename.split(os.sep))
 
 
 def user_frames(error: BaseException) -> list[FrameSummary]:
@@ -186,7 +186,7 @@ def _below_probe(error: BaseException) -> TracebackType | None:
 
 
 def _package_frames(stack: TracebackType | None, framework: str) -> list[FrameSummary]:
-    """The frames in the imported package's folders. It is named in either case, as MaxText is."""
+    """The frames in the imported package's folders. Its name may have capitals, as MaxText's."""
     folders = []
     for name in (framework, framework.lower()):
         package = sys.modules.get(name)

@@ -68,18 +68,21 @@ def make_config(question: MaxTextQuestion) -> Any:
 
     arguments = ["", path, *question["overrides"]]  # as in sys.argv, after the program's name
     forced = _forced_settings(question)
-    _require_settings(forced, _base_config(configs))
     for key, value in forced.items():
         os.environ.pop(f"M_{key.upper()}", None)  # MaxText refuses a key that is set both ways
         arguments.append(f"{key}={value}")
 
-    if hasattr(configs, "_initialize_pydantic"):  # initialize() turns an error into a bare exit
-        return configs.HyperParameters(configs._initialize_pydantic(arguments))
-    return configs.initialize(arguments)
+    try:
+        if hasattr(configs, "_initialize_pydantic"):  # initialize() turns an error into a bare exit
+            return configs.HyperParameters(configs._initialize_pydantic(arguments))
+        return configs.initialize(arguments)
+    except (Exception, SystemExit):
+        _require_settings(forced, _base_config(configs))
+        raise
 
 
 def _require_settings(keys: Iterable[str], base_config: str) -> None:
-    """Makes sure that MaxText will not refuse the launch for a key that the probe has added."""
+    """Raises if MaxText lacks a key that the probe has added, which is no fault of the launch."""
     if not os.path.exists(base_config):
         return
     with open(base_config, errors="replace") as file:

@@ -160,9 +160,9 @@ class _NamedRunConfig:
 
 
 def _check_settings(inputs: _TrainerInputs) -> None:
-    train_utils = imports.import_first("maxtext.utils.train_utils", "MaxText.train_utils")
+    train_utils: Any = imports.import_first("maxtext.utils.train_utils", "MaxText.train_utils")
     if hasattr(train_utils, "validate_train_config"):
-        train_utils.validate_train_config(_NamedRunConfig(inputs.config))  # type: ignore[union-attr]
+        train_utils.validate_train_config(_NamedRunConfig(inputs.config))
 
 
 def _check_tolerance(inputs: _TrainerInputs) -> None:
