@@ -15,8 +15,10 @@ from maxtext.trainers.pre_train import train_compile
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from shardctl.core.chips import CHIPS
+from shardctl.probe.maxtext import gpu
 from shardctl.probe.maxtext.step import topology_mesh
 from shardctl.probe.protocol import Hardware
+from shardctl.probe.step import backends
 
 GPUS_PER_HOST = 8
 
@@ -35,10 +37,16 @@ def hosts_of_h100s(count: int) -> Hardware:
 
 
 def gpu_mesh(config: Any) -> jax.sharding.Mesh:
-    """MaxText's own way to make the mesh asks for a real GPU, and so do its kernels."""
-    return topology_mesh(config, hosts_of_h100s(config.compile_topology_num_slices), stand_ins=[])
+    return topology_mesh(config, hosts_of_h100s(config.compile_topology_num_slices))
+
+
+def do_without_a_gpu() -> None:
+    """MaxText's own way to make the mesh asks for a real one, and so do its kernels."""
+    hardware = hosts_of_h100s(1)
+    gpu.install(hardware, backends.devices(hardware)[0], stand_ins=[])
+    train_compile.get_topology_mesh = gpu_mesh
 
 
 if __name__ == "__main__":
-    train_compile.get_topology_mesh = gpu_mesh
+    do_without_a_gpu()
     train_compile.main(sys.argv)

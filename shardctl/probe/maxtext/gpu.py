@@ -18,6 +18,7 @@ from jax.sharding import PartitionSpec
 from .. import compat
 from ..errors import ProbeError
 from ..jax_patches import fake_devices
+from ..protocol import Hardware
 from . import module
 
 _LENGTH = 1
@@ -32,7 +33,13 @@ class _Context(NamedTuple):
     is_ring: bool
 
 
-def replace_transformer_engine(stand_ins: list[str]) -> None:
+def install(hardware: Hardware, device: Any, stand_ins: list[str]) -> None:
+    """Patches all that would ask for a real GPU. `device` is one of the real compiler's."""
+    fake_devices.patch_gpu_libraries(hardware, device, stand_ins)
+    _replace_transformer_engine(stand_ins)
+
+
+def _replace_transformer_engine(stand_ins: list[str]) -> None:
     """Replaces only Transformer Engine's layer, so that MaxText's conditions on it still hold."""
     layers = module("maxtext.layers.attention_op", "MaxText.layers.attention_op")
     own_method = layers.AttentionOp.cudnn_flash_attention
@@ -114,7 +121,7 @@ def _sharded_attention(operation: Any, context: _Context, *arrays: Any) -> Any:
     except ValueError as error:  # this is no verdict of MaxText's
         shapes = " and ".join(str(array.shape) for array in arrays[:2])
         raise ProbeError(
-            f"the stand-in for cuDNN's attention cannot split {shapes} as {spec}",
+            f"the stand-in for cuDNN's attention cannot shard {shapes} as {spec}",
             "use a batch and a number of heads that divide, or attention=dot_product",
         ) from error
 

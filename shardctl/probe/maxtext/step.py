@@ -10,7 +10,7 @@ import numpy as np
 from .. import compat, imports, jax_patches, maxtext
 from ..compat import Path
 from ..errors import ProbeError
-from ..jax_patches import fake_devices, lowering
+from ..jax_patches import lowering
 from ..protocol import (
     MAXTEXT_STEP,
     Hardware,
@@ -58,7 +58,10 @@ def _lower(
         report_stage("building the state")
         if makes_its_devices:
             return own_mesh(config)
-        return topology_mesh(config, hardware, answer["step"]["stand_ins"])
+        mesh = topology_mesh(config, hardware)
+        if hardware["platform"] == "gpu":
+            gpu.install(hardware, mesh.devices.flat[0], answer["step"]["stand_ins"])
+        return mesh
 
     def shaped_inputs(mesh: Any, config: Any) -> Any:
         shaped = own_inputs(mesh, config)
@@ -108,8 +111,8 @@ def _register_topology(question: MaxTextQuestion, hardware: Hardware) -> bool:
     return False
 
 
-def topology_mesh(config: Any, hardware: Hardware, stand_ins: list[str]) -> Any:
-    """A mesh of the real compiler's devices. For GPUs it also patches what would ask for one."""
+def topology_mesh(config: Any, hardware: Hardware) -> Any:
+    """The config's mesh, made of the real compiler's devices."""
     maxtext.configure_jax(config)
     try:
         devices = backends.devices(hardware)
@@ -119,8 +122,6 @@ def topology_mesh(config: Any, hardware: Hardware, stand_ins: list[str]) -> Any:
         # These devices do not know their nodes, so the DCN sizes are taken as the outer ones.
         sizes = maxtext.mesh_sizes(config, len(devices), config.compile_topology_num_slices)
         grid = np.array(devices).reshape(list(sizes.values()))
-        fake_devices.patch_gpu_libraries(hardware, devices[0], stand_ins)
-        gpu.replace_transformer_engine(stand_ins)
     else:
         grid = maxtext.maxtext_utils().create_device_mesh(config, devices)
     return compat.make_mesh(grid, config.mesh_axes, maxtext.is_explicit(config))
