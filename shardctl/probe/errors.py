@@ -1,30 +1,63 @@
-"""The two ways in which a job fails: the probe refuses it, or the code crashes."""
+"""How a job fails, and whose fault that is: the user's, the framework's or the probe's."""
 
 import difflib
 import os
 import re
 import sys
+import sysconfig
 import traceback
 from collections.abc import Iterable
 from traceback import FrameSummary
+from types import TracebackType
 
-from .files import is_users
-from .protocol import SHARDING_TYPE_ERRORS, WANTS_A_DEVICE, Crash, Place, Refused
+from .protocol import SHARDING_TYPE_ERRORS, WANTS_A_DEVICE, Crash, Place
+
+_PROBE = os.path.dirname(os.path.abspath(__file__)) + os.sep
+_LIBRARIES = [
+    os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "purelib", "platlib")
+]
+_NO_FILE = "<"  # as in <string> and <frozen importlib._bootstrap>
+_NOT_THE_USERS = (_PROBE, _NO_FILE, *_LIBRARIES)
+_INSTALL_FOLDERS = {"site-packages", "dist-packages"}
+_PATCHES = os.path.join(_PROBE, "jax_patches", "")
+
+# What a missing name, another signature or a result of another form raises.
+_MISMATCHES = (AttributeError, ImportError, LookupError, TypeError, ValueError)
+_ACCESSORS = ("getattr", "setattr")  # how their names end, without underscores
 
 _MOST_FRAMES = 8
 _MOST_CHOICES = 8
 
+_claimed: list[str] = []
 
-class Refusal(Exception):
-    """A mistake that the probe recognises, as opposed to a crash."""
+
+class ProbeError(Exception):
+    """A failure that the probe recognises, as opposed to a crash."""
 
     def __init__(self, message: str, help: str) -> None:
         super().__init__(message)
         self.message = message
         self.help = help
 
-    def described(self) -> Refused:
-        return Refused(message=self.message, help=self.help)
+
+class Unsupported(BaseException):
+    """The installed JAX or framework differs from what the probe expects of it.
+
+    It is no Exception, so that neither the user's code nor a retry takes it for their own failure.
+    """
+
+    def __init__(self, message: str, help: str) -> None:
+        super().__init__(message)
+        self.message = message
+        self.help = help
+
+
+class UnsupportedFramework(Unsupported):
+    def __init__(self, framework: str, difference: str) -> None:
+        super().__init__(
+            f"shardctl does not support this {framework}: {difference}",
+            f"the launch may be sound; upgrade shardctl, or name another {framework} with --python",
+        )
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
@@ -37,47 +70,53 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return "it has none"
 
 
-def users_frames(error: BaseException) -> list[FrameSummary]:
+def claim_for_user(paths: Iterable[str]) -> None:
+    """Counts these files and folders as the user's, even where they are installed."""
+    _claimed.extend(paths)
+
+
+def is_user_file(filename: str) -> bool:
+    if filename.startswith(tuple(_claimed)):
+        return True
+    if filename.startswith(_NOT_THE_USERS):
+        return False
+    return _INSTALL_FOLDERS.isdisjoint(filename.split(os.sep))
+
+
+def user_frames(error: BaseException) -> list[FrameSummary]:
     frames = traceback.extract_tb(error.__traceback__)
-    return [frame for frame in frames if is_users(frame.filename)]
+    return [frame for frame in frames if is_user_file(frame.filename)]
 
 
-def innermost(frames: list[FrameSummary]) -> Place | None:
+def innermost_place(frames: list[FrameSummary]) -> Place | None:
     if not frames:
         return None
     return Place(file=frames[-1].filename, line=frames[-1].lineno)
 
 
-def is_about_sharding_types(error: BaseException) -> bool:
-    """On Explicit axes, JAX refuses an operation whose operands do not settle its sharding."""
+def is_sharding_type_error(error: BaseException) -> bool:
+    """Whether JAX refused an operation on Explicit axes, whose operands leave its sharding open."""
     return type(error).__name__ in SHARDING_TYPE_ERRORS
 
 
-def wants_a_device(error: BaseException) -> bool:
-    """The code has asked this machine for an accelerator, which says nothing of the launch."""
+def needs_accelerator(error: BaseException) -> bool:
+    """Whether the code asked this machine for an accelerator, which says nothing of the launch."""
     return re.search(WANTS_A_DEVICE, f"{type(error).__name__}: {error}") is not None
 
 
-def is_a_kernel_on_the_cpu(error: BaseException) -> bool:
-    """Pallas has no compiler for the CPU, which says nothing of the launch."""
+def is_pallas_on_cpu(error: BaseException) -> bool:
+    """Whether Pallas had no compiler for the CPU, which says nothing of the launch."""
     return "Only interpret mode is supported on CPU" in str(error)
 
 
-def describe_crash(error: BaseException, framework: str) -> Crash:
-    """With the user's frames, or the framework's where none is the user's."""
-    frames = users_frames(error) or frames_of_package(error, framework)
-    return describe(error, frames)
-
-
-def describe(error: BaseException, frames: list[FrameSummary]) -> Crash:
-    at = innermost(frames)
+def describe_crash(error: BaseException, frames: list[FrameSummary]) -> Crash:
+    at = innermost_place(frames)
     if isinstance(error, SyntaxError) and error.filename:  # that file never ran, so has no frame
         at = Place(file=error.filename, line=error.lineno)
 
+    message = f"{type(error).__name__}: {error}"
     if isinstance(error, SystemExit):
         message = f"the code called exit({error.code!r})"
-    else:
-        message = f"{type(error).__name__}: {error}"
 
     return Crash(
         message=message,
@@ -97,11 +136,60 @@ def _missing_module(error: BaseException) -> str | None:
     return None
 
 
-def frames_of_package(error: BaseException, package: str) -> list[FrameSummary]:
-    """Its name counts in either case, since MaxText's once had capitals."""
+# A framework's errors
+
+
+def framework_frames(error: BaseException, framework: str | None) -> list[FrameSummary]:
+    """The frames of an error that are in the framework's package."""
+    return _package_frames(error.__traceback__, framework) if framework else []
+
+
+def is_refusal(error: BaseException, framework: str) -> bool:
+    """Whether the framework's own code raised this error, as its verdict on the launch."""
+    if isinstance(error, ProbeError | ImportError | OSError | MemoryError):
+        return False  # this machine is at fault
+    if needs_accelerator(error) or is_incompatibility(error, framework):
+        return False
+    return bool(_package_frames(_below_probe(error), framework))
+
+
+def is_incompatibility(error: BaseException, framework: str) -> bool:
+    """Whether the probe reached for something that this framework lacks, or has in another form.
+
+    Such an error is raised in the probe, in what passes its call on, or in an attribute's accessor.
+    """
+    if not isinstance(error, _MISMATCHES):
+        return False
+    if isinstance(error, ModuleNotFoundError):
+        is_submodule = (error.name or "").startswith(framework.lower() + ".")
+        if not is_submodule:  # the framework, or something that it needs, is not installed
+            return False
+
+    callees = [frame for frame, _line in traceback.walk_tb(_below_probe(error))]
+    if callees and callees[0].f_code.co_name.strip("_").endswith(_ACCESSORS):
+        return True
+    if callees and isinstance(error, ValueError):  # JAX may be finding fault with the config
+        return False
+    packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame in callees}
+    return packages <= {"jax", __name__.partition(".")[0], *sys.stdlib_module_names}
+
+
+def _below_probe(error: BaseException) -> TracebackType | None:
+    """The part of a traceback after the probe's last frame. A patch counts as a part of JAX."""
+    below = current = error.__traceback__
+    while current is not None:
+        filename = current.tb_frame.f_code.co_filename
+        current = current.tb_next
+        if filename.startswith(_PROBE) and not filename.startswith(_PATCHES):
+            below = current
+    return below
+
+
+def _package_frames(stack: TracebackType | None, framework: str) -> list[FrameSummary]:
+    """The frames in the imported package's folders. Its name may have capitals, as MaxText's."""
     folders = []
-    for name, module in list(sys.modules.items()):
-        if name.lower() == package:
-            folders += [os.path.join(folder, "") for folder in getattr(module, "__path__", ())]
-    frames = traceback.extract_tb(error.__traceback__)
+    for name in (framework, framework.lower()):
+        package = sys.modules.get(name)
+        folders += [os.path.join(folder, "") for folder in getattr(package, "__path__", ())]
+    frames = traceback.extract_tb(stack)
     return [frame for frame in frames if frame.filename.startswith(tuple(folders))]

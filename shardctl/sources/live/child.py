@@ -59,17 +59,17 @@ def asking(
     progress: Progress = no_progress,
     compiles: bool = False,
 ) -> Iterator[Answer]:
-    """For an answer that names files, which last until the block ends."""
+    """Like `ask`, for an answer that names files. They last until the block ends."""
     secrets.remember_environment()  # frameworks echo their settings
     python = environment.interpreter(request.python)
     with tempfile.TemporaryDirectory(prefix="shardctl-") as scratch:
-        call = Call(job=job.module, scratch=scratch, question=question)
+        call = Call(job=job.module, framework=job.framework, scratch=scratch, question=question)
         variables = environment.variables(cpu_devices, scratch, compiles)
         reply = _exchange(python, call, variables, request, progress)
         for file in reply["files"]:
             inputs.remember(file)
-        if reply["refused"] is not None:
-            raise ShardctlError(reply["refused"]["message"], help=reply["refused"]["help"])
+        if reply["error"] is not None:
+            raise failures.recognised(reply["error"])
         if reply["crash"] is not None:
             raise failures.crashed(python, reply["crash"], request)
         yield cast(Answer, reply["answer"])  # Job.handler holds the other side to the same type
@@ -110,7 +110,7 @@ def _exchange(
 
 
 def _log(call: Call) -> str:
-    """Once the compiler runs, the probe's errors go here."""
+    """The compiler's log, where the probe's errors go once the compiler runs."""
     file = Path(call["scratch"], COMPILER_LOG)
     if not file.exists():
         return ""
