@@ -11,7 +11,7 @@ from scipy.optimize import least_squares
 from shardctl.core.request import Request
 from shardctl.cost import copies, estimate, memory
 from shardctl.cost.limits import Limits
-from shardctl.search.candidates import Candidate, Model
+from shardctl.search.candidates import Candidate, Variant
 from shardctl.sources.load import load
 
 PEAKS = Path(__file__).parents[1] / "fixtures" / "peak-memory"
@@ -36,7 +36,7 @@ class Case(NamedTuple):
 
     @property
     def is_modelled(self):
-        return self.fitted_the_chip and not self.planned.model.work.missing
+        return self.fitted_the_chip and not self.planned.variant.work.missing
 
     @property
     def error(self):
@@ -50,14 +50,16 @@ def read_cases(name):
         launch = load(Request("default", tuple(record["args"])))
         dump = launch.dump
         chip = dump.topology.chip
-        model = Model(launch, Limits(chip.memory, share=None, host=None))  # as the compiler has it
+        model = Variant(
+            launch, Limits(chip.memory, share=None, host=None)
+        )  # as the compiler has it
         cases.append(Case(record, model.candidate(dump.topology, dump.mesh, model.work.options)))
     return cases
 
 
 def sizes(case, table):
     """For each phase, what is needed and what is slack."""
-    estimator = case.planned.model.estimator
+    estimator = case.planned.variant.estimator
     options = case.planned.estimate.options
     shares = estimator.shares(case.planned.mesh, options)
     transformer = estimator.transformer(table)

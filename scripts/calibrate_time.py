@@ -13,7 +13,7 @@ from shardctl.cost import efficiencies
 from shardctl.cost.efficiencies import Efficiencies
 from shardctl.cost.limits import limits_of
 from shardctl.cost.timing import CostModel
-from shardctl.search.candidates import Model
+from shardctl.search.candidates import Variant
 from shardctl.sources.load import load
 
 RUNS = Path(__file__).parents[1] / "fixtures" / "published-runs.jsonl"
@@ -43,7 +43,7 @@ class Run(NamedTuple):
     chip: str
     seconds: float
     weight: float  # a sweep over cluster sizes counts for little more than one run
-    planned: Model
+    planned: Variant
 
     def error(self, table):
         estimator = self.planned.estimator
@@ -63,7 +63,7 @@ def read_runs():
         launch = load(Request("default", tuple(record["args"]), **target))
         dump = launch.dump
         chip = dump.topology.chip
-        planned = Model(launch, limits_of(chip))
+        planned = Variant(launch, limits_of(chip))
         relative = efficiencies.measured_relative(chip)
         runs.append(Run(record["model"], relative, record["step_seconds"], 1, planned))
     groups = [(run.model, run.chip) for run in runs]

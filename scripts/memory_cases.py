@@ -12,7 +12,7 @@ import sys
 import shardctl
 from shardctl.core.request import Request
 from shardctl.cost.limits import limits_of
-from shardctl.search.candidates import Model
+from shardctl.search.candidates import Variant
 from shardctl.sources.load import load
 
 # Each model, and the topologies to launch it on.
@@ -229,7 +229,7 @@ def would_launch(words):
 def with_the_largest_batch(words):
     launch = load(Request("default", tuple(words)))
     dump = launch.dump
-    model = Model(launch, limits_of(dump.topology.chip))
+    model = Variant(launch, limits_of(dump.topology.chip))
     batch = model.largest_batch(model.candidate(dump.topology, dump.mesh, model.work.options))
     others = [word for word in words if not word.startswith("per_device_batch_size=")]
     return [*others, f"per_device_batch_size={batch:g}"] if batch else words

@@ -13,7 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
 
-from shardctl.core.topology_names import parse_topology  # noqa: E402
+from shardctl.core.topology import parse_topology  # noqa: E402
 from shardctl.probe import errors  # noqa: E402
 from shardctl.probe.maxtext import state  # noqa: E402
 from shardctl.probe.protocol import MaxTextQuestion  # noqa: E402

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 from shardctl.checks.run import Ignores, check_launch, load_or_advise
 from shardctl.core import dump as core
 from shardctl.core.arrays import Array
-from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.diagnostics import Diagnostic, ShardctlError
 from shardctl.core.dumpfile import encode
-from shardctl.core.errors import ShardctlError
 from shardctl.core.framework import Framework, Launch
 from shardctl.core.mesh import spell_sizes
 from shardctl.core.request import OPTIONS, Job, Request

@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from shardctl.checks import launch_warnings, run_checks
 from shardctl.checks.run import CheckResult, Ignores, check_launch
 from shardctl.core.arrays import Array, Role
-from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.diagnostics import Diagnostic, ShardctlError
 from shardctl.core.dump import Dump
-from shardctl.core.errors import ShardctlError
+from shardctl.core.fold import Matches, matching_activations, matching_arrays, to_explain
 from shardctl.core.framework import Launch
-from shardctl.core.matching import Matches, matching_activations, matching_arrays, to_explain
 from shardctl.core.request import Request
 
 if TYPE_CHECKING:
@@ -80,7 +79,7 @@ def show(
 
 def _review(launch: Launch, request: Request, ignores: Ignores) -> Review:
     from shardctl.planning.usage import measure_peak  # a plain `show` estimates no step
-    from shardctl.search.room import configured
+    from shardctl.search.launches import configured
 
     checked = check_launch(launch, request, ignores) if launch.dump.mesh.sizes else None
     candidate = checked.usage.candidate if checked and checked.usage else configured(launch)

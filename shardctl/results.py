@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from shardctl import planning, tracing
-from shardctl.core import jsontext
+from shardctl.core import dumpfile
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.report import plan, text, trace
 from shardctl.report.document import Document
@@ -54,5 +54,5 @@ class Trace(_Printable):
 
 def _round_trip(data: dict[str, Any]) -> dict[str, Any]:
     """Write data as JSON and read it back, which turns tuples into lists."""
-    read: dict[str, Any] = json.loads(jsontext.indented(data))
+    read: dict[str, Any] = json.loads(dumpfile.indented(data))
     return read

@@ -7,7 +7,7 @@ from conftest import FIXTURES
 
 from shardctl.core.request import Request
 from shardctl.cost.limits import Limits
-from shardctl.search.candidates import Model
+from shardctl.search.candidates import Variant
 from shardctl.sources.load import load
 
 
@@ -19,7 +19,7 @@ def estimated(words, **target):
     """The configured launch alone, with the whole card as the compiler has it."""
     launch = load(Request("default", tuple(words), **target))
     dump = launch.dump
-    model = Model(launch, Limits(dump.topology.chip.memory, share=None, host=None))
+    model = Variant(launch, Limits(dump.topology.chip.memory, share=None, host=None))
     return model.candidate(dump.topology, dump.mesh, model.work.options)
 
 

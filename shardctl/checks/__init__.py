@@ -14,7 +14,7 @@ from shardctl.checks import (  # noqa: F401
     steps,
     unverified,
 )
-from shardctl.checks.causes import traced_to_causes
+from shardctl.checks.advice import traced_to_causes
 from shardctl.checks.context import CheckContext
 from shardctl.checks.finding import CHECKS, ignoring
 from shardctl.core.diagnostics import Diagnostic

@@ -10,12 +10,10 @@ from shardctl.checks.finding import described
 from shardctl.checks.steps import origins_of
 from shardctl.core import secrets
 from shardctl.core.arrays import Array, Shape
-from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.diagnostics import Diagnostic, Origin, ShardingTypeError
 from shardctl.core.dump import Dump
-from shardctl.core.errors import ShardingTypeError
-from shardctl.core.origin import Origin
 from shardctl.core.rules import Spec, spell_spec
-from shardctl.core.units import size
+from shardctl.core.wording import size
 
 if TYPE_CHECKING:  # only `trace` needs the probe
     from shardctl.probe.protocol import Backend, Crash

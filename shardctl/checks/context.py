@@ -15,18 +15,17 @@ from shardctl.checks.fix import (
     reconfigure,
 )
 from shardctl.core.arrays import Array
-from shardctl.core.diagnostics import Diagnostic, Fix
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import Diagnostic, Fix, ShardctlError
+from shardctl.core.dump import Sample
 from shardctl.core.framework import Launch
 from shardctl.core.mesh import Mesh
 from shardctl.core.rules import Axes
-from shardctl.core.sample import Sample
 from shardctl.search import verdict
 from shardctl.search.meshes import is_placeable, needs_no_placing, neighbours
 
 if TYPE_CHECKING:
     from shardctl.search.candidates import Candidate
-    from shardctl.search.room import Usage
+    from shardctl.search.launches import Usage
 
 _MOST_MESHES_TRIED = 12  # for one fault
 
@@ -66,7 +65,7 @@ class CheckContext:
         program = self.dump.program
         if not self.must_fit or not self.framework.has_train_step or program is None:
             return None
-        from shardctl.search.room import usage_of  # `dump` and `show` do without it
+        from shardctl.search.launches import usage_of  # `dump` and `show` do without it
 
         has_batch = program.has_batch or self.framework.batch_key in fix.settings
         try:
@@ -133,7 +132,7 @@ class CheckContext:
         return usage.candidate if usage else None
 
     def shrink_to_fit(self, fix: Fix, candidate: "Candidate", may_grow: bool) -> Fix | None:
-        from shardctl.search.room import launch_that_fits
+        from shardctl.search.launches import launch_that_fits
 
         found = launch_that_fits(candidate, may_grow)
         if found is None:

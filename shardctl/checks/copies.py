@@ -19,7 +19,7 @@ from shardctl.core.arrays import Array, Role, owners
 from shardctl.core.diagnostics import Diagnostic, Fix
 from shardctl.core.dump import Dump
 from shardctl.core.rules import Axes, PathRule, Rule, Spec, spell_spec
-from shardctl.core.units import MIB, size
+from shardctl.core.wording import MIB, size
 
 _LEAST_PARTIAL_BYTES = 256 * MIB
 _LEAST_PARTIAL_SHARE = 0.25  # of the state on a device

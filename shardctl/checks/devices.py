@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from shardctl.checks.context import CheckContext
 from shardctl.checks.finding import check, finding
 from shardctl.core.diagnostics import Diagnostic, Fix
-from shardctl.core.mesh import Mesh
-from shardctl.core.placement import physical_axes, unplaceable_axis
+from shardctl.core.mesh import Mesh, physical_axes, unplaceable_axis
 from shardctl.core.topology import Topology
 from shardctl.core.wording import listed, plural
 from shardctl.search.meshes import (

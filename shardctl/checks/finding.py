@@ -9,14 +9,11 @@ from shardctl.checks.context import CheckContext
 from shardctl.checks.fix import apply_fix
 from shardctl.core import fold
 from shardctl.core.arrays import Array, owners, path_matcher
-from shardctl.core.diagnostics import Diagnostic, Fix, distinct_origins
+from shardctl.core.diagnostics import Diagnostic, Fix, Origin, ShardctlError, distinct_origins
 from shardctl.core.dump import Dump
-from shardctl.core.errors import ShardctlError
 from shardctl.core.framework import Launch
-from shardctl.core.origin import Origin
 from shardctl.core.rules import Axes
-from shardctl.core.units import MIB
-from shardctl.core.wording import did_you_mean
+from shardctl.core.wording import MIB, did_you_mean
 from shardctl.search.meshes import holds_copies
 
 
@@ -99,12 +96,12 @@ def described(
     return register
 
 
-Cause = TypeVar("Cause", bound=Hashable)
+Key = TypeVar("Key", bound=Hashable)
 Item = TypeVar("Item")
 
 
-def group_by_cause(pairs: Iterable[tuple[Cause, Item]]) -> Iterable[tuple[Cause, list[Item]]]:
-    groups: dict[Cause, list[Item]] = defaultdict(list)
+def group_by_cause(pairs: Iterable[tuple[Key, Item]]) -> Iterable[tuple[Key, list[Item]]]:
+    groups: dict[Key, list[Item]] = defaultdict(list)
     for cause, item in pairs:
         groups[cause].append(item)
     return groups.items()

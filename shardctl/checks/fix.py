@@ -3,10 +3,9 @@
 import shlex
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
-from shardctl.core.arguments import mesh_arguments, split_axes_argument, topology_arguments
 from shardctl.core.diagnostics import Diagnostic, Fix
 from shardctl.core.dump import Dump, Layout, place
-from shardctl.core.framework import Launch
+from shardctl.core.framework import Launch, mesh_arguments, split_axes_argument, topology_arguments
 
 _MOST_FAULTS_FIXED = 6  # by one fix
 _MOST_TRIED = 250  # by one search; for a launch, each takes about a millisecond

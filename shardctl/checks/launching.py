@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from shardctl.checks.advice import from_fault, wasteful
 from shardctl.checks.context import CheckContext
 from shardctl.checks.finding import check, described
-from shardctl.core.diagnostics import Diagnostic, distinct_origins
-from shardctl.core.origin import Origin
-from shardctl.core.step import is_per_layer
-from shardctl.core.units import size
+from shardctl.core.arrays import is_per_layer
+from shardctl.core.diagnostics import Diagnostic, Origin, distinct_origins
+from shardctl.core.wording import size
 from shardctl.search import verdict
 
 

@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING
 from shardctl.checks.advice import from_fault
 from shardctl.checks.context import CheckContext
 from shardctl.checks.finding import check, finding
-from shardctl.core.diagnostics import Diagnostic, Fix
+from shardctl.core.diagnostics import Diagnostic, Fix, Origin
 from shardctl.core.framework import Launch
 from shardctl.core.mesh import Mesh
-from shardctl.core.origin import Origin
 from shardctl.core.topology import Topology
-from shardctl.core.units import size
+from shardctl.core.wording import size
 from shardctl.cost.limits import Limits, limits_of
 from shardctl.search.meshes import holds_copies, larger_topologies, requested_mesh, resize_mesh
 
@@ -60,7 +59,7 @@ def tight_memory(context: CheckContext) -> Iterator[Diagnostic]:
     candidate = context.usage.candidate
     if candidate.verdict != "tight" and not candidate.may_yet_fit:
         return
-    limits = candidate.model.estimator.limits
+    limits = candidate.variant.estimator.limits
     message = (
         f"{_step(context, candidate)} needs {size(candidate.needed)} per device, "
         f"which is within the estimate's error of the {_device_limit(limits)}"
@@ -102,7 +101,7 @@ def _host_excess(needed: int, host: int) -> str:
 
 def _step(context: CheckContext, candidate: "Candidate") -> str:
     options = candidate.estimate.options
-    work = candidate.model.work
+    work = candidate.variant.work
     assert options and work and context.dump.program
     tokens = f"{options.batch:g} × {work.length:,} tokens per device"
     if context.dump.program.has_batch:

@@ -6,8 +6,7 @@ from functools import reduce
 from shardctl.checks import launch_errors, run_checks
 from shardctl.checks.context import CheckContext
 from shardctl.checks.fix import FixSearch, fix_arguments, offered
-from shardctl.core.diagnostics import Diagnostic, Fix
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import Diagnostic, Fix, ShardctlError
 from shardctl.core.framework import Launch
 from shardctl.core.mesh import spell_sizes
 from shardctl.core.request import Request

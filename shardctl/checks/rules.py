@@ -22,8 +22,7 @@ from shardctl.core.arrays import Array, owners
 from shardctl.core.diagnostics import Diagnostic, Fix
 from shardctl.core.dump import Dump
 from shardctl.core.rules import Axes, Choice, PathRule, Rule, Spec, each_name, spell_spec
-from shardctl.core.units import size
-from shardctl.core.wording import nearest
+from shardctl.core.wording import nearest, size
 
 _MOST_PATHS_COMPARED = 2000
 

@@ -8,19 +8,23 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from shardctl.checks import compiled, findings_of, ignoring
 from shardctl.checks.context import CheckContext
-from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.diagnostics import (
+    COMMAND_LINE,
+    Diagnostic,
+    Origin,
+    ShardctlError,
+    ShardingTypeError,
+)
 from shardctl.core.dump import Dump
-from shardctl.core.errors import ShardctlError, ShardingTypeError
 from shardctl.core.framework import Launch
-from shardctl.core.origin import COMMAND_LINE, Origin
 from shardctl.core.request import Request
 from shardctl.core.wording import listed
 from shardctl.io.reading import STDIN
 from shardctl.sources.load import load
 
 if TYPE_CHECKING:
-    from shardctl.checks.restore.summary import Summary
-    from shardctl.search.room import Usage
+    from shardctl.checks.restore import Summary
+    from shardctl.search.launches import Usage
     from shardctl.sources.matrix import Case
     from shardctl.sources.project import Project
 
@@ -134,7 +138,7 @@ def check_case(case: "Case", folder: Path, ignores: Ignores) -> CheckResult:
         file = folder / origin.file
         if not os.path.isfile(file):  # a built-in preset is no file of the user's
             return origin
-        return Origin.of_code(str(file), origin.line)
+        return Origin.in_source(str(file), origin.line)
 
     try:
         with contextlib.chdir(folder):

@@ -10,16 +10,13 @@ from typing import NamedTuple
 from shardctl.checks.advice import append_rule_arguments, from_fault
 from shardctl.checks.context import CheckContext
 from shardctl.checks.finding import Dimension, check, finding, saving, source_of
-from shardctl.core.arrays import Array
-from shardctl.core.diagnostics import Diagnostic, Fix
+from shardctl.core.arrays import Array, is_per_layer
+from shardctl.core.diagnostics import Diagnostic, Fix, Origin
 from shardctl.core.dump import Dump
 from shardctl.core.framework import Launch
 from shardctl.core.mesh import Mesh, divisors
-from shardctl.core.origin import Origin
 from shardctl.core.rules import Axes, Names, PathRule, Spec, spell_spec
-from shardctl.core.step import is_per_layer
-from shardctl.core.units import size
-from shardctl.core.wording import listed, nearest, plural
+from shardctl.core.wording import listed, nearest, plural, size
 from shardctl.search.meshes import neighbours
 from shardctl.search.verdict import has_repeats, uneven_state
 
@@ -291,7 +288,7 @@ def _unknown_axis(
     framework = context.framework
     free = set(dump.mesh.sizes)
     for array in arrays:
-        if not array.is_in_the_step:  # there a later rule takes an axis that this one has lost
+        if not array.is_step_array:  # there a later rule takes an axis that this one has lost
             free.difference_update(array.axes)
     meant = nearest(axis, free, count=1)
     fix = _rewriting(dump, arrays, partial(_replaced, axis, meant))
@@ -301,7 +298,7 @@ def _unknown_axis(
         message += f", so {framework.title} drops it in silence"
     if cost:
         message += f"; that leaves {size(cost)} too much on each device"
-        if all(array.is_in_the_step and is_per_layer(array.path) for array in arrays):
+        if all(array.is_step_array and is_per_layer(array.path) for array in arrays):
             message += ", in each layer"
     advice = f"remove it, add it to the mesh, or write {listed(dump.mesh.sizes, 'or', 16)}"
     if meant:

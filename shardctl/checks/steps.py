@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from shardctl.checks.finding import described
-from shardctl.core.diagnostics import Diagnostic, Severity
+from shardctl.core.diagnostics import Diagnostic, Origin, Severity
 from shardctl.core.mesh import Mesh
-from shardctl.core.origin import Origin
 
 if TYPE_CHECKING:  # only `trace` needs the probe
     from shardctl.probe.protocol import (
@@ -29,7 +28,7 @@ _LONGEST_JAX_ERROR = 200
 def origins_of(place: Place | None) -> tuple[Origin, ...]:
     if place is None:
         return ()
-    return (Origin.of_code(place["file"], place["line"]),)
+    return (Origin.in_source(place["file"], place["line"]),)
 
 
 def _output_paths(answer: StepAnswer, indexes: Iterable[int]) -> tuple[str, ...]:

@@ -27,7 +27,7 @@ def unverified(context: CheckContext) -> Iterator[Diagnostic]:
         return
     candidate = context.usage.candidate
     launches = not context.faults(Fix())  # if not, a fix will change the estimate
-    outlasts_a_fix = candidate.model.work is not None and candidate.model.work.missing
+    outlasts_a_fix = candidate.variant.work is not None and candidate.variant.work.missing
     reason = ""
     if outlasts_a_fix or (launches and candidate.verdict == "unknown"):
         reason = candidate.doubt

@@ -21,12 +21,11 @@ from shardctl.cli.output import (
     write_document,
     write_json,
 )
-from shardctl.core.errors import ShardctlError
-from shardctl.core.origin import Origin
+from shardctl.core.diagnostics import Origin, ShardctlError
 from shardctl.core.request import Request, flag
 from shardctl.report import check as report
 from shardctl.report import terminal
-from shardctl.sources.load import is_a_setting
+from shardctl.sources.load import is_setting
 from shardctl.sources.project import Project
 
 _NAMES_A_MODEL = r"(model_name|base_\w+_(dim|heads|layers)|global_parameter_scale)="
@@ -77,7 +76,7 @@ def command(
     if not request.model:
         raise _check_matrix(request, pattern, ignores, fail_on, format)
     words = [request.model, *request.overrides]
-    if is_a_setting(request.model) and not any(re.match(_NAMES_A_MODEL, word) for word in words):
+    if is_setting(request.model) and not any(re.match(_NAMES_A_MODEL, word) for word in words):
         raise ShardctlError(  # as where a script's variable is unset
             "there are settings, and no MODEL to check",
             help="name a model before them; those of a matrix go into shardctl.toml",
@@ -102,7 +101,7 @@ def _largest_batch(result: CheckResult) -> float | None:
     """Search for the largest batch that fits, which only JSON shows."""
     if result.usage is None:
         return None
-    return result.usage.candidate.model.largest_batch(result.usage.candidate)
+    return result.usage.candidate.variant.largest_batch(result.usage.candidate)
 
 
 def _check_matrix(

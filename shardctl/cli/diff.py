@@ -17,8 +17,7 @@ from shardctl.cli.output import (
     write_json,
     write_outcomes,
 )
-from shardctl.core.diagnostics import Diagnostic
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import Diagnostic, ShardctlError
 from shardctl.core.request import OPTIONS, Request
 from shardctl.diffing.outcomes import fails
 from shardctl.diffing.sides import diff

@@ -5,8 +5,8 @@ import typer
 
 from shardctl.checks import launch_warnings
 from shardctl.cli.options import Output, load_interactively, takes_request
+from shardctl.core.diagnostics import ShardctlError
 from shardctl.core.dumpfile import encode
-from shardctl.core.errors import ShardctlError
 from shardctl.core.request import Request
 from shardctl.io.writing import STDOUT, write_files
 from shardctl.maxtext import goldens

@@ -4,7 +4,7 @@ import typer
 
 from shardctl.cli.options import load_interactively, takes_request
 from shardctl.cli.output import write_document
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import ShardctlError
 from shardctl.core.request import Request
 from shardctl.inspecting import explain
 from shardctl.report.explain import document

@@ -14,10 +14,9 @@ from typer.core import TyperGroup
 from shardctl import __version__
 from shardctl.cli import COULD_NOT_RUN, FINE, INTERRUPTED, invocation
 from shardctl.core import secrets
-from shardctl.core.errors import ShardctlError
-from shardctl.core.origin import Origin
+from shardctl.core.diagnostics import Origin, ShardctlError
 from shardctl.io import inputs
-from shardctl.io.paths import working_folder
+from shardctl.io.reading import working_folder
 from shardctl.report import streams, terminal
 
 _JOBS = {

@@ -9,7 +9,7 @@ import typer
 
 from shardctl.cli import invocation
 from shardctl.core.chips import CHIPS
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import ShardctlError
 from shardctl.core.framework import Launch
 from shardctl.core.request import OPTIONS, Request, flag
 from shardctl.core.topology import slices_of

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from shardctl.cli import COULD_NOT_RUN, exit_status
-from shardctl.core import jsontext, secrets
+from shardctl.core import dumpfile, secrets
 from shardctl.report import streams, terminal, text
 from shardctl.report.document import Document
 
@@ -64,7 +64,7 @@ def write_document(document: Document, format: str, output: str | None = None) -
 
 
 def write_json(data: Any, output: str | None = None) -> None:
-    write_page(jsontext.indented(data) + "\n", output)
+    write_page(dumpfile.indented(data) + "\n", output)
 
 
 def write_page(page: str, output: str | None) -> None:

@@ -13,7 +13,7 @@ from shardctl.cli.options import (
     takes_request,
 )
 from shardctl.cli.output import write_document, write_page
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import ShardctlError
 from shardctl.core.request import Request
 from shardctl.inspecting import View, show
 from shardctl.report import terminal

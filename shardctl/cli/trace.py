@@ -7,7 +7,7 @@ from shardctl.checks.run import CheckResult
 from shardctl.cli import exit_status
 from shardctl.cli.options import Config, Ignore, read_ignores, takes_request
 from shardctl.cli.output import FailOnFinding, Severity, write_document, write_json
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import ShardctlError
 from shardctl.core.request import Request
 from shardctl.io.writing import STDOUT
 from shardctl.probe.protocol import Depth

@@ -10,7 +10,7 @@ from shardctl.cli.output import (
     ReportFormat,
     write_outcomes,
 )
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import ShardctlError
 from shardctl.core.request import Request
 from shardctl.diffing.verify import verify
 from shardctl.io.writing import write_files

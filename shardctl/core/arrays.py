@@ -7,9 +7,9 @@ from enum import StrEnum
 from fnmatch import translate
 from typing import NamedTuple
 
-from shardctl.core.origin import Origin
+from shardctl.core.diagnostics import Origin
 from shardctl.core.rules import Choice, Names, PathRule, Rule, Spec, each_name
-from shardctl.core.units import nbytes
+from shardctl.core.wording import nbytes
 
 Shape = tuple[int, ...]
 PARAMS = "params/"
@@ -55,7 +55,7 @@ class Array(NamedTuple):
         return (self.role or role_by_path(self)) is Role.OPTIMIZER_SLOT
 
     @property
-    def is_in_the_step(self) -> bool:
+    def is_step_array(self) -> bool:
         return self.role in (Role.INPUT, Role.ACTIVATION)
 
     @property
@@ -187,3 +187,40 @@ def path_matcher(pattern: str) -> Callable[[str], bool]:
         return pattern in path or wildcards.match(path) is not None
 
     return matches
+
+
+BATCH = "batch"  # the path of the step's input
+
+# What a message calls an activation, by the last part of its path.
+_TITLES = {
+    BATCH: "the batch",
+    "residual": "the residual stream",
+    "input": "the attention input",
+    "query": "the attention query",
+    "key": "the attention key",
+    "value": "the attention value",
+    "output": "the attention output",
+    "qkv": "the fused query, key and value",
+    "query_nope": "the query's part without positions",
+    "query_rope": "the query's rotary part",
+    "gated": "the gated attention output",
+    "segment_ids": "the array of segment ids",
+    "branches": "the MLP's fused hidden layer",
+    "router_logits": "the router's output",
+    "gathered_wo": "the experts' gathered weight",
+    "dispatched": "the buffer of dispatched tokens",
+    "hidden": "the MLP's hidden layer",
+    "tokens": "the experts' input",
+    "logits": "the logits array",
+    "loss": "the loss per token",
+    "buffer": "the pipeline's buffer",
+}
+
+
+def title_of(path: str) -> str:
+    return _TITLES.get(path.rpartition("/")[2], path)
+
+
+def is_per_layer(path: str) -> bool:
+    """Whether each layer of its kind has such an activation, and not the step as a whole."""
+    return path.partition("/")[0].endswith("layers")

@@ -4,9 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from shardctl.core.arrays import Array, Shape
-from shardctl.core.diagnostics import Diagnostic
-from shardctl.core.errors import ShardctlError
-from shardctl.core.origin import Origin
+from shardctl.core.diagnostics import Diagnostic, Origin, ShardctlError
 from shardctl.core.rules import Spec
 from shardctl.core.wording import listed, plural
 

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from shardctl.core.units import GIB, MIB
+from shardctl.core.wording import GIB, MIB
 
 
 class Chip(NamedTuple):

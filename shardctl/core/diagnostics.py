@@ -1,14 +1,40 @@
-"""What shardctl says about a launch, and the change that would put it right. Both are data."""
+"""What shardctl says about a launch or its input: where, what, and the change that fixes it."""
 
+import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from shardctl.core.origin import Origin
+from shardctl.core.secrets import redact
 
 if TYPE_CHECKING:
     from shardctl.core.mesh import Mesh
     from shardctl.core.rules import Axes, PathRule, Rule
     from shardctl.core.topology import Topology
+
+
+class Origin(NamedTuple):
+    file: str
+    line: int | None = None
+
+    @staticmethod
+    def in_source(file: str, line: int | None) -> "Origin":
+        """Relative, if the file is under the working folder."""
+        try:
+            relative = os.path.relpath(file)
+        except OSError:  # the working folder has been deleted
+            return Origin(file, line)
+        if relative.startswith(".."):
+            return Origin(file, line)
+        return Origin(relative, line)
+
+    def __str__(self) -> str:
+        if self.line:
+            return f"{self.file}:{self.line}"
+        return self.file
+
+
+COMMAND_LINE = Origin("command line")
+
 
 Severity = Literal["error", "warning", "note"]
 
@@ -85,3 +111,41 @@ class Diagnostic(NamedTuple):
 
 def distinct_origins(*origins: Origin | None) -> tuple[Origin, ...]:
     return tuple(dict.fromkeys(origin for origin in origins if origin))
+
+
+class ShardctlError(Exception):
+    """Input that shardctl cannot answer for. The command line prints it and exits 2."""
+
+    def __init__(
+        self, message: str, *, at: Origin | None = None, help: str = "", detail: str = ""
+    ) -> None:
+        # Redacted here as well as at the terminal, since the Python API prints nothing itself.
+        super().__init__(redact(message))
+        self.message = redact(message)
+        self.at = at._replace(file=redact(at.file)) if at else None
+        self.help = redact(help)
+        self.detail = redact(detail)
+        self.others: tuple[ShardctlError, ...] = ()  # more problems, found in the same run
+        self.guess: Fix | None = None  # it may get past the error; `check` tries it
+
+    def guessing(self, **settings: object) -> "ShardctlError":
+        self.guess = Fix({key: str(value) for key, value in settings.items()})
+        return self
+
+    def __str__(self) -> str:
+        lines = [self.message]
+        if self.at:
+            lines.append(f"at: {self.at}")
+        if self.help:
+            lines.append(f"help: {self.help}")
+        if self.detail:
+            lines.append(self.detail)
+        for other in self.others:
+            lines.append(f"also: {other}")
+        return "\n".join(lines)
+
+
+class ShardingTypeError(ShardctlError):
+    """JAX refuses the user's code. There is no state to show, but `check` has a finding."""
+
+    ADVICE = "reshard an operand with jax.sharding.reshard, or give the operation out_sharding"

@@ -1,19 +1,28 @@
 """The one result that every source produces and every command reads."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from itertools import islice, pairwise
 from typing import NamedTuple
 
 from shardctl.core import limits
 from shardctl.core.arrays import Array, Role, Shape, path_order, role_by_path
-from shardctl.core.diagnostics import Diagnostic
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import Diagnostic, Origin, ShardctlError
 from shardctl.core.mesh import Mesh, MeshPlan
-from shardctl.core.origin import Origin
-from shardctl.core.program import Program
-from shardctl.core.rules import Choice, Names, PathRule, Rule, Spec, first_matches, resolve
+from shardctl.core.rules import Axes, Choice, Names, PathRule, Rule, Spec, first_matches, resolve
 from shardctl.core.topology import Topology
+
+
+class Program(NamedTuple):
+    name: str  # the release that the answer is about
+    unverified: tuple[Diagnostic, ...]  # each says why there is no vouching for this launch
+    how_to_measure: str  # what would tell whether its step fits
+    has_batch: bool  # a preset or a Hub config with none is no launch yet
+    batch_origin: Origin | None = None  # where the user has set it
+    faults: tuple[
+        Diagnostic, ...
+    ] = ()  # of a launch with no train step; else see `Framework.faults`
+    is_pasted: bool = False  # then options go before its `--`
 
 
 class Layout(NamedTuple):
@@ -188,3 +197,35 @@ def shard_shape(shape: Shape, spec: Spec, mesh: Mesh) -> Shape:
         ways = mesh.ways(axes)
         shard.append((size + ways - 1) // ways)
     return tuple(shard)
+
+
+class Sample:
+    """One array of each layout in a dump, and how many it stands for."""
+
+    def __init__(self, dump: Dump) -> None:
+        self.dump = dump
+        self.counts: dict[str, int] = {}
+        first_alike: dict[Hashable, Array] = {}
+        for array in dump.arrays.values():
+            first = first_alike.setdefault(array.likeness, array)
+            self.counts[first.path] = self.counts.get(first.path, 0) + 1
+        self.arrays = list(first_alike.values())
+
+    def on(self, mesh: Mesh) -> Dump:
+        return self.dump._replace(mesh=mesh, arrays=place(self.arrays, self.dump.layout, mesh))
+
+    def bytes_per_device(self, placed: Dump) -> int:
+        """Of the whole state, given the sample on some mesh."""
+        total = 0
+        for path, array in placed.arrays.items():
+            total += array.device_bytes * self.counts[path]
+        return total
+
+    def uneven(self, mesh: Mesh) -> dict[tuple[int, Axes], None]:
+        """Each size that the axes which split it do not divide, in order."""
+        found: dict[tuple[int, Axes], None] = {}
+        for array in self.on(mesh).arrays.values():
+            for size, axes in zip(array.shape or (), array.spec or (), strict=False):
+                if size % mesh.ways(axes):
+                    found[size, mesh.splitting(axes)] = None
+        return found

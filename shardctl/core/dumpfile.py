@@ -1,5 +1,6 @@
-"""A dump as bytes. Each rule and each array is one line, so that it reads well in a review."""
+"""JSON text, and a dump as bytes. Each rule and each array is one line, for easy review."""
 
+import json
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
@@ -7,8 +8,28 @@ import orjson
 
 from shardctl.core.arrays import Array
 from shardctl.core.dump import Dump, Layout
-from shardctl.core.jsontext import on_one_line
 from shardctl.core.topology import Topology
+
+
+def indented(value: Any) -> str:
+    try:
+        return orjson.dumps(value, option=orjson.OPT_INDENT_2).decode()
+    except orjson.JSONEncodeError:
+        # orjson is much faster, but takes no number over 2**64 and no file name that is not UTF-8.
+        text = json.dumps(value, indent=2, ensure_ascii=False)
+        return text.encode(errors="backslashreplace").decode()
+
+
+def on_one_line(value: Any) -> str:
+    """With a space after each comma and colon."""
+    # Strings hold no raw line break, so all that is cut here is indentation.
+    pieces = []
+    for line in indented(value).split("\n"):
+        pieces.append(line.strip())
+        if line.endswith(","):
+            pieces.append(" ")
+    return "".join(pieces)
+
 
 FORMAT = "shardctl/1"
 

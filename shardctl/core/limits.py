@@ -1,7 +1,6 @@
 """Bounds on input, far above real use, so that a runaway one does not exhaust the machine."""
 
-from shardctl.core.errors import ShardctlError
-from shardctl.core.origin import Origin
+from shardctl.core.diagnostics import Origin, ShardctlError
 
 LAYERS = 10_000
 ARRAYS = 500_000

@@ -10,8 +10,7 @@ import threading
 from collections.abc import Sequence
 from typing import NoReturn
 
-from shardctl.core.errors import ShardctlError
-from shardctl.core.origin import Origin
+from shardctl.core.diagnostics import Origin, ShardctlError
 
 # Seconds of processor time for one pattern. A sound one takes about a microsecond for a path.
 _SECONDS = 1.0

@@ -2,11 +2,9 @@
 
 from typing import Literal, NamedTuple
 
-from shardctl.core.errors import ShardctlError
-from shardctl.core.origin import Origin
-from shardctl.core.topology import Topology
-from shardctl.core.topology_names import parse_topology
-from shardctl.core.units import parse_size
+from shardctl.core.diagnostics import Origin, ShardctlError
+from shardctl.core.topology import Topology, parse_topology
+from shardctl.core.wording import parse_size
 
 Job = Literal["train", "sft", "dpo", "distill", "rl", "serve"]
 

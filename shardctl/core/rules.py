@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from shardctl.core import patterns
-from shardctl.core.origin import Origin
+from shardctl.core.diagnostics import Origin
 
 Axes = tuple[str, ...]
 Spec = tuple[Axes, ...]

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from shardctl.core.arrays import Shape
+from shardctl.core.diagnostics import Origin
 from shardctl.core.mesh import Mesh
-from shardctl.core.origin import Origin
 from shardctl.core.rules import Axes
 
 
@@ -110,7 +110,7 @@ class Amount:
         return total
 
 
-class Source(NamedTuple):
+class SourceLine(NamedTuple):
     """Where in the model's code something comes from."""
 
     at: Origin | None = None
@@ -145,7 +145,7 @@ class Collective(NamedTuple):
     crosses_slices: bool = True
 
     # Only a compiled program says these.
-    source: Source = Source()
+    source: SourceLine = SourceLine()
     # False inside a loop of unknown length, which counts once, and inside a branch, which counts
     # as taken.
     exact: bool = True
@@ -165,7 +165,7 @@ class LiveBuffer(NamedTuple):
     # Only a compiled program says these.
     dtype: str | None = None
     shape: Shape | None = None  # on one device
-    source: Source = Source()
+    source: SourceLine = SourceLine()
     number: int = 1
 
     @property

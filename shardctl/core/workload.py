@@ -136,7 +136,9 @@ class Workload(NamedTuple):
     sparing: Callable[[Policy, Sequence[str]], list[Policy]]  # like one, less these tensors
     settings_for: Callable[[Options], Mapping[str, str]]  # those that differ from the configured
     narrower_gradients: Mapping[str, str]  # the settings for that, if they could be any narrower
-    better_kernel: Mapping[str, str]  # the settings for one, if all devices repeat this one's work
+    sharded_attention: Mapping[
+        str, str
+    ]  # the settings for one, if all devices repeat this one's work
     context_parallel_settings: Mapping[str, str]  # the settings that a mesh needs to split them
     # Offloading one of these may make the compiler copy a whole offloaded tensor on the device.
     copied_if_offloaded: tuple[str, ...]

@@ -4,9 +4,8 @@ import math
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from shardctl.core.dump import Dump
+from shardctl.core.dump import Dump, Sample
 from shardctl.core.mesh import Mesh
-from shardctl.core.sample import Sample
 from shardctl.core.step_cost import Amount, LiveBuffer, Phase, Shares, Split, StepCost
 from shardctl.core.topology import Topology
 from shardctl.core.workload import Options, Workload

@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from shardctl.core.chips import CHIPS, Chip
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import ShardctlError
 
 SHARE_VARIABLE = "XLA_CLIENT_MEM_FRACTION"
 LARGEST_SHARE = 0.95  # of a GPU; NCCL and the driver need the rest

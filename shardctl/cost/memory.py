@@ -45,7 +45,7 @@ def stored_by_layers(blocks: Iterable[RematBlock]) -> Amount:
     return Amount.sum(amounts)
 
 
-class Memory:
+class LiveBuffers:
     def __init__(self, work: Workload, options: Options, state: State, copies: Copies) -> None:
         self._work = work
         self._options = options

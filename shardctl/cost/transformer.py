@@ -31,7 +31,7 @@ class Transformer:
         if key not in self._passes:
             self._passes[key] = _Passes(self._work, options)
         passes = self._passes[key]
-        buffers = memory.Memory(self._work, options, self._state, self._copies)
+        buffers = memory.LiveBuffers(self._work, options, self._state, self._copies)
         return StepCost(
             flops=passes.flops,
             collectives=passes.collectives,

@@ -6,11 +6,10 @@ from fractions import Fraction
 from itertools import zip_longest
 from typing import Literal, NamedTuple
 
-from shardctl.core.arrays import Array
+from shardctl.core.arrays import BATCH, Array
+from shardctl.core.diagnostics import Origin
 from shardctl.core.dump import Dump
 from shardctl.core.mesh import Mesh
-from shardctl.core.origin import Origin
-from shardctl.core.step import BATCH
 from shardctl.diffing.comparison import Change, Diff
 
 # A group is named after its earliest activation that is not this many times below its costliest.

@@ -6,8 +6,8 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from shardctl.core.arrays import Array
+from shardctl.core.diagnostics import Origin
 from shardctl.core.dump import Dump
-from shardctl.core.origin import Origin
 from shardctl.core.rules import Axes, Name, Names, Spec, each_name, spell_spec
 from shardctl.diffing import activations
 from shardctl.diffing.activations import Effect

@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.diagnostics import Diagnostic, ShardctlError
 from shardctl.core.dump import Dump
-from shardctl.core.errors import ShardctlError
 from shardctl.diffing.activations import effects
 from shardctl.diffing.comparison import MOVING, Diff, compare
 

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from shardctl.core.diagnostics import Origin, ShardctlError
 from shardctl.core.dump import Dump
-from shardctl.core.errors import ShardctlError
 from shardctl.core.framework import Launch
-from shardctl.core.origin import Origin
 from shardctl.core.request import Request
 from shardctl.diffing.comparison import Diff, compare
 from shardctl.diffing.outcomes import Outcome, compare_case

@@ -4,8 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from shardctl.core.errors import ShardctlError
-from shardctl.core.origin import Origin
+from shardctl.core.diagnostics import Origin, ShardctlError
 from shardctl.diffing.comparison import MOVING, Diff, compare
 from shardctl.diffing.outcomes import FailOn
 from shardctl.sources.traces import Route, StoredCollective, StoredTrace

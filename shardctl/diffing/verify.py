@@ -5,11 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from shardctl.checks import ignoring, launch_errors
-from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.diagnostics import COMMAND_LINE, Diagnostic, Origin, ShardctlError
 from shardctl.core.dump import Dump
-from shardctl.core.errors import ShardctlError
 from shardctl.core.framework import Launch
-from shardctl.core.origin import COMMAND_LINE, Origin
 from shardctl.core.wording import listed
 from shardctl.diffing.outcomes import Outcome, compare_case
 from shardctl.io.writing import write_files
@@ -109,7 +107,7 @@ def _read_snapshot(file: Path, snapshots: Snapshots, update: bool) -> Dump | Non
 
 
 def _shared_snapshot(file: Path, other_config: Path) -> ShardctlError:
-    owner = Origin.of_code(str(other_config), None)
+    owner = Origin.in_source(str(other_config), None)
     return ShardctlError(
         f"this snapshot belongs to {owner}, whose case differs",
         at=Origin(str(file)),

@@ -7,9 +7,9 @@ from typing import Literal
 
 from shardctl.core import fold
 from shardctl.core.arrays import Array, Shape
+from shardctl.core.diagnostics import Origin
 from shardctl.core.dump import Dump
-from shardctl.core.origin import Origin
-from shardctl.core.step_cost import Amount, LiveBuffer, Source
+from shardctl.core.step_cost import Amount, LiveBuffer, SourceLine
 from shardctl.hlo import assignment, parser
 from shardctl.hlo.assignment import Life, Occupancy, Peak
 from shardctl.hlo.flow import Flow
@@ -99,7 +99,7 @@ class Namer:
         dtype, shape = parser.array_of(life.type) or (None, None)
         placed = [step for step in trail if self._lines.source(step).is_known]
         placed = placed or [step for step in trail if "/" in step.operation]
-        source = self._lines.source(placed[-1]) if placed else Source()
+        source = self._lines.source(placed[-1]) if placed else SourceLine()
         operation = placed[-1].operation if placed else ""
 
         def buffer(kind: Kind, name: str) -> LiveBuffer:

@@ -5,7 +5,7 @@ from collections import Counter
 from functools import cache
 
 from shardctl.core.mesh import Mesh
-from shardctl.core.step_cost import Amount, Collective, Source
+from shardctl.core.step_cost import Amount, Collective, SourceLine
 from shardctl.hlo import devices, parser
 from shardctl.hlo.devices import GroupAxes
 from shardctl.hlo.flow import Flow, Site, walk
@@ -43,8 +43,8 @@ def _is_collective(instruction: Instruction) -> bool:
 
 
 def find_sites(flow: Flow) -> list[Site]:
-    # A TPU repeats one all-gather in each fusion that overlaps it, even inside loops. The copies share
-    # a chain and a channel, and the outermost is the real one.
+    # A TPU repeats one all-gather in each fusion that overlaps it, even inside loops. The copies
+    # share a chain and a channel, and the outermost is the real one.
     sites: dict[object, Site] = {}
     found = walk(flow, _is_collective)
     for number, site in enumerate(found):
@@ -136,7 +136,7 @@ def _kind_and_result(site: Site) -> tuple[str, str]:
     return kind, instruction.type
 
 
-def _source(flow: Flow, lines: Lines, site: Site) -> Source:
+def _source(flow: Flow, lines: Lines, site: Site) -> SourceLine:
     """A collective that the compiler has made up has no line, so it takes its operand's."""
     nearby = [site.instruction, *reversed(site.callers)]
     for operand in flow.operands(site.instruction)[:1]:
@@ -145,4 +145,4 @@ def _source(flow: Flow, lines: Lines, site: Site) -> Source:
         source = lines.source(instruction)
         if source.is_known:
             return source
-    return Source()
+    return SourceLine()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from shardctl.hlo import parser
-from shardctl.hlo.parser import Instruction, Program
+from shardctl.hlo.parser import Instruction, Module
 
 _CALLED = re.compile(
     r"\b(?:calls|body|condition|to_apply|true_computation|false_computation)=%?([\w.<>-]+)"
@@ -47,7 +47,7 @@ def called_by(instruction: Instruction) -> list[str]:
 
 
 class Flow:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Module) -> None:
         self.program = program
         self.instructions: dict[str, Instruction] = {}
         self._computation_of: dict[str, str] = {}

@@ -4,10 +4,10 @@ import re
 from collections import defaultdict
 from itertools import chain, pairwise
 
-from shardctl.core.origin import Origin
-from shardctl.core.step_cost import Source
+from shardctl.core.diagnostics import Origin
+from shardctl.core.step_cost import SourceLine
 from shardctl.hlo import parser
-from shardctl.hlo.parser import Instruction, Program
+from shardctl.hlo.parser import Instruction, Module
 
 # What models are written with. Any other installed package may be the model itself.
 _LIBRARY = re.compile(
@@ -33,7 +33,7 @@ def is_library(place: Origin) -> bool:
 
 
 class Lines:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Module) -> None:
         self._program = program
         self._has_lines = bool(program.frames) or _has_source_lines(program)
         self._callers: dict[Origin, set[Origin]] = defaultdict(set)
@@ -44,24 +44,24 @@ class Lines:
             if caller is not None:
                 self._callers[frame.place].add(caller.place)
 
-    def source(self, instruction: Instruction) -> Source:
+    def source(self, instruction: Instruction) -> SourceLine:
         stack = list(parser.places(self._program, instruction))
         if not stack and self._has_lines:
-            return Source()
+            return SourceLine()
         if not stack:
-            return Source(scope=_scope(instruction.operation))
+            return SourceLine(scope=_scope(instruction.operation))
         own = [place for place in stack if not is_library(place)]
         if not own:
-            return Source(_relative(stack[0]))
+            return SourceLine(_relative(stack[0]))
 
         called_from = None
         for place, caller in pairwise(own[: _DEEPEST_HELPER + 1]):
             if len(self._callers[place]) >= _CALLERS_OF_A_HELPER:
                 called_from = _relative(caller)
-        return Source(_relative(own[0]), called_from)
+        return SourceLine(_relative(own[0]), called_from)
 
 
-def _has_source_lines(program: Program) -> bool:
+def _has_source_lines(program: Module) -> bool:
     instructions = chain.from_iterable(program.computations.values())
     return any("source_file=" in instruction.rest for instruction in instructions)
 
@@ -77,4 +77,4 @@ def _scope(operation: str) -> str:
 
 
 def _relative(place: Origin) -> Origin:
-    return Origin.of_code(place.file, place.line)
+    return Origin.in_source(place.file, place.line)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from shardctl.core.origin import Origin
+from shardctl.core.diagnostics import Origin
 
 # As in `  ROOT %sum.1 = f32[8]{0} add(%a, %b), metadata={...}`.
 _INSTRUCTION = re.compile(
@@ -50,14 +50,14 @@ class Frame(NamedTuple):
     caller: str  # the number of its frame
 
 
-class Program(NamedTuple):
+class Module(NamedTuple):
     computations: dict[str, list[Instruction]]
     roots: dict[str, Instruction]  # the one that gives each computation's result
     entry: str
     frames: dict[str, Frame]  # by number
 
 
-def parse(text: str) -> Program:
+def parse(text: str) -> Module:
     computations: dict[str, list[Instruction]] = {}
     tables: dict[str, dict[str, str]] = {name: {} for name in _TABLES}
     roots = {}
@@ -81,7 +81,7 @@ def parse(text: str) -> Program:
         elif line[:1].isdigit():
             number, _, row = line.partition(" ")
             current_table[number] = row
-    return Program(computations, roots, entry, _frames(tables))
+    return Module(computations, roots, entry, _frames(tables))
 
 
 def _instruction(match: re.Match[str]) -> Instruction:
@@ -104,7 +104,7 @@ def _fields(row: str) -> dict[str, str]:
     return dict(re.findall(r"(\w+)=(\d+)", row))
 
 
-def places(program: Program, instruction: Instruction) -> Iterator[Origin]:
+def places(program: Module, instruction: Instruction) -> Iterator[Origin]:
     """Where an instruction comes from, innermost first."""
     # An older XLA writes the place on the instruction, and a newer one the number of a frame.
     file = instruction.attribute(r'source_file="([^"]*)"')

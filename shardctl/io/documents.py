@@ -9,9 +9,8 @@ from typing import Any
 import yaml
 
 from shardctl.core import limits, secrets
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import Origin, ShardctlError
 from shardctl.core.limits import NESTING, VALUES
-from shardctl.core.origin import Origin
 from shardctl.io.reading import STDIN, label, line_at, read_text, syntax_advice
 
 _LARGEST_CACHED_BYTES = 2**20

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 from shardctl.core import limits
 from shardctl.core.arrays import Shape
-from shardctl.core.errors import ShardctlError
-from shardctl.core.origin import Origin
+from shardctl.core.diagnostics import Origin, ShardctlError
 from shardctl.core.rules import Axes, Name, Names, PathRule, Rule, Spec
 from shardctl.core.wording import did_you_mean, listed
 from shardctl.io.documents import Table, item_origin

@@ -11,10 +11,9 @@ import stat
 from collections.abc import Mapping
 from contextlib import suppress
 
-from shardctl.core.errors import ShardctlError
-from shardctl.core.origin import Origin
+from shardctl.core.diagnostics import Origin, ShardctlError
 from shardctl.io import inputs
-from shardctl.io.paths import expanded
+from shardctl.io.reading import expanded
 
 STDOUT = "-"
 _MOST_LINKS = 40  # as in Linux

@@ -14,7 +14,7 @@ import orjson
 
 from shardctl.core.request import Request
 from shardctl.io import inputs
-from shardctl.io.paths import expanded, repository_root, working_folder
+from shardctl.io.reading import expanded, repository_root, working_folder
 from shardctl.maxtext import keys
 
 _PACKAGES = ("maxtext", "MaxText")

@@ -5,7 +5,7 @@ from fnmatch import fnmatch
 from typing import NamedTuple
 
 from shardctl.core.arrays import Array, Arrays, Shape
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import ShardctlError
 from shardctl.maxtext import keys
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.family import Family

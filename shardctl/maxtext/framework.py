@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from shardctl.core.arrays import Array
+from shardctl.core.diagnostics import ShardctlError
 from shardctl.core.dump import Layout
-from shardctl.core.errors import ShardctlError
 from shardctl.core.framework import Framework
 from shardctl.core.mesh import FILL, Mesh, MeshPlan
 from shardctl.core.rules import Rule

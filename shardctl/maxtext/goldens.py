@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 from shardctl.core import limits
 from shardctl.core.arrays import OPT_STATE, PARAMS, Array, owners, path_order
+from shardctl.core.diagnostics import Origin, ShardctlError
 from shardctl.core.dump import Dump, build
-from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import Mesh, MeshPlan, axis_size
-from shardctl.core.origin import Origin
 from shardctl.io import fields, inputs
 from shardctl.io.documents import Table
 from shardctl.maxtext.framework import LAYOUT

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardctl.core.arrays import Array, Arrays
-from shardctl.core.diagnostics import Diagnostic
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import Diagnostic, ShardctlError
 from shardctl.core.rules import Name
 from shardctl.core.wording import listed
 from shardctl.io.documents import Table

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from shardctl.core.arrays import PARAMS, Array, Arrays
-from shardctl.core.diagnostics import Diagnostic
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import Diagnostic, ShardctlError
 from shardctl.core.request import Job, Request
 from shardctl.core.topology import Topology, slices_of
 from shardctl.core.wording import plural

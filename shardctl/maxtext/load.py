@@ -10,9 +10,8 @@ import orjson
 
 from shardctl.core import limits
 from shardctl.core.arrays import Array
-from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.diagnostics import Diagnostic, ShardctlError
 from shardctl.core.dump import Dump, Layout, build
-from shardctl.core.errors import ShardctlError
 from shardctl.core.framework import Framework, Launch
 from shardctl.core.mesh import Mesh
 from shardctl.core.request import Job, Request
@@ -33,7 +32,7 @@ from shardctl.maxtext.config.mesh import (
 from shardctl.maxtext.config.validate import unmodelled_settings, validate_mesh, validate_model
 from shardctl.maxtext.family import Family, Model
 from shardctl.maxtext.history import Version
-from shardctl.maxtext.restore import Config, ConfiguredMaxText
+from shardctl.maxtext.restore import ConfiguredMaxText, LoadedConfig
 from shardctl.maxtext.settings import Report, Settings
 from shardctl.maxtext.state import has_accumulator_state, train_state, tunix_accumulator
 from shardctl.maxtext.step.launch import Changes
@@ -107,7 +106,7 @@ def load_launch(
     traits = jobs.TRAITS[job]
     may_rename = foreign is None and not presets.has_model_file(request.model.lower())
     dump = dump._replace(program=program.program_of(config, request, settings, job))
-    loaded = Config(settings, traits.is_pre_training, reload, may_rename)
+    loaded = LoadedConfig(settings, traits.is_pre_training, reload, may_rename)
     framework = ConfiguredMaxText(loaded)
     if traits.has_train_step:
         built = Built(mesh, version, given.rules is None, reload, _restores(framework, request))

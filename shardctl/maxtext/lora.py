@@ -6,10 +6,9 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from shardctl.core.arrays import PARAMS, Array
-from shardctl.core.diagnostics import Diagnostic
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import Diagnostic, ShardctlError
 from shardctl.core.request import Job
-from shardctl.core.units import nbytes, quantity, size
+from shardctl.core.wording import nbytes, quantity, size
 from shardctl.io import fields
 from shardctl.maxtext import jobs, keys
 from shardctl.maxtext.settings import Settings

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-from shardctl.core.origin import Origin
+from shardctl.core.diagnostics import Origin
 from shardctl.core.rules import Rule
 from shardctl.io.documents import Table
 from shardctl.maxtext import families, keys

@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 
-from shardctl.core.diagnostics import Diagnostic
-from shardctl.core.dump import Dump
-from shardctl.core.origin import Origin
-from shardctl.core.program import Program
+from shardctl.core.diagnostics import Diagnostic, Origin
+from shardctl.core.dump import Dump, Program
 from shardctl.core.request import Job, Request
 from shardctl.core.wording import listed
 from shardctl.io.documents import Table
@@ -48,7 +46,7 @@ def other_source(config: Table | None, request: Request, advice: str) -> Iterato
     other = checkouts.other_maxtext(config.file if config else None, request)
     if other is None:
         return
-    at = Origin.of_code(str(other.folder), None)
+    at = Origin.in_source(str(other.folder), None)
     if other.version not in (None, keys.RELEASE):
         message = f"the MaxText at hand is {other.version}, and shardctl knows {keys.RELEASE}"
     else:

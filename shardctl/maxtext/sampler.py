@@ -9,8 +9,7 @@ from shardctl.core.diagnostics import Diagnostic, Fix, distinct_origins
 from shardctl.core.dump import Dump
 from shardctl.core.mesh import FILL, divisors
 from shardctl.core.topology import Topology
-from shardctl.core.units import nbytes, parse_dtype, size
-from shardctl.core.wording import plural
+from shardctl.core.wording import nbytes, parse_dtype, plural, size
 from shardctl.maxtext import jobs
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.settings import Settings

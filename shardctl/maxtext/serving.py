@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from shardctl.core.arrays import CACHE, PARAMS, Array, Arrays, Role, under
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import ShardctlError
 from shardctl.core.rules import Names
-from shardctl.core.units import parse_dtype
+from shardctl.core.wording import parse_dtype
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.family import Family
 from shardctl.maxtext.settings import Settings

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardctl.core import optimizers, patterns
 from shardctl.core.arrays import PARAMS, Array, Arrays, under
-from shardctl.core.origin import Origin
+from shardctl.core.diagnostics import Origin
 from shardctl.core.request import Job, Request
 from shardctl.io import fields
 from shardctl.maxtext import jobs, lora

@@ -4,15 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
-from shardctl.core.arrays import Array
-from shardctl.core.diagnostics import Diagnostic, Fix, distinct_origins
+from shardctl.core.arrays import BATCH, Array
+from shardctl.core.diagnostics import COMMAND_LINE, Diagnostic, Fix, ShardctlError, distinct_origins
 from shardctl.core.dump import Dump, place
-from shardctl.core.errors import ShardctlError
 from shardctl.core.framework import Launch
 from shardctl.core.mesh import FILL, Mesh, divisors
-from shardctl.core.origin import COMMAND_LINE
 from shardctl.core.rules import Rule
-from shardctl.core.step import BATCH
 from shardctl.io.documents import Table, parse_yaml
 from shardctl.maxtext import keys
 from shardctl.maxtext.arch import Tokens
@@ -22,7 +19,7 @@ from shardctl.maxtext.config.merge import merge_rules
 from shardctl.maxtext.family import Model
 from shardctl.maxtext.history import Version
 from shardctl.maxtext.keys import NETWORKS, parallelism_key
-from shardctl.maxtext.restore import Config, ConfiguredMaxText, Reload
+from shardctl.maxtext.restore import ConfiguredMaxText, LoadedConfig, Reload
 from shardctl.maxtext.settings import BadValue
 from shardctl.maxtext.step import verified, waste
 from shardctl.maxtext.step.arrays import Batch, step_arrays
@@ -63,7 +60,7 @@ class MaxTextTrainer(ConfiguredMaxText):
     has_train_step = True
 
     def __init__(
-        self, config: Config, model: Model, built: Built, is_reshaped: bool = False
+        self, config: LoadedConfig, model: Model, built: Built, is_reshaped: bool = False
     ) -> None:
         """`is_reshaped` says that a fix has changed the shapes or the names of the weights."""
         super().__init__(config)
@@ -77,7 +74,7 @@ class MaxTextTrainer(ConfiguredMaxText):
         self._arrays: dict[tuple[Batch, Tokens], list[Array]] = {}
         self._weights: tuple[Mapping[str, Array], list[waste.Weights]] | None = None
 
-    def with_config(self, config: Config) -> "MaxTextTrainer":
+    def with_config(self, config: LoadedConfig) -> "MaxTextTrainer":
         """Return the same step, with checkpoints restored as `config` says."""
         return MaxTextTrainer(config, self._model, self._built)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from shardctl.core import limits
 from shardctl.core.arrays import Array, Arrays, Shape, under
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import ShardctlError
 from shardctl.maxtext import keys
 from shardctl.maxtext.arch import Arch, Attention
 from shardctl.maxtext.blocks import dense, grouped_attention, layer_norm, mlp, norms, rms_norm

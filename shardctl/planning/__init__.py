@@ -109,7 +109,7 @@ def _assess(
         verdict = "fails"
     elif search.unverified and candidate.fits:
         verdict = "unknown"
-    largest_batch = candidate.model.largest_batch(candidate) if batch else None
+    largest_batch = candidate.variant.largest_batch(candidate) if batch else None
     return Assessment(
         candidate, verdict, is_configured, measure_peak(candidate, buffers), largest_batch
     )

@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Callable
 
 from shardctl import tracing
-from shardctl.core.arguments import mesh_arguments
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import ShardctlError
+from shardctl.core.framework import mesh_arguments
 from shardctl.core.request import Request
 from shardctl.planning.meshes import Search
 from shardctl.search.candidates import Candidate, Compiled

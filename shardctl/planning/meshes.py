@@ -4,20 +4,18 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardctl.checks import CHECKS, findings_of, run_checks
-from shardctl.checks.advice import from_fault
-from shardctl.checks.causes import WASTEFUL
+from shardctl.checks.advice import WASTEFUL, from_fault
 from shardctl.checks.context import CheckContext
 from shardctl.checks.run import Ignores
-from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.diagnostics import Diagnostic, ShardctlError
 from shardctl.core.dump import Dump
-from shardctl.core.errors import ShardctlError
 from shardctl.core.framework import Launch
 from shardctl.core.limits import require_within
 from shardctl.core.topology import Topology
 from shardctl.core.workload import Workload
 from shardctl.cost.limits import Limits, limits_of
 from shardctl.search import launches as search
-from shardctl.search.candidates import Candidate, Model
+from shardctl.search.candidates import Candidate, Variant
 
 _MOST_SEQUENCES = 2**32
 _FOR_ANOTHER_MESH = ("indivisible", "unplaceable")  # the search may well clear these
@@ -97,29 +95,31 @@ def _search(launch: Launch, global_batch: int | None) -> Search:
             help="add -t, or start from the config",
         )
     limits = limits_of(topology.chip)
-    model = Model(launch, limits)
-    current, choices = _configured(model, topology, global_batch)
+    variant = Variant(launch, limits)
+    current, choices = _configured(variant, topology, global_batch)
     options = current.estimate.options
     may_split = dump.layout.allow_split_physical_axes
     errors = _launch_errors(current, must_fit=False)
     if any(error.code in _ON_ANY_MESH for error in errors) or (
         dump.program and dump.program.faults
     ):
-        return Search(launch, topology, limits, model.work, current, errors, ranked=[], launches=[])
+        return Search(
+            launch, topology, limits, variant.work, current, errors, ranked=[], launches=[]
+        )
 
     # No mesh or policy makes up for a kernel that is not split, so the search does without it.
-    searched = model.with_the_better_kernel()
+    searched = variant.use_sharded_attention()
     start = searched.candidate(topology, current.mesh, options)
     ranked = searched.ranked(topology, options, may_split)
     result = Search(
         launch=launch,
         topology=topology,
         limits=limits,
-        workload=model.work,
+        workload=variant.work,
         current=current,
         errors=errors,
         ranked=ranked,
-        launches=search.launches(start, ranked, choices, search.pipelines(model)),
+        launches=search.launches(start, ranked, choices, search.pipelines(variant)),
     )
     if current.is_over:
         result = result._replace(waste=_largest_waste(launch))
@@ -134,40 +134,40 @@ def _search(launch: Launch, global_batch: int | None) -> Search:
     if result.split or result.is_refused_on_any_mesh:
         return result
     return result._replace(
-        smaller=None if global_batch else search.with_a_smaller_batch(start, may_split),
+        smaller=None if global_batch else search.find_smaller_batch(start, may_split),
         larger=search.smallest_that_fits(start, may_split),
     )
 
 
 def _configured(
-    model: Model, topology: Topology, global_batch: int | None
+    variant: Variant, topology: Topology, global_batch: int | None
 ) -> tuple[Candidate, Sequence[search.Batching]]:
     """The configured launch, and the ways to spread its batch that the search may choose from."""
-    mesh = model.dump.mesh
-    if model.work is None:
+    mesh = variant.dump.mesh
+    if variant.work is None:
         if global_batch:
             raise ShardctlError(
                 "--global-batch needs a train step, and this MODEL has only a state",
                 help="start from a preset or a config, for training",
             )
-        return model.candidate(topology, mesh, None), []
-    options = model.work.options
+        return variant.candidate(topology, mesh, None), []
+    options = variant.work.options
     if global_batch is None:
-        return model.candidate(topology, mesh, options), [(options.batch, options.accumulation)]
+        return variant.candidate(topology, mesh, options), [(options.batch, options.accumulation)]
     choices = search.batchings(global_batch, topology.devices)
     if (options.batch, options.accumulation) in choices:  # the config has spread it already
-        return model.candidate(topology, mesh, options), search.around(options, choices)
+        return variant.candidate(topology, mesh, options), search.around(options, choices)
     batched = [search.batched(options, each) for each in choices]
-    spread = list(model.with_the_better_kernel().on(topology, mesh, batched))
+    spread = list(variant.use_sharded_attention().on(topology, mesh, batched))
     roomy = (each for each in spread if each.estimate.verdict == "fits" and each.launches())
     chosen = next(roomy, spread[-1]).estimate.options
     assert chosen is not None
-    return model.candidate(topology, mesh, chosen), search.around(chosen, choices)
+    return variant.candidate(topology, mesh, chosen), search.around(chosen, choices)
 
 
 def _launch_errors(current: Candidate, must_fit: bool) -> list[Diagnostic]:
     """List the errors of `check`, less the one on memory, of which a plan knows more."""
-    launch = current.model.launch
+    launch = current.variant.launch
     if current.settings:
         launch = launch.with_settings(current.settings).place_activations()
     codes = [code for code, check in CHECKS.items() if check.can_fail_a_launch]

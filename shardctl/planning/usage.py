@@ -30,7 +30,7 @@ class Peak(NamedTuple):
 
 
 def measure_peak(candidate: Candidate, lists_buffers: bool = True) -> Peak:
-    estimator = candidate.model.estimator
+    estimator = candidate.variant.estimator
     parts = estimator.breakdown(candidate.estimate)
     if candidate.estimate.options is None or not lists_buffers:
         return Peak(parts)
@@ -53,7 +53,7 @@ class Suggestion(NamedTuple):
 
 def suggest_shrinking(candidate: Candidate, peak: Peak) -> Suggestion | None:
     """Find the largest buffer that a setting can shrink, and that setting."""
-    host = candidate.model.estimator.limits.host_to_spare
+    host = candidate.variant.estimator.limits.host_to_spare
     for buffer in peak.buffers:
         for result in _alternatives(buffer, candidate):
             is_smaller = result.estimate.needed < _LEAST_GAIN * candidate.estimate.needed
@@ -64,18 +64,18 @@ def suggest_shrinking(candidate: Candidate, peak: Peak) -> Suggestion | None:
 
 
 def _alternatives(buffer: LiveBuffer, candidate: Candidate) -> Iterator[Candidate]:
-    model = candidate.model
+    variant = candidate.variant
     options = candidate.estimate.options
-    assert options and model.work
+    assert options and variant.work
     changes: Mapping[str, str] = {}
     if buffer.part == memory.GRADIENTS:
-        changes = model.work.narrower_gradients
+        changes = variant.work.narrower_gradients
     elif buffer.part == memory.WORKING:
-        changes = model.work.better_kernel
+        changes = variant.work.sharded_attention
     if changes:
-        yield model.with_settings(changes).candidate(candidate.topology, candidate.mesh, options)
-    choices = _smaller_options(buffer, options, model.work)
-    yield from model.on(candidate.topology, candidate.mesh, choices)
+        yield variant.with_settings(changes).candidate(candidate.topology, candidate.mesh, options)
+    choices = _smaller_options(buffer, options, variant.work)
+    yield from variant.on(candidate.topology, candidate.mesh, choices)
 
 
 def _smaller_options(buffer: LiveBuffer, options: Options, work: Workload) -> Iterator[Options]:
@@ -105,11 +105,11 @@ def has_kv_cache(dump: Dump) -> bool:
 
 
 def measure_room(candidate: Candidate) -> Room:
-    dump = candidate.model.dump
+    dump = candidate.variant.dump
     cache = [array for array in dump.arrays.values() if array.role is Role.CACHE]
     placed = list(place(cache, dump.layout, candidate.mesh).values())
     held = sum(array.device_bytes for array in placed)
-    free = candidate.model.estimator.limits.device * (1 - KEPT_FREE)
+    free = candidate.variant.estimator.limits.device * (1 - KEPT_FREE)
     free -= candidate.estimate.state - held
 
     batch = max(_size(array, "batch") for array in placed)

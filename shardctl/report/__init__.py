@@ -6,7 +6,7 @@ module that builds it. Nothing here loads a model, runs a check or searches for 
 
 from collections.abc import Iterator
 
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import ShardctlError
 
 
 def each_problem(error: ShardctlError) -> Iterator[ShardctlError]:

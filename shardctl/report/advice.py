@@ -4,14 +4,13 @@ import math
 import shlex
 from collections.abc import Iterator, Mapping
 
-from shardctl.core.arguments import (
+from shardctl.core.framework import (
     launch_arguments,
     mesh_arguments,
     split_axes_argument,
     topology_arguments,
 )
-from shardctl.core.units import size
-from shardctl.core.wording import listed, plural
+from shardctl.core.wording import listed, plural, size
 from shardctl.cost import efficiencies
 from shardctl.cost.limits import LARGEST_SHARE, SHARE_VARIABLE, Limits
 from shardctl.planning import Plan

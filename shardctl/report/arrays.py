@@ -9,7 +9,7 @@ from shardctl.core.arrays import PARAMS, Array, Role
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
 from shardctl.core.mesh import Mesh
-from shardctl.core.units import size
+from shardctl.core.wording import size
 from shardctl.inspecting import View
 from shardctl.report import notation
 from shardctl.report.document import Arrangement, Column, Row, Table, column

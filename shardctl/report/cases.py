@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-from shardctl.core.origin import Origin
+from shardctl.core.diagnostics import Origin
 from shardctl.core.wording import plural
 from shardctl.diffing.activations import Mention, mentions
 from shardctl.diffing.causes import Group, change_origin, group
@@ -90,7 +90,7 @@ def _locate_in_project(item: Item, found: Group, outcome: Outcome) -> Item:
     if item.at:
         file = outcome.folder / item.at.file
         if file.is_file():  # a built-in preset is no file of the user's
-            at = Origin.of_code(str(file), item.at.line)
+            at = Origin.in_source(str(file), item.at.line)
             return item._replace(at=at, details=[*item.details, ("at", line(str(at)))])
     return item._replace(at=change_origin(found.example, found.diff.before))
 

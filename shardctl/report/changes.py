@@ -3,12 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from shardctl.core.arrays import BATCH, is_per_layer, title_of
 from shardctl.core.dump import Dump
 from shardctl.core.mesh import Mesh
 from shardctl.core.rules import Axes, spell_spec
-from shardctl.core.step import BATCH, is_per_layer, title_of
-from shardctl.core.units import quantity, signed_size, size
-from shardctl.core.wording import listed, plural
+from shardctl.core.wording import listed, plural, quantity, signed_size, size
 from shardctl.diffing.activations import Effect, Mention, find_cause
 from shardctl.diffing.causes import Group, axes_moved, renamed
 from shardctl.diffing.comparison import MOVING, PATH_RULES, RULE_ORDER, Change, Diff, Unit

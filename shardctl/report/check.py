@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from shardctl.checks.run import CheckResult
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
-from shardctl.core.units import size
-from shardctl.core.wording import listed, plural
+from shardctl.core.wording import listed, plural, size
 from shardctl.cost.limits import limits_of
 from shardctl.report import notation
 from shardctl.report.document import Document, Fact, Item, item_document, under_label
@@ -24,7 +23,7 @@ from shardctl.report.findings import (
 from shardctl.report.spans import Line, dim, line
 
 if TYPE_CHECKING:
-    from shardctl.checks.restore.summary import Summary
+    from shardctl.checks.restore import Summary
 
 _MOST_FIXES = 3
 _MOST_CASES_PER_FIX = 2
@@ -61,7 +60,7 @@ def _verdict(result: CheckResult) -> str:
 
     candidate = result.usage.candidate
     assert candidate.estimate.options is not None
-    needs = f"needs {size(candidate.needed)} of {size(candidate.model.estimator.limits.device)}"
+    needs = f"needs {size(candidate.needed)} of {size(candidate.variant.estimator.limits.device)}"
     batch = f"{framework.batch_key}={candidate.estimate.options.batch:g}"
     fits = "should just fit" if candidate.verdict == "tight" else "fits"
     if dump.program.has_batch:
@@ -208,7 +207,7 @@ def _checked_json(result: CheckResult, largest_batch: float | None) -> dict[str,
     candidate = result.usage.candidate
     return described | {
         "needed_bytes": candidate.needed,
-        "allowed_bytes": candidate.model.estimator.limits.device,
+        "allowed_bytes": candidate.variant.estimator.limits.device,
         "host_bytes": candidate.host_bytes,
         "largest_batch": largest_batch,
     }

@@ -4,8 +4,7 @@ from collections import Counter
 from typing import Any
 
 from shardctl.core.arrays import Array
-from shardctl.core.units import size
-from shardctl.core.wording import listed, plural
+from shardctl.core.wording import listed, plural, size
 from shardctl.diffing.activations import mentions
 from shardctl.diffing.causes import Group, group
 from shardctl.diffing.comparison import MOVING, Diff

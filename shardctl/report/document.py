@@ -6,7 +6,7 @@ A document has sections, and a section has blocks.
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from shardctl.core.origin import Origin
+from shardctl.core.diagnostics import Origin
 from shardctl.report.spans import Line, Span, dim
 
 Fact = tuple[str, Line]  # a label and its text; with no label it continues the one before

@@ -4,15 +4,13 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from shardctl.core import fold
-from shardctl.core.arrays import Array, Role
+from shardctl.core.arrays import Array, Role, is_per_layer
+from shardctl.core.diagnostics import Origin
 from shardctl.core.dump import Dump
-from shardctl.core.matching import Matches
+from shardctl.core.fold import Matches
 from shardctl.core.mesh import Mesh
-from shardctl.core.origin import Origin
 from shardctl.core.rules import Blocked, Choice, Rule, spell_spec
-from shardctl.core.step import is_per_layer
-from shardctl.core.units import size
-from shardctl.core.wording import listed, plural
+from shardctl.core.wording import listed, plural, size
 from shardctl.report import notation
 from shardctl.report.arrays import splitting_axes
 from shardctl.report.document import Document, Drawing, Fact, Heading, Paragraph, Section, caveat
@@ -81,7 +79,7 @@ def explain_row(dump: Dump, row: fold.Row) -> list[Section]:
 def _facts(dump: Dump, row: fold.Row) -> Iterator[str]:
     """List those facts of a row that its source gives."""
     array = row.first
-    if array.is_in_the_step:
+    if array.is_step_array:
         yield _role_name(array)
     if array.dtype is not None:
         yield array.dtype
@@ -159,7 +157,7 @@ def _outcome(array: Array, index: int, mesh: Mesh) -> Line:
         return line(outcome, f", {shard_length} each")
     if array.must_divide:
         return line(outcome, (f", which does not divide it as {array.must_divide} needs", "error"))
-    if array.is_in_the_step:  # inside a step, the compiler pads
+    if array.is_step_array:  # inside a step, the compiler pads
         return line(outcome, f", padded to {shard_length + 1} each")
     return line(outcome, (", which does not divide it", "error"))
 

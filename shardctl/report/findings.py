@@ -5,10 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shardctl.core import fold
-from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.diagnostics import Diagnostic, Origin, ShardctlError
 from shardctl.core.dump import Dump
-from shardctl.core.errors import ShardctlError
-from shardctl.core.origin import Origin
 from shardctl.core.secrets import redact
 from shardctl.core.wording import plural
 from shardctl.report import each_problem, notation

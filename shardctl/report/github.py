@@ -2,7 +2,7 @@
 
 from itertools import chain
 
-from shardctl.io.paths import within_repository
+from shardctl.io.reading import within_repository
 from shardctl.report.document import Document, Item, Items, Paragraph
 from shardctl.report.spans import plain
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from shardctl.checks import CHECKS
 from shardctl.core.chips import CHIPS, Chip
 from shardctl.core.topology import slices_of
-from shardctl.core.units import quantity, size
+from shardctl.core.wording import quantity, size
 from shardctl.maxtext.catalog import Entry
 from shardctl.report.document import Document, Heading, Paragraph, Row, Section, simple_table
 from shardctl.report.spans import bold, dim, line

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from shardctl.core.units import size
+from shardctl.core.wording import size
 from shardctl.report.document import (
     Block,
     Column,

@@ -10,8 +10,7 @@ from itertools import zip_longest
 from shardctl.core.arrays import Array, Shape
 from shardctl.core.dump import Dump
 from shardctl.core.mesh import Mesh
-from shardctl.core.units import quantity, size
-from shardctl.core.wording import plural
+from shardctl.core.wording import plural, quantity, size
 from shardctl.report.document import Fact, Facts, Heading, Memory, Row
 from shardctl.report.spans import TIE, Line, Span, axis_colour, bold, dim, joined, line
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from shardctl.core.mesh import Mesh
-from shardctl.core.units import size
+from shardctl.core.wording import size
 from shardctl.core.workload import Policy
 from shardctl.cost.memory import SAVED, STATE
 from shardctl.cost.timing import HOST
@@ -146,7 +146,7 @@ def _changes(search: Search, candidate: Candidate) -> str:
     given = search.current.estimate.options
     assert options and given
     # The name of a kernel or a strategy says enough, without the numbers and flags that it needs.
-    words = [value for value in candidate.model.given.values() if _is_name(value)]
+    words = [value for value in candidate.variant.given.values() if _is_name(value)]
     if options.policy != given.policy:
         words.append(_policy(candidate, options.policy, given.policy))
     if options.tiles != given.tiles:
@@ -161,9 +161,9 @@ def _is_name(value: str) -> bool:
 
 
 def _policy(candidate: Candidate, policy: Policy, given: Policy) -> str:
-    assert candidate.model.work is not None
-    if policy in candidate.model.work.policies:
-        return candidate.model.work.policies[policy]
+    assert candidate.variant.work is not None
+    if policy in candidate.variant.work.policies:
+        return candidate.variant.work.policies[policy]
     if moved := policy.offloaded - given.offloaded:
         return f"offload {min(moved)}"
     return f"recompute {min(given.kept - policy.kept, default='more')}"

@@ -4,11 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from shardctl.core import fold
+from shardctl.core.arrays import BATCH
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
-from shardctl.core.step import BATCH
-from shardctl.core.units import size
-from shardctl.core.wording import plural
+from shardctl.core.wording import plural, size
 from shardctl.inspecting import ShowResult, View, state_parts
 from shardctl.report import notation
 from shardctl.report.arrays import axis_table, commonest_dtype, known_sum, list_entries, wide_table

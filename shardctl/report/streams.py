@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from typing import TextIO
 
 from shardctl.core import secrets
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import ShardctlError
 
 _SYMBOLS = "×·→–…█▓▒░│─┌┬┐├┼┤└┴┘⋮✓✗↳▏▎▍▌▋▊▉¹²³⁴⁵⁶⁷⁸⁹"
 _STAND_INS = "x->-~#%=:|-+++++++++:+x>...::##123456789"

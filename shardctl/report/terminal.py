@@ -10,9 +10,7 @@ from functools import cache
 from itertools import islice
 from typing import TextIO, TypeVar
 
-from shardctl.core.diagnostics import Diagnostic
-from shardctl.core.errors import ShardctlError
-from shardctl.core.origin import Origin
+from shardctl.core.diagnostics import Diagnostic, Origin, ShardctlError
 from shardctl.core.secrets import redact
 from shardctl.report import each_problem
 from shardctl.report.spans import TERMINAL_STYLES, TIE, Line, dim, line, plain, wrapped

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from shardctl.core.units import size
+from shardctl.core.wording import size
 from shardctl.report.document import (
     Block,
     Document,

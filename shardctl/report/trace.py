@@ -8,9 +8,8 @@ from typing import Any
 from shardctl.core.arrays import PARAMS, Array
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.rules import Axes
-from shardctl.core.step_cost import Collective, LiveBuffer, Source
-from shardctl.core.units import size
-from shardctl.core.wording import listed, plural
+from shardctl.core.step_cost import Collective, LiveBuffer, SourceLine
+from shardctl.core.wording import listed, plural, size
 from shardctl.inspecting import View
 from shardctl.report import notation
 from shardctl.report.arrays import Entry, list_entries, wide_table
@@ -147,7 +146,7 @@ def _describe_buffer(buffer: LiveBuffer) -> Line:
     return line(title, *[dim(f" · {fact}") for fact in facts if fact])
 
 
-def _short_place(source: Source) -> str:
+def _short_place(source: SourceLine) -> str:
     """Spell a source line short enough for a table. The JSON has the whole path."""
     place = source.telling
     if place is None:
@@ -325,7 +324,7 @@ def _array_json(array: Array) -> dict[str, Any]:
     }
 
 
-def _source_json(source: Source) -> dict[str, Any]:
+def _source_json(source: SourceLine) -> dict[str, Any]:
     return {
         "at": source.at._asdict() if source.at else None,
         "called_from": source.called_from._asdict() if source.called_from else None,

@@ -33,7 +33,7 @@ class Compiled(NamedTuple):
 
 
 class Candidate(NamedTuple):
-    model: "Model"
+    variant: "Variant"
     topology: Topology
     estimate: Estimate
     timing: Timing | None
@@ -70,7 +70,7 @@ class Candidate(NamedTuple):
     @property
     def is_settled(self) -> bool:
         """Whether no other launch of this model could have a better verdict."""
-        work = self.model.work
+        work = self.variant.work
         return self.estimate.verdict == ("unknown" if work and work.missing else "fits")
 
     @property
@@ -79,15 +79,15 @@ class Candidate(NamedTuple):
         if self.compiled:
             return False
         estimate = self.estimate
-        if estimate.host_bytes > (self.model.estimator.limits.host or math.inf):
+        if estimate.host_bytes > (self.variant.estimator.limits.host or math.inf):
             return False
         least = estimate.needed - _USUAL_ERROR * (estimate.needed - estimate.state)
-        return least <= self.model.estimator.limits.device < estimate.needed
+        return least <= self.variant.estimator.limits.device < estimate.needed
 
     @property
     def doubt(self) -> str:
         """Why the verdict is unknown."""
-        work = self.model.work
+        work = self.variant.work
         assert work is not None
         if work.missing:
             return f"the estimate does not count {listed(work.missing)}"
@@ -103,7 +103,7 @@ class Candidate(NamedTuple):
     @property
     def settings(self) -> Mapping[str, str]:
         """Those that it changes, besides the mesh."""
-        return self.model.settings_for(self.estimate.options)
+        return self.variant.settings_for(self.estimate.options)
 
     def is_same_launch(self, other: "Candidate") -> bool:
         return self.mesh == other.mesh and self.settings == other.settings
@@ -112,7 +112,7 @@ class Candidate(NamedTuple):
         return self.seconds * (1 + TIE) < other.seconds
 
     def launches(self) -> bool:
-        return self.model.space.launches(self.topology, self.mesh, self.settings)
+        return self.variant.space.launches(self.topology, self.mesh, self.settings)
 
     def rank(self) -> tuple[float, ...]:
         """Those with room to spare, fastest first; then the tight ones; then the rest by size."""
@@ -124,7 +124,7 @@ class Candidate(NamedTuple):
     def tokens_per_second(self) -> float | None:
         """Of all devices together."""
         options = self.estimate.options
-        work = self.model.work
+        work = self.variant.work
         if options is None or work is None or not self.seconds:
             return None
         sequences = int(self.mesh.devices * options.batch) * options.accumulation
@@ -132,14 +132,14 @@ class Candidate(NamedTuple):
 
     @property
     def mfu(self) -> float | None:
-        if self.tokens_per_second is None or self.model.work is None:
+        if self.tokens_per_second is None or self.variant.work is None:
             return None
         peak = self.topology.devices * self.topology.chip.teraflops * 1e12
-        return self.tokens_per_second * self.model.work.model_flops / peak
+        return self.tokens_per_second * self.variant.work.model_flops / peak
 
 
-class Model:
-    """A dump whose arrays stay as they are, on any mesh."""
+class Variant:
+    """A launch whose arrays keep their shapes, on any mesh and with any options."""
 
     def __init__(
         self, launch: Launch, limits: Limits, given: Mapping[str, str] | None = None
@@ -164,18 +164,18 @@ class Model:
             self._settings[options] = {**self.given, **self.work.settings_for(options)}
         return self._settings[options]
 
-    def with_settings(self, settings: Mapping[str, str]) -> "Model":
+    def with_settings(self, settings: Mapping[str, str]) -> "Variant":
         """Return a copy with these settings overridden. They must not change any array's shape."""
         if not settings:
             return self
         launch = self.launch.with_settings(settings)
-        return Model(launch, self.estimator.limits, {**self.given, **settings})
+        return Variant(launch, self.estimator.limits, {**self.given, **settings})
 
-    def with_the_better_kernel(self) -> "Model":
-        return self.with_settings(self.work.better_kernel) if self.work else self
+    def use_sharded_attention(self) -> "Variant":
+        return self.with_settings(self.work.sharded_attention) if self.work else self
 
     @cached_property
-    def context_parallel(self) -> "Model":
+    def context_parallel(self) -> "Variant":
         return self.with_settings(self.work.context_parallel_settings) if self.work else self
 
     def on(

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from shardctl.core import limits
 from shardctl.core.dump import Layout
 from shardctl.core.framework import Framework, Launch
-from shardctl.core.mesh import Mesh, MeshPlan, divisors
-from shardctl.core.placement import unplaceable_axis
+from shardctl.core.mesh import Mesh, MeshPlan, divisors, unplaceable_axis
 from shardctl.core.topology import Topology, slices_of
 
 _DATA_AXES = {

@@ -4,10 +4,10 @@ import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import combinations
 
+from shardctl.core.dump import Sample
 from shardctl.core.framework import Framework, Launch
 from shardctl.core.mesh import Mesh, divisors
 from shardctl.core.rules import Axes
-from shardctl.core.sample import Sample
 from shardctl.core.topology import Topology
 from shardctl.search.meshes import (
     is_placeable,

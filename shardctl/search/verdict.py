@@ -4,14 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import NamedTuple
 
-from shardctl.core.arrays import Array
+from shardctl.core.arrays import Array, title_of
 from shardctl.core.diagnostics import Diagnostic
-from shardctl.core.dump import Dump
+from shardctl.core.dump import Dump, Sample
 from shardctl.core.framework import Launch
 from shardctl.core.mesh import Mesh
 from shardctl.core.rules import Axes
-from shardctl.core.sample import Sample
-from shardctl.core.step import title_of
 from shardctl.search.meshes import is_placeable, needs_no_placing
 
 UNPLACEABLE = "unplaceable"
@@ -133,6 +131,6 @@ def repeated_axes(launch: Launch, arrays: Iterable[Array]) -> Iterator[Diagnosti
 
 
 def has_repeats(axes: Axes, array: Array, dump: Dump) -> bool:
-    if array.is_in_the_step:  # axes of size 1 are cut from these specs before JAX sees them
+    if array.is_step_array:  # axes of size 1 are cut from these specs before JAX sees them
         axes = dump.mesh.splitting(axes)
     return len(set(axes)) < len(axes)

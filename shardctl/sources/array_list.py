@@ -4,10 +4,9 @@ from functools import partial
 from typing import Any
 
 from shardctl.core.arrays import OPT_STATE, PARAMS, Array
-from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.diagnostics import Diagnostic, Origin
 from shardctl.core.dump import Dump, build
 from shardctl.core.mesh import Mesh
-from shardctl.core.origin import Origin
 from shardctl.core.request import Request
 from shardctl.io import fields
 from shardctl.io.documents import Table

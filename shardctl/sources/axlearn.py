@@ -1,11 +1,9 @@
 """`axlearn:MODULE:CONFIG`."""
 
 from shardctl.core.chips import MACHINES
-from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.diagnostics import Diagnostic, Origin, ShardctlError
 from shardctl.core.dump import Layout, build
-from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import Mesh, MeshPlan, parse_sizes
-from shardctl.core.origin import Origin
 from shardctl.core.request import Request
 from shardctl.core.topology import Topology
 from shardctl.core.wording import listed, nearest
@@ -18,9 +16,9 @@ from shardctl.probe.protocol import (
     AXLearnStepQuestion,
     Depth,
 )
-from shardctl.sources.live import answers, child, real_step
+from shardctl.sources.live import answers, child
+from shardctl.sources.live.answers import RealStep
 from shardctl.sources.live.child import Progress
-from shardctl.sources.live.real_step import RealStep
 from shardctl.sources.options import finish
 from shardctl.sources.source import Found, Given, Placing
 
@@ -44,11 +42,11 @@ def step(request: Request, depth: Depth, progress: Progress) -> RealStep:
         launch=_question(request),
         mesh=dict(parse_sizes(request.mesh)) if request.mesh else None,
         instance_type=selectors(topology._replace(slices=1))[0],
-        compiling=real_step.compiling(topology, depth),
+        compiling=answers.compiling(topology, depth),
     )
-    devices = real_step.cpu_devices(topology, depth)
+    devices = answers.cpu_devices(topology, depth)
     with child.asking(request, AXLEARN_STEP, question, devices, progress, compiles=True) as answer:
-        reports = real_step.reports(answer["step"])
+        reports = answers.reports(answer["step"])
 
     found = _found(answer["state"], question["launch"], request)
     try:

@@ -3,8 +3,7 @@
 import os
 
 from shardctl.core import optimizers
-from shardctl.core.diagnostics import Diagnostic
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import Diagnostic, ShardctlError
 from shardctl.core.request import Request
 from shardctl.io.documents import Table
 from shardctl.maxtext import goldens, presets

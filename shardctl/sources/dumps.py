@@ -2,14 +2,11 @@
 
 from typing import Any
 
-from shardctl.core.arrays import Array, Role
-from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.arrays import BATCH, Array, Role
+from shardctl.core.diagnostics import Diagnostic, Origin, ShardctlError
 from shardctl.core.dump import Dump, build, place
 from shardctl.core.dumpfile import FORMAT
-from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import Mesh, MeshPlan
-from shardctl.core.origin import Origin
-from shardctl.core.step import BATCH
 from shardctl.core.topology import Topology
 from shardctl.core.wording import plural
 from shardctl.io import fields, inputs

@@ -3,8 +3,7 @@
 import os
 import re
 
-from shardctl.core.errors import ShardctlError
-from shardctl.core.origin import Origin
+from shardctl.core.diagnostics import Origin, ShardctlError
 from shardctl.core.request import Request
 from shardctl.core.wording import did_you_mean
 from shardctl.io.documents import Table, read_table

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import NamedTuple, get_args
 
 from shardctl.core import optimizers, secrets
+from shardctl.core.diagnostics import ShardctlError
 from shardctl.core.dump import Layout
-from shardctl.core.errors import ShardctlError
 from shardctl.core.framework import Launch
 from shardctl.core.request import Job, Request
 from shardctl.core.wording import did_you_mean
 from shardctl.io import inputs
 from shardctl.io.documents import Table
-from shardctl.io.paths import expanded
+from shardctl.io.reading import expanded
 from shardctl.sources import kinds, options
 from shardctl.sources.kinds import is_python
 from shardctl.sources.source import Found, Given
@@ -147,12 +147,12 @@ def checked(request: Request) -> Request:
     if request.accumulate is not None and request.accumulate < 1:
         message = f"--accumulate takes a number of steps, 1 or more, not {request.accumulate}"
         raise ShardctlError(message)
-    if is_a_setting(request.model):  # as in MaxText, the config is then base.yml
+    if is_setting(request.model):  # as in MaxText, the config is then base.yml
         request = request._replace(model="default", overrides=(request.model, *request.overrides))
     return request
 
 
-def is_a_setting(model: str) -> bool:
+def is_setting(model: str) -> bool:
     return re.match(r"[\w.]+=", model) is not None and not os.path.exists(model)
 
 

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 
 from shardctl.core import limits, secrets
 from shardctl.core.arrays import path_matcher
-from shardctl.core.errors import ShardctlError
-from shardctl.core.origin import Origin
+from shardctl.core.diagnostics import Origin, ShardctlError
 from shardctl.core.request import OPTIONS, Argument, Request
-from shardctl.core.topology_names import parse_topology
+from shardctl.core.topology import parse_topology
 from shardctl.core.wording import listed
 from shardctl.io import fields
 from shardctl.sources.project import Project

@@ -3,15 +3,14 @@
 from collections.abc import Iterable, Sequence
 
 from shardctl.core import optimizers
-from shardctl.core.arguments import plan_with
 from shardctl.core.arrays import OPT_STATE, Array, owners, under
+from shardctl.core.diagnostics import ShardctlError
 from shardctl.core.dump import Dump, Layout, build, place
-from shardctl.core.errors import ShardctlError
-from shardctl.core.framework import Framework, Launch
+from shardctl.core.framework import Framework, Launch, plan_with
 from shardctl.core.mesh import MeshPlan, parse_sizes
+from shardctl.core.optimizers import factored_spec
 from shardctl.core.request import Request
 from shardctl.core.rules import PathRule, first_matches
-from shardctl.sources.slots import factored_spec
 from shardctl.sources.source import Found, Placing, TracedState, launch_of
 
 

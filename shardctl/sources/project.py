@@ -5,12 +5,9 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardctl.core.diagnostics import Diagnostic
-from shardctl.core.errors import ShardctlError
-from shardctl.core.origin import Origin
+from shardctl.core.diagnostics import Diagnostic, Origin, ShardctlError
 from shardctl.io import fields
-from shardctl.io.paths import expanded, working_folder
-from shardctl.io.reading import read_text, syntax_advice
+from shardctl.io.reading import expanded, read_text, syntax_advice, working_folder
 
 _PYPROJECT = "pyproject.toml"
 _FILE_NAMES = ("shardctl.toml", _PYPROJECT)  # in order of precedence
@@ -110,7 +107,7 @@ def _project_in(folder: Path) -> Project | None:
 
 def _read(file: Path) -> Project | None:
     """None for a pyproject.toml that has no settings for shardctl."""
-    text = read_text(str(file))
+    text = read_text(str(file), errors="replace")  # stored ones have comments in legacy code pages
     if file.name == _PYPROJECT and "shardctl" not in text:
         return None
     document = _parse_toml(text, str(file))
@@ -119,6 +116,8 @@ def _read(file: Path) -> Project | None:
         if file.name == _PYPROJECT:
             return None
         settings = document
+    if "\ufffd" in str(settings):
+        raise ShardctlError("this is not UTF-8 text", at=Origin(str(file)), help="save it as UTF-8")
     project = Project(file, settings, text)
     project.only_keys(settings, _KEYS)
     return project

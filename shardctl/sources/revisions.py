@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from shardctl.core.errors import ShardctlError
-from shardctl.core.origin import Origin
+from shardctl.core.diagnostics import Origin, ShardctlError
 from shardctl.sources.trees import DUMP_ENDINGS
 
 _YAML_ENDINGS = (".yml", ".yaml")

@@ -4,13 +4,11 @@ from typing import Any
 
 from shardctl.core import limits
 from shardctl.core.arrays import Array
+from shardctl.core.diagnostics import Origin, ShardctlError
 from shardctl.core.dump import Layout
-from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import MeshPlan, axis_size, parse_sizes
-from shardctl.core.origin import Origin
-from shardctl.core.topology import Topology
-from shardctl.core.topology_names import parse_topology
-from shardctl.core.units import parse_dtype
+from shardctl.core.topology import Topology, parse_topology
+from shardctl.core.wording import parse_dtype
 from shardctl.io import fields
 from shardctl.io.documents import Table, read_table
 from shardctl.maxtext.framework import LAYOUT as MAXTEXT

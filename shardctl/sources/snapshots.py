@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardctl.core import dumpfile
+from shardctl.core.diagnostics import Origin, ShardctlError
 from shardctl.core.dump import Dump
-from shardctl.core.errors import ShardctlError
-from shardctl.core.origin import Origin
 from shardctl.io import inputs
 from shardctl.io.documents import read_table
-from shardctl.io.paths import repository_root
+from shardctl.io.reading import repository_root
 from shardctl.sources import dumps, matrix, trees
 from shardctl.sources.matrix import Case
 from shardctl.sources.project import Project, find_project

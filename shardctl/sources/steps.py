@@ -1,16 +1,15 @@
 """Works out whose train step a MODEL stands for, and has it lowered and compiled."""
 
-from shardctl.core.diagnostics import Diagnostic
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import Diagnostic, ShardctlError
 from shardctl.core.framework import Launch
 from shardctl.core.mesh import MeshPlan, parse_sizes
 from shardctl.core.request import Request
 from shardctl.io.documents import Table
 from shardctl.probe.protocol import STEP, Depth, StepQuestion
 from shardctl.sources import axlearn, config, load
-from shardctl.sources.live import child, code, environment, failures, installing, maxtext, real_step
+from shardctl.sources.live import answers, child, code, environment, failures, maxtext
+from shardctl.sources.live.answers import RealStep
 from shardctl.sources.live.child import Progress
-from shardctl.sources.live.real_step import RealStep
 
 _DEFAULT_MESH = "data=-1"
 _NOT_IN_THE_STEP = ("rules", "optimizer", "accumulate", "maxtext", "serve", "job")
@@ -53,11 +52,11 @@ def _compile_step(request: Request, depth: Depth, progress: Progress) -> RealSte
 def _compile_python_step(request: Request, depth: Depth, progress: Progress) -> RealStep:
     topology = request.with_memory(request.target())
     mesh = MeshPlan(parse_sizes(request.mesh or _DEFAULT_MESH)).on(topology)
-    compiling = real_step.compiling(topology, depth, mesh)
+    compiling = answers.compiling(topology, depth, mesh)
     question = StepQuestion(code=code.of(request), mesh=dict(mesh.sizes), compiling=compiling)
-    devices = real_step.cpu_devices(topology, depth)
+    devices = answers.cpu_devices(topology, depth)
     with child.asking(request, STEP, question, devices, progress, depth != "lowered") as answer:
-        reports = real_step.reports(answer)
+        reports = answers.reports(answer)
     if answer["mesh"] is not None and answer["mesh"] != mesh.sizes:  # the code has made its own
         mesh = MeshPlan(answer["mesh"]).on(topology)
     return RealStep(answer, reports, topology, mesh)
@@ -95,6 +94,6 @@ def note_on_fallback(step: RealStep, request: Request) -> Diagnostic:
     if answer["lacks_compiler"]:
         python = environment.interpreter(request.python)
         platform = step.topology.chip.platform
-        command = installing.compiler_command(python, platform, answer["jax"]["version"])
+        command = failures.compiler_command(python, platform, answer["jax"]["version"])
         advice = f"for the real compiler, run: {command}"
     return Diagnostic.note(message, help=advice)

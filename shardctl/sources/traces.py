@@ -3,12 +3,11 @@
 from typing import Any, NamedTuple
 
 from shardctl.core.arrays import Array
+from shardctl.core.diagnostics import Origin, ShardctlError
 from shardctl.core.dump import Dump, Layout
-from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import Mesh
-from shardctl.core.origin import Origin
 from shardctl.core.rules import Axes
-from shardctl.core.units import parse_dtype
+from shardctl.core.wording import parse_dtype
 from shardctl.io import fields
 from shardctl.io.documents import Table, item_origin
 from shardctl.sources import sections

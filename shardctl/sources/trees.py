@@ -3,8 +3,7 @@
 import os
 from pathlib import Path
 
-from shardctl.core.errors import ShardctlError
-from shardctl.core.origin import Origin
+from shardctl.core.diagnostics import Origin, ShardctlError
 from shardctl.io.reading import read_text
 from shardctl.maxtext.goldens import LOGICAL, NAMED
 

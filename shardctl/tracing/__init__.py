@@ -16,10 +16,10 @@ from shardctl.cost.timing import CostModel
 from shardctl.hlo import parser
 from shardctl.hlo.flow import Flow
 from shardctl.probe.protocol import Backend, Depth, JaxRelease
-from shardctl.search.candidates import Candidate, Model
+from shardctl.search.candidates import Candidate, Variant
 from shardctl.sources.live import answers
+from shardctl.sources.live.answers import RealStep
 from shardctl.sources.live.child import Progress, no_progress
-from shardctl.sources.live.real_step import RealStep
 from shardctl.sources.steps import note_on_fallback, real_step_of
 from shardctl.tracing import arguments, memory, outputs, rematerialization
 from shardctl.tracing.arguments import Arguments
@@ -136,9 +136,9 @@ def _flow(text: str, jax: JaxRelease) -> Flow:
 
 def _cost(step: RealStep, flow: Flow, peak: Memory | None) -> StepCost:
     cost = hlo.step_cost(flow, step.mesh, step.answer["backend"], peak.buffers if peak else [])
-    model = CostModel(step.topology)
+    variant = CostModel(step.topology)
     shares = Shares(step.mesh, sequences=0)
-    timed = [each._replace(seconds=model.seconds(each, shares)) for each in cost.collectives]
+    timed = [each._replace(seconds=variant.seconds(each, shares)) for each in cost.collectives]
     return cost._replace(collectives=timed)
 
 
@@ -163,10 +163,10 @@ def _is_as_built_in(step: RealStep) -> bool:
 def _estimate(step: RealStep, limits: Limits) -> Candidate | None:
     if step.built_in is None or step.answer["refusals"] or not _is_as_built_in(step):
         return None
-    model = Model(step.built_in, limits)
-    if model.work is None:
+    variant = Variant(step.built_in, limits)
+    if variant.work is None:
         return None
-    return model.candidate(step.topology, step.built_in.dump.mesh, model.work.options)
+    return variant.candidate(step.topology, step.built_in.dump.mesh, variant.work.options)
 
 
 def _resharded_state(

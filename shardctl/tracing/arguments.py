@@ -8,7 +8,7 @@ from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump, Layout, build, place
 from shardctl.core.mesh import MeshPlan
 from shardctl.sources.live import answers
-from shardctl.sources.live.real_step import RealStep
+from shardctl.sources.live.answers import RealStep
 from shardctl.sources.source import launch_of
 
 _OF_ANY_INPUT = ["indivisible"]

@@ -8,11 +8,11 @@ from shardctl.checks import compiled
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
 from shardctl.core.step_cost import LiveBuffer
-from shardctl.core.units import MIB, size
+from shardctl.core.wording import MIB, size
 from shardctl.cost.limits import LARGEST_SHARE, SHARE_VARIABLE, Limits
 from shardctl.hlo import assignment, buffers
 from shardctl.hlo.flow import Flow
-from shardctl.sources.live.real_step import RealStep
+from shardctl.sources.live.answers import RealStep
 
 _LEAST_OFFLOAD = MIB  # the compiler keeps a little on the host for itself
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 
 from shardctl.checks.compiled import Gathering
+from shardctl.core.diagnostics import Origin
 from shardctl.core.mesh import Mesh
-from shardctl.core.origin import Origin
-from shardctl.core.step_cost import Source
+from shardctl.core.step_cost import SourceLine
 from shardctl.hlo import devices, parser
 from shardctl.hlo.flow import Flow
 from shardctl.hlo.lines import Lines
@@ -18,7 +18,7 @@ _INSTRUCTION = re.compile(r"for HLO operation:? %?(\S+) = (\S+) [\w-]+\((.*)")
 
 
 def find_rematerializations(log: str, unpartitioned: str | None, mesh: Mesh) -> Iterator[Gathering]:
-    """`unpartitioned` is the program just before partitioning, where arrays have their global shapes."""
+    """`unpartitioned` is the program just before partitioning, with its global shapes."""
     warnings = [line for line in log.splitlines() if _WARNING in line.lower()]
     if not warnings:
         return
@@ -55,5 +55,5 @@ def _identify_array(gathering: Gathering, quoted: Instruction, flow: Flow, mesh:
     return gathering._replace(name=name, dtype=dtype, shape=shape)
 
 
-def _origins(source: Source) -> tuple[Origin, ...]:
+def _origins(source: SourceLine) -> tuple[Origin, ...]:
     return tuple(place for place in (source.called_from, source.at) if place is not None)

@@ -9,9 +9,9 @@ from jax.sharding import NamedSharding
 
 from shardctl.core import shards
 from shardctl.core.arrays import Array
+from shardctl.core.diagnostics import Origin
 from shardctl.core.dump import Layout, build
 from shardctl.core.mesh import Mesh
-from shardctl.core.origin import Origin
 from shardctl.core.rules import Rule, each_name, resolve
 from shardctl.diffing import compare
 

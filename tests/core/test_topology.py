@@ -11,11 +11,9 @@ from jax.experimental import mesh_utils
 
 from shardctl import ShardctlError
 from shardctl.core.chips import CHIPS, MACHINES
-from shardctl.core.mesh import MeshPlan, divisors, parse_sizes
-from shardctl.core.placement import unplaceable_axis
-from shardctl.core.topology import slices_of
-from shardctl.core.topology_names import parse_topology
-from shardctl.core.units import parse_size, size
+from shardctl.core.mesh import MeshPlan, divisors, parse_sizes, unplaceable_axis
+from shardctl.core.topology import parse_topology, slices_of
+from shardctl.core.wording import parse_size, size
 
 
 def test_every_name_of_maxtext_has_its_devices_and_shape():

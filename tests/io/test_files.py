@@ -195,6 +195,11 @@ def test_letter_case_and_other_spellings():
     assert "did you mean logical" in read("array list", misspelt.encode()).err
 
 
+def test_a_stored_project_may_have_a_legacy_code_page_in_its_comments_only():
+    assert read("toml", f"# größe\n{TOML}".encode("cp1252")) == read("toml", TOML.encode())
+    assert "not UTF-8" in read("toml", f'{TOML}name = "größe"\n'.encode("cp1252")).err
+
+
 def test_scalars_are_read_as_omegaconf_reads_them():
     text = "[1e-5, 3.e-5, 10_000, .inf, 'true', yes, ~, 2026-01-01, {<<: {a: 1, b: 2}, b: 3}]"
     assert parse_yaml(text, "f") == [

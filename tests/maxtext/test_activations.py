@@ -9,7 +9,7 @@ import pytest
 from conftest import FIXTURES, ROOT, cli, write
 
 import shardctl
-from shardctl.core.origin import Origin
+from shardctl.core.diagnostics import Origin
 from shardctl.core.rules import Rule
 from shardctl.diffing import compare
 from shardctl.diffing.causes import group

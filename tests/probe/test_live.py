@@ -10,7 +10,7 @@ from conftest import EXAMPLES, SHARDCTL, cli, environment, write
 
 import shardctl
 from shardctl.core.dumpfile import encode
-from shardctl.core.topology_names import parse_topology
+from shardctl.core.topology import parse_topology
 from shardctl.sources.axlearn import selectors
 
 TARGET = {"topology": "v5e-16", "mesh": "fsdp=4,tensor=4"}

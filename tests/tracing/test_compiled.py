@@ -9,10 +9,10 @@ import pytest
 from conftest import EXAMPLES, FIXTURES, cli, environment, write
 
 from shardctl.checks import compiled
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import ShardctlError
 from shardctl.core.mesh import MeshPlan
 from shardctl.core.request import Request
-from shardctl.core.topology_names import parse_topology
+from shardctl.core.topology import parse_topology
 from shardctl.planning import complete
 from shardctl.planning.confirm import apply_compiler
 from shardctl.planning.meshes import find_launches
@@ -20,8 +20,8 @@ from shardctl.report import advice, plan, text
 from shardctl.report.spans import plain
 from shardctl.report.trace import document, to_json
 from shardctl.search.candidates import Compiled
-from shardctl.sources.live import failures, installing
-from shardctl.sources.live.real_step import RealStep, Reports
+from shardctl.sources.live import failures
+from shardctl.sources.live.answers import RealStep, Reports
 from shardctl.sources.load import load
 from shardctl.tracing import analysed
 
@@ -293,7 +293,7 @@ def test_missing_cuda_tools_are_no_fault_of_the_step(error):
     ("installed", "advised"), [("0.6.2", ">=0.8.2"), ("0.8.1", ">=0.8.2"), ("0.10.2", "==0.10.2")]
 )
 def test_the_advised_cuda_compiler_is_one_that_needs_no_gpu(installed, advised):
-    assert f"jax[cuda13-local]{advised}" in installing.compiler_command("python", "gpu", installed)
+    assert f"jax[cuda13-local]{advised}" in failures.compiler_command("python", "gpu", installed)
 
 
 def test_a_missing_framework_gets_the_command_that_installs_it():

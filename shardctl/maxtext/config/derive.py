@@ -5,8 +5,7 @@ from typing import Literal, NamedTuple
 
 from shardctl.core import limits
 from shardctl.core.rules import Names
-from shardctl.core.units import parse_dtype
-from shardctl.core.wording import did_you_mean
+from shardctl.core.wording import did_you_mean, parse_dtype
 from shardctl.maxtext import families, fp8, keys
 from shardctl.maxtext.arch import Arch, Attention, DeltaNet, Experts, Indexer, Latent, Pipeline
 from shardctl.maxtext.config import mesh

@@ -4,9 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from shardctl.core.diagnostics import Diagnostic
-from shardctl.core.errors import ShardctlError
-from shardctl.core.origin import Origin
+from shardctl.core.diagnostics import Diagnostic, Origin, ShardctlError
 from shardctl.core.rules import Rule
 from shardctl.core.wording import did_you_mean, listed
 from shardctl.io.documents import Table, read_table

@@ -6,16 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from shardctl.core import limits
-from shardctl.core.arguments import plan_with
-from shardctl.core.diagnostics import Diagnostic, Fix
+from shardctl.core.diagnostics import COMMAND_LINE, Diagnostic, Fix, Origin, ShardctlError
 from shardctl.core.dump import Layout
-from shardctl.core.errors import ShardctlError
+from shardctl.core.framework import plan_with
 from shardctl.core.mesh import FILL, Mesh, MeshPlan, axis_size, parse_sizes
-from shardctl.core.origin import COMMAND_LINE, Origin
 from shardctl.core.request import Request
 from shardctl.core.rules import Rule
-from shardctl.core.topology import Topology
-from shardctl.core.topology_names import parse_topology
+from shardctl.core.topology import Topology, parse_topology
 from shardctl.core.wording import listed, plural
 from shardctl.io import fields
 from shardctl.io.documents import Table

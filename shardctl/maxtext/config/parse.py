@@ -7,10 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardctl.core import limits, secrets
-from shardctl.core.diagnostics import Diagnostic
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import COMMAND_LINE, Diagnostic, Origin, ShardctlError
 from shardctl.core.limits import NESTING
-from shardctl.core.origin import COMMAND_LINE, Origin
 from shardctl.core.request import Argument
 from shardctl.core.rules import Rule
 from shardctl.core.wording import listed

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
-from shardctl.core.errors import ShardctlError
-from shardctl.core.units import parse_dtype
-from shardctl.core.wording import listed, nearest
+from shardctl.core.diagnostics import ShardctlError
+from shardctl.core.wording import listed, nearest, parse_dtype
 from shardctl.io import fields
 from shardctl.maxtext import keys, presets
 from shardctl.maxtext.settings import BOOLEANS, Settings

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Iterator
 
+from shardctl.core.diagnostics import ShardctlError
 from shardctl.core.dump import Layout
-from shardctl.core.errors import ShardctlError
-from shardctl.core.mesh import Mesh
-from shardctl.core.placement import unplaceable_axis
+from shardctl.core.mesh import Mesh, unplaceable_axis
 from shardctl.core.topology import Topology
 from shardctl.maxtext import fp8, keys
 from shardctl.maxtext.arch import Arch

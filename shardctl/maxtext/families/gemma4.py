@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from shardctl.core.arrays import Array, Arrays, under
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import ShardctlError
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.blocks import mlp, norms, routed_and_shared_experts
 from shardctl.maxtext.families import gemma, gemma3

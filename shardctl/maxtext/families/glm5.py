@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import ShardctlError
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.families import deepseek
 from shardctl.maxtext.family import EXPERTS, LATENT_ATTENTION, Family

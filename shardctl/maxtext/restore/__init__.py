@@ -5,11 +5,9 @@ import shlex
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.diagnostics import COMMAND_LINE, Diagnostic, Origin, ShardctlError
 from shardctl.core.dump import Dump
-from shardctl.core.errors import ShardctlError
 from shardctl.core.framework import Launch
-from shardctl.core.origin import COMMAND_LINE, Origin
 from shardctl.maxtext.config.refusals import needs_to_be_absolute
 from shardctl.maxtext.framework import MaxText
 from shardctl.maxtext.settings import BOOLEANS, Settings
@@ -32,7 +30,7 @@ def _restore_request(
 Reload = Callable[[Mapping[str, object]], Launch]  # builds the launch again, with settings on top
 
 
-class Config(NamedTuple):
+class LoadedConfig(NamedTuple):
     """A launch's config as it was loaded, whatever settings a fix has tried on it since."""
 
     settings: Settings
@@ -46,7 +44,7 @@ class ConfiguredMaxText(MaxText):
 
     has_config = True
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: LoadedConfig) -> None:
         self._config = config
         self._settings = config.settings
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from shardctl.core.arrays import BATCH as BATCH_PATH
 from shardctl.core.arrays import Array, Arrays, Role, under
-from shardctl.core.step import BATCH as BATCH_PATH
 from shardctl.io import fields
 from shardctl.maxtext.arch import Arch, Tokens
 from shardctl.maxtext.blocks import (
@@ -76,7 +76,7 @@ def step_arrays(
         names = ("activation_stage", BATCH, LENGTH, EMBED)
         yield from activation(arch, "pipeline/buffer", shape, names, SHARD_MAP)
     for kind, arrays in family.stack.kinds(arch, family.layer).items():
-        yield from under(kind, (array for array in arrays if array.is_in_the_step))
+        yield from under(kind, (array for array in arrays if array.is_step_array))
     yield from _loss(settings, arch._replace(tokens=tokens._replace(rows=batch.micro)), batch)
 
 

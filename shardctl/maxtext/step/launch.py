@@ -7,12 +7,11 @@ from itertools import takewhile
 from typing import Literal
 
 from shardctl.core.arrays import Array
-from shardctl.core.diagnostics import Diagnostic, Fix, distinct_origins
+from shardctl.core.diagnostics import Diagnostic, Fix, Origin, distinct_origins
 from shardctl.core.dump import Dump
 from shardctl.core.mesh import Mesh
-from shardctl.core.origin import Origin
 from shardctl.core.rules import Axes, Name, Spec, resolve
-from shardctl.core.units import parse_dtype
+from shardctl.core.wording import parse_dtype
 from shardctl.maxtext.arch import Tokens
 from shardctl.maxtext.config.mesh import written_size
 from shardctl.maxtext.family import Model

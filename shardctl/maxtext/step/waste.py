@@ -4,13 +4,11 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from shardctl.core.arrays import Array
+from shardctl.core.arrays import BATCH, Array, is_per_layer, title_of
 from shardctl.core.diagnostics import Diagnostic, distinct_origins
 from shardctl.core.dump import place
 from shardctl.core.rules import Rule
-from shardctl.core.step import BATCH, is_per_layer, title_of
-from shardctl.core.units import MIB, size
-from shardctl.core.wording import listed, nearest, plural
+from shardctl.core.wording import MIB, listed, nearest, plural, size
 from shardctl.maxtext import jobs, presets
 from shardctl.maxtext.config.merge import merge_rules
 from shardctl.maxtext.step.conditions import gpu_kernels, splash
@@ -158,7 +156,7 @@ def _copied_for_experts(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
 
 def _copied_for_attention(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     """The compiler cannot split a GPU's flash kernel, and MaxText does not."""
-    better = gpu_kernels.better_kernel(launch)
+    better = gpu_kernels.sharded_attention(launch)
     paths = launch.paths("/query")
     if not better or not paths:
         return

@@ -7,7 +7,7 @@ from functools import partial
 from shardctl.core.arrays import Array
 from shardctl.core.rules import Axes
 from shardctl.core.step_cost import Amount, Split
-from shardctl.core.units import nbytes, parse_dtype
+from shardctl.core.wording import nbytes, parse_dtype
 from shardctl.core.workload import Head, Itemsizes, Layer, Options, RematBlock, Weight, Workload
 from shardctl.maxtext import fp8, jobs, keys, lora
 from shardctl.maxtext.arch import Arch
@@ -49,7 +49,7 @@ def workload_of(launch: MaxTextLaunch) -> Workload:
         sparing=partial(policies.sparing, can_offload=can_offload),
         settings_for=partial(policies.settings_for, given=options, settings=settings),
         narrower_gradients={"grad_dtype": "bfloat16"} if itemsizes.gradient > 2 else {},
-        better_kernel=gpu_kernels.better_kernel(launch),
+        sharded_attention=gpu_kernels.sharded_attention(launch),
         context_parallel_settings=gpu_kernels.context_parallel_settings(launch),
         copied_if_offloaded=_copied_if_offloaded(launch),
         adapters=_adapters(launch),

@@ -122,9 +122,9 @@ class LayerArrays:
         layout = launch.dump.layout._replace(path_rules=(), zero1=False)
         # The first residual is for a layer that leaves its own to the compiler.
         placed = place([*residual(arch), *arrays], layout, launch.mesh).values()
-        self.activations = [array for array in placed if array.is_in_the_step]
+        self.activations = [array for array in placed if array.is_step_array]
         self.parameters = [
-            array for array in placed if not array.is_in_the_step and len(array.shape or ()) > 1
+            array for array in placed if not array.is_step_array and len(array.shape or ()) > 1
         ]
         self.residual = self.all_named("residual")[-1]
         self.query = self.all_named("query")[0]

@@ -9,7 +9,7 @@ from typing import Any
 
 from shardctl import __version__
 from shardctl.core.secrets import redact
-from shardctl.core.units import size
+from shardctl.core.wording import size
 from shardctl.report import text
 from shardctl.report.document import Document
 from shardctl.report.spans import TIE

@@ -3,9 +3,8 @@
 import math
 from typing import NamedTuple
 
-from shardctl.core import placement
 from shardctl.core.framework import Launch
-from shardctl.core.mesh import Mesh
+from shardctl.core.mesh import Mesh, sides_of
 from shardctl.core.shards import devices_at, ends
 from shardctl.core.topology import Topology
 from shardctl.core.wording import listed, plural
@@ -63,7 +62,7 @@ def picture(launch: Launch) -> Picture | None:
 
     sides = None
     if not framework.places_mesh_itself(dump.layout, mesh):
-        sides = placement.sides_of(topology, within.sizes)
+        sides = sides_of(topology, within.sizes)
     columns, rows = _grid(topology, by_sides=sides is not None)
     panels = []
     for axis, size in mesh.active.items():

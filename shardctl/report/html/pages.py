@@ -11,8 +11,7 @@ from shardctl.core import fold
 from shardctl.core.arrays import PARAMS
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
-from shardctl.core.units import size
-from shardctl.core.wording import listed
+from shardctl.core.wording import listed, size
 from shardctl.cost.memory import STATE
 from shardctl.inspecting import Review, ShowResult, state_part, state_parts
 from shardctl.planning import Assessment, Plan
@@ -82,7 +81,7 @@ def show_page(result: ShowResult, command: str) -> str:
         notes=checked.notes if checked else dump.notes,
         parts=_parts(dump, result.review, row_of),
         tiles=charts.tiles,
-        limit=candidate.model.estimator.limits.device if candidate else None,
+        limit=candidate.variant.estimator.limits.device if candidate else None,
         caveats=caveat(*_caveats(dump, candidate)),
         picture=chips.picture(result.launch),
         findings=linked,
@@ -115,14 +114,14 @@ def _verdict(candidate: Candidate | None, findings: Sequence[Diagnostic]) -> Lin
     if candidate is None:
         return line("The memory per device is not known, or there is no topology to hold it to.")
 
-    limits = candidate.model.estimator.limits
+    limits = candidate.variant.estimator.limits
     whose = "that JAX takes of" if limits.share else "on"
     share = f"{size(candidate.needed)} of the {size(limits.device)} {whose} each device"
-    if candidate.model.work is not None:
+    if candidate.variant.work is not None:
         words = (_STEP_VERDICTS[candidate.verdict], advice.STYLES[candidate.verdict])
         assert candidate.estimate.options is not None
         batch = candidate.estimate.options.batch
-        tokens = f"{batch:g} × {candidate.model.work.length:,} tokens per device"
+        tokens = f"{batch:g} × {candidate.variant.work.length:,} tokens per device"
         return line(words, f": a step of {tokens} needs an estimated {share}.")
     if candidate.is_over:  # and that finding is ignored
         return line(("It does not fit", "error"), f": the state alone takes {share}.")
@@ -142,7 +141,7 @@ def _parts(dump: Dump, review: Review, row_of: dict[str, str]) -> list[charts.Pa
                 item = charts.Piece(name, count, row_of.get(arrays[0].path, ""))
                 items[state_part(arrays[0])].append(item)
     parts = [charts.Part(name, count, items[name]) for name, count in state_parts(dump).items()]
-    work = review.candidate.model.work if review.candidate else None
+    work = review.candidate.variant.work if review.candidate else None
     if work is None or review.peak is None:
         return parts
     if work.adapters:
@@ -153,8 +152,8 @@ def _parts(dump: Dump, review: Review, row_of: dict[str, str]) -> list[charts.Pa
 def _caveats(dump: Dump, candidate: Candidate | None) -> list[str]:
     if candidate is None:
         return state_caveats(dump)
-    share = list(advice.share_caveats(candidate.model.estimator.limits))
-    work = candidate.model.work
+    share = list(advice.share_caveats(candidate.variant.estimator.limits))
+    work = candidate.variant.work
     if work is None:
         return state_caveats(dump) + share
     sentences = ["The state is exact, and the rest an estimate of the step at its peak."]

@@ -9,11 +9,9 @@ from collections import defaultdict
 from typing import Any
 
 from shardctl.core.checkpoint import Checkpoint, Level, NoCheckpoint, Stored, state_of
-from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.diagnostics import Diagnostic, Origin, ShardctlError
 from shardctl.core.dump import Layout, build
-from shardctl.core.errors import ShardctlError
 from shardctl.core.mesh import Mesh, MeshPlan
-from shardctl.core.origin import Origin
 from shardctl.core.request import Request
 from shardctl.core.wording import listed, plural
 from shardctl.io.reading import no_such_file

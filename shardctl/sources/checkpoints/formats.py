@@ -13,9 +13,9 @@ import orjson
 from shardctl.core import limits
 from shardctl.core.arrays import Shape
 from shardctl.core.checkpoint import Checkpoint, Keys, NoCheckpoint, Stored
-from shardctl.core.origin import Origin
+from shardctl.core.diagnostics import Origin
 from shardctl.core.rules import Spec
-from shardctl.core.units import parse_dtype, size
+from shardctl.core.wording import parse_dtype, size
 from shardctl.io import fields
 from shardctl.sources.checkpoints.stores import Store
 

@@ -4,9 +4,7 @@ import logging
 from pathlib import Path
 
 from shardctl.core import limits
-from shardctl.core.diagnostics import Diagnostic
-from shardctl.core.errors import ShardctlError
-from shardctl.core.origin import Origin
+from shardctl.core.diagnostics import Diagnostic, Origin, ShardctlError
 from shardctl.core.wording import listed, nearest
 from shardctl.io import fields
 from shardctl.io.documents import Table, read_table

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from shardctl.core.diagnostics import Diagnostic
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import Diagnostic, ShardctlError
 from shardctl.maxtext.arch import Arch
 from shardctl.sources.huggingface.translator import WINDOW, Translator, defaults
 

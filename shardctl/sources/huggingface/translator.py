@@ -4,8 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from shardctl.core.diagnostics import Diagnostic
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import Diagnostic, ShardctlError
 from shardctl.io import fields
 from shardctl.io.documents import Table
 from shardctl.maxtext.arch import Arch

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, cast
 
 from shardctl.core import secrets
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import ShardctlError
 from shardctl.core.request import Request
 from shardctl.io import inputs
 from shardctl.probe.protocol import (

@@ -5,7 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import ShardctlError
 
 _VARIABLES = {
     "JAX_PLATFORMS": "cpu",

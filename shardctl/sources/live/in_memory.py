@@ -10,7 +10,7 @@ import sys
 import cloudpickle
 import jax
 
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import ShardctlError
 from shardctl.core.request import Request
 from shardctl.probe import state
 from shardctl.probe.errors import ProbeError, Unsupported

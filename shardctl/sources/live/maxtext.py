@@ -4,12 +4,10 @@ import os
 from typing import NamedTuple
 
 from shardctl.core.arrays import Array
-from shardctl.core.diagnostics import Diagnostic
+from shardctl.core.diagnostics import Diagnostic, Origin, ShardctlError
 from shardctl.core.dump import Dump, Layout, build, place
-from shardctl.core.errors import ShardctlError
 from shardctl.core.framework import Launch
 from shardctl.core.mesh import Mesh, MeshPlan
-from shardctl.core.origin import Origin
 from shardctl.core.request import Request
 from shardctl.core.rules import Axes, Rule, Spec
 from shardctl.core.topology import Topology
@@ -21,7 +19,7 @@ from shardctl.maxtext.config.merge import read_config
 from shardctl.maxtext.config.parse import read_chain, swallowed_settings
 from shardctl.maxtext.framework import LAYOUT, MaxText, mesh_refusal
 from shardctl.maxtext.load import load_launch
-from shardctl.maxtext.restore import Config, ConfiguredMaxText
+from shardctl.maxtext.restore import ConfiguredMaxText, LoadedConfig
 from shardctl.maxtext.settings import Report, Settings
 from shardctl.maxtext.trainer import MaxTextTrainer
 from shardctl.probe.protocol import (
@@ -33,9 +31,9 @@ from shardctl.probe.protocol import (
     MaxTextQuestion,
     MaxTextStepQuestion,
 )
-from shardctl.sources.live import answers, child, real_step
+from shardctl.sources.live import answers, child
+from shardctl.sources.live.answers import RealStep
 from shardctl.sources.live.child import Progress
-from shardctl.sources.live.real_step import RealStep
 
 
 class _Prepared(NamedTuple):
@@ -66,7 +64,7 @@ def _add_built_in_step(
     dump: Dump, config: Table | None, request: Request, settings: Settings
 ) -> Launch:
     """Only the state is MaxText's own, so all that is known of the step still counts."""
-    loaded = Config(settings, is_pretraining=True)
+    loaded = LoadedConfig(settings, is_pretraining=True)
     framework = ConfiguredMaxText(loaded)
     own = program.program_of(config, request, settings, "train")
     advice = program.how_to_verify("train", request)
@@ -101,10 +99,10 @@ def step(config: Table | None, request: Request, depth: Depth, progress: Progres
     if topology.chip.platform == "gpu" and not prepared.settings.text("hardware").startswith("gpu"):
         prepared.question["overrides"].append("hardware=gpu")
 
-    compiling = real_step.compiling(topology, depth)
+    compiling = answers.compiling(topology, depth)
     question = MaxTextStepQuestion(launch=prepared.question, compiling=compiling)
     with child.asking(request, MAXTEXT_STEP, question, 1, progress, compiles=True) as answer:
-        reports = real_step.reports(answer["step"])
+        reports = answers.reports(answer["step"])
 
     if answer["state"] is None:
         name = prepared.settings.text("model_name")

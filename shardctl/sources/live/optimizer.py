@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 
 from shardctl.core.arrays import OPT_STATE, PARAMS, Array, owners
-from shardctl.core.errors import ShardctlError
+from shardctl.core.diagnostics import ShardctlError
+from shardctl.core.optimizers import following
 from shardctl.core.request import Request
 from shardctl.probe.protocol import OPTIMIZER, ArrayEntry, OptimizerQuestion, Parameter
 from shardctl.sources.live import answers, child
-from shardctl.sources.slots import following
 
 
 def optimizer_state(request: Request, params: Sequence[Array]) -> list[Array]:

@@ -4,11 +4,10 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
-from shardctl.core.arrays import Array
+from shardctl.core.arrays import BATCH, Array
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.mesh import divisors
 from shardctl.core.rules import Axes
-from shardctl.core.step import BATCH
 from shardctl.core.wording import plural
 from shardctl.maxtext.arch import Pipeline
 from shardctl.maxtext.blocks import EXPLICIT_MODE

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from shardctl.core.arrays import BATCH
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.rules import Axes
-from shardctl.core.step import BATCH
 from shardctl.maxtext.config import refusals
 from shardctl.maxtext.step.launch import ULYSSES_AXIS, Changes, MaxTextLaunch, other_lengths
 

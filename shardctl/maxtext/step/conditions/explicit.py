@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from shardctl.core.arrays import BATCH as BATCH_PATH
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.rules import Axes, Spec
-from shardctl.core.step import BATCH as BATCH_PATH
 from shardctl.maxtext.blocks import ATTENTION_INPUT, BATCH, EMBED, LENGTH, RESIDUAL
 from shardctl.maxtext.family import GROUPED_ATTENTION
 from shardctl.maxtext.step.launch import ULYSSES_AXIS, Changes, MaxTextLaunch

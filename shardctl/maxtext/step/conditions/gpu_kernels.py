@@ -42,7 +42,7 @@ def wrong_results(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
         yield launch.fault("attention-kernel", "uncapped scores", message, _PLAIN)
 
 
-def better_kernel(launch: MaxTextLaunch) -> dict[str, str]:
+def sharded_attention(launch: MaxTextLaunch) -> dict[str, str]:
     """The settings for attention that is split over the devices, where the launch's is not."""
     if not launch.uses_triton or launch.mesh.devices == 1:
         return {}

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from shardctl.core.diagnostics import Diagnostic
-from shardctl.core.units import parse_dtype
-from shardctl.core.wording import did_you_mean, nearest
+from shardctl.core.wording import did_you_mean, nearest, parse_dtype
 from shardctl.maxtext import jobs, lora, presets
 from shardctl.maxtext.fp8 import WITH_HISTORIES
 from shardctl.maxtext.keys import RELEASE, REMAT_POLICIES
