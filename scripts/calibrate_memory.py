@@ -18,6 +18,8 @@ PEAKS = Path(__file__).parents[1] / "fixtures" / "peak-memory"
 LISTED = copies.listed()
 KEYS = [key for key, count in LISTED.items() if count]
 CORRECTIONS_KEPT = 10
+# Few launches have a tensor axis, and without this most of them come out too low.
+ALWAYS_KEPT = ("mlp", "widened")
 LEANING = 0.1  # towards the counts that the lists of buffers show
 
 
@@ -124,7 +126,9 @@ def fitted(peaks):
     """Fits all, and then again with only those that moved most."""
     moved = abs(moves(KEYS, list(fit(peaks, KEYS).values())))
     furthest = np.argsort(-moved)[:CORRECTIONS_KEPT]
-    return fit(peaks, [KEYS[index] for index in furthest])
+    kept = dict.fromkeys([*(KEYS[index] for index in furthest), ALWAYS_KEPT])
+    corrections = fit(peaks, list(kept))
+    return fit(peaks, [key for key, value in corrections.items() if abs(value - 1) > 0.05])
 
 
 def summary(label, cases):
