@@ -218,7 +218,7 @@ def test_an_array_that_is_split_and_still_copied(rows, is_reported):
     found = printed_findings(["m.json", "-t", "v5p-128"], "replicated")
     assert bool(found) == is_reported
     if is_reported:
-        assert "2.00 GiB a device is split 4 ways and copied 16 times" in found[0]["message"]
+        assert "2.00 GiB a device is split 4 ways and replicated 16 times" in found[0]["message"]
         assert found[0]["help"] == "give it the spec [[tensor, fsdp], null]"
 
 
