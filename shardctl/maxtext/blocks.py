@@ -13,7 +13,13 @@ BATCH = "activation_batch"
 LENGTH = "activation_length"
 EMBED = "activation_embed"
 RESIDUAL = (BATCH, "activation_norm_length", EMBED)
+LOSS_BATCH = "activation_embed_and_logits_batch"
 ATTENTION_INPUT = ("activation_batch_attn", "activation_input_length_attn", "activation_embed_attn")
+
+_ATTENTION_BATCH = "activation_batch_attn"
+_KV_BATCH = "activation_kv_batch"
+_HEADS = ("activation_heads", "activation_kv")
+_KV_HEADS = ("activation_kv_heads", "activation_kv_head_dim")
 
 
 def activation(
@@ -95,12 +101,6 @@ def mlp(arch: Arch) -> Arrays:
     yield from per_token(arch, "hidden", hidden, (BATCH, LENGTH, "activation_mlp"))
 
 
-_BATCH = "activation_batch_attn"
-_KV_BATCH = "activation_kv_batch"
-_HEADS = ("activation_heads", "activation_kv")
-_KV_HEADS = ("activation_kv_heads", "activation_kv_head_dim")
-
-
 def grouped_attention(arch: Arch, sizes: Attention) -> Arrays:
     yield from _queries_keys_and_values(arch, sizes, sizes.head_dim)
     yield from _output(arch, sizes, sizes.head_dim)
@@ -170,7 +170,7 @@ def latent_attention(arch: Arch, index: int) -> Arrays:
     if indexer and indexer.cycle[index % len(indexer.cycle)]:
         yield from under("indexer", _indexer(arch, indexer, latent.q_rank))
 
-    yield from per_token(arch, "input", (arch.embed,), (_BATCH, LENGTH, EMBED))
+    yield from per_token(arch, "input", (arch.embed,), (_ATTENTION_BATCH, LENGTH, EMBED))
     head_dims = {
         "query_nope": latent.nope_dim,
         "query_rope": latent.rope_dim,
@@ -180,7 +180,9 @@ def latent_attention(arch: Arch, index: int) -> Arrays:
     }
     for name, head_dim in head_dims.items():
         yield from per_token(arch, name, (sizes.heads, head_dim), (_KV_BATCH, LENGTH, *_KV_HEADS))
-    yield from per_token(arch, "output", (sizes.heads, latent.value_dim), (_BATCH, LENGTH, *_HEADS))
+    yield from per_token(
+        arch, "output", (sizes.heads, latent.value_dim), (_ATTENTION_BATCH, LENGTH, *_HEADS)
+    )
     yield from _splash_inputs(arch, sizes._replace(head_dim=query_dim), latent.value_dim)
 
 
@@ -225,7 +227,9 @@ def _grouped_activations(arch: Arch, sizes: Attention) -> Arrays:
         yield from per_token(arch, "qkv", all_heads, names, SHARD_MAP)
     for name, heads in (("query", sizes.heads), ("key", sizes.kv_heads), ("value", sizes.kv_heads)):
         yield from per_token(arch, name, (heads, sizes.head_dim), names, must_divide)
-    yield from per_token(arch, "output", (sizes.heads, sizes.head_dim), (_BATCH, length, *_HEADS))
+    yield from per_token(
+        arch, "output", (sizes.heads, sizes.head_dim), (_ATTENTION_BATCH, length, *_HEADS)
+    )
     yield from _splash_inputs(arch, sizes, sizes.head_dim)
 
 
@@ -237,14 +241,14 @@ def _splash_inputs(arch: Arch, sizes: Attention, value_dim: int) -> Arrays:
 
     def head_activation(name: str, heads: int, length_name: str, head_dim: int) -> Arrays:
         shape = (tokens.rows, heads, tokens.length, head_dim)
-        names = (_BATCH, "activation_heads", length_name, "activation_kv")
+        names = (_ATTENTION_BATCH, "activation_heads", length_name, "activation_kv")
         return activation(arch, f"splash/{name}", shape, names, SHARD_MAP)
 
     key_length = LENGTH if tokens.splits_keys else "activation_kv_length"
     yield from head_activation("query", sizes.heads, LENGTH, sizes.head_dim)
     yield from head_activation("key", sizes.kv_heads, key_length, sizes.head_dim)
     yield from head_activation("value", sizes.kv_heads, key_length, value_dim)
-    names = (_BATCH, "activation_q_length")
+    names = (_ATTENTION_BATCH, "activation_q_length")
     yield from per_token(arch, "splash/segment_ids", (), names, SHARD_MAP, "int32")
 
 
@@ -328,7 +332,7 @@ def _router(arch: Arch, name: str) -> Arrays:
 
 
 def _sorted_by_expert(arch: Arch, tokens: Tokens, width: int) -> Arrays:
-    """The tokens and the gathered weights all enter one shard_map."""
+    """The tokens and the all-gathered weights enter one shard_map."""
     experts = arch.experts
     batch = None
     if tokens.rows <= 1:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shardctl.core import secrets
 from shardctl.core.diagnostics import Diagnostic, ShardctlError
 from shardctl.core.request import Command, Job
-from shardctl.maxtext import checkouts, keys, presets
+from shardctl.maxtext import keys, presets, program
 
 # By the last part of a module's name, which has stayed as MaxText moved its files about.
 _ENTRY_POINTS: dict[str, tuple[Job, str]] = {
@@ -119,7 +119,7 @@ def _job_and_config(entry: str) -> tuple[Job, str]:
         raise ShardctlError(message, help="train_rl is, or give this config alone for its weights")
     if name == "sft_trainer" and folders[-1:] == ["sft"]:  # the first name of the Tunix trainer
         name = "train_sft"
-    is_maxtexts = "maxtext" in map(str.lower, folders) or checkouts.holds(entry)
+    is_maxtexts = "maxtext" in map(str.lower, folders) or program.is_in_maxtext(entry)
     if name not in _ENTRY_POINTS or not is_maxtexts:
         raise ShardctlError(
             f"{secrets.redact(entry)} is none of MaxText's trainers or decoders",
@@ -136,9 +136,7 @@ def _stock(config: str) -> str:
     name = presets.stock_config_name(os.path.normpath(config).rpartition("configs/")[2])
     if name is None:
         advice = "run this where the launch runs, or name the file by its whole path"
-        raise ShardctlError(
-            f"no such file, here or in MaxText {keys.RELEASE}: {config}", help=advice
-        )
+        raise ShardctlError(f"no such file, here or in {program.NAME}: {config}", help=advice)
     return name
 
 

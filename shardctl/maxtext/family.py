@@ -1,6 +1,6 @@
 """A family of models, the groups of keys that one can read, and a whole model built from one."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 from shardctl.core.arrays import Arrays, under
@@ -8,7 +8,7 @@ from shardctl.core.request import Job
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.blocks import dense, embedding, norms, rms_norm
 from shardctl.maxtext.settings import ErrorOrWarning, Settings
-from shardctl.maxtext.stacks import Layer, Stack
+from shardctl.maxtext.stacks import Kinds, Layer, Stack
 
 # A family that reads one of these groups gets that part of the `Arch` filled in and validated.
 GROUPED_ATTENTION = frozenset({"base_num_kv_heads", "attention_sink"})
@@ -68,14 +68,6 @@ SWITCHES = (
 )
 
 
-def _unchanged(arch: Arch, settings: Settings) -> Arch:
-    return arch
-
-
-def _no_problems(arch: Arch, settings: Settings) -> Iterator[ErrorOrWarning]:
-    return iter(())
-
-
 class Family(NamedTuple):
     """All that sets one value of `decoder_block` apart from the others."""
 
@@ -87,8 +79,9 @@ class Family(NamedTuple):
 
     window: Literal["", "sliding", "chunked"] = ""  # of the layers that do not attend globally
 
-    adjust: Callable[[Arch, Settings], Arch] = _unchanged  # where it reads a key in its own way
-    problems: Callable[[Arch, Settings], Iterable[ErrorOrWarning]] = _no_problems
+    # Where it reads a key in its own way, and what it then refuses.
+    adjust: Callable[[Arch, Settings], Arch] = lambda arch, settings: arch
+    problems: Callable[[Arch, Settings], Iterable[ErrorOrWarning]] = lambda arch, settings: ()
     final_norm: Callable[[str, int, str], Arrays] = rms_norm
 
     has_rope: bool = True
@@ -114,6 +107,11 @@ class Family(NamedTuple):
 
     def reads_all(self, group: frozenset[str]) -> bool:
         return group <= self.reads
+
+    def layer_kinds(self, arch: Arch) -> Kinds:
+        """The kinds of layer that this model has."""
+        kinds = self.stack.kinds(arch, self.layer)
+        return {kind: (count, arrays) for kind, (count, arrays) in kinds.items() if count}
 
 
 class Model(NamedTuple):
@@ -141,9 +139,8 @@ def model_variables(family: Family, arch: Arch) -> Arrays:
 
 
 def _token_predictor(family: Family, arch: Arch, name: str) -> Arrays:
-    yield from norms(
-        arch, f"{name}_embedding_norm", f"{name}_hidden_state_norm", f"{name}_final_norm"
-    )
+    for norm in ("embedding_norm", "hidden_state_norm", "final_norm"):
+        yield from norms(arch, f"{name}_{norm}")
     both = (2 * arch.embed,)
     yield from dense(f"{name}_projection", both, (arch.embed,), ("embed", None), arch.dtype)
     yield from under(f"{name}_transformer_layer", family.stack.unit(arch, family.layer))

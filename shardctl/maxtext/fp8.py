@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatch
-from typing import NamedTuple
 
 from shardctl.core.arrays import Array, Arrays, Shape
 from shardctl.core.diagnostics import ShardctlError
@@ -14,40 +13,41 @@ from shardctl.maxtext.settings import LIVE, Settings
 WITH_HISTORIES = ("fp8", "nanoo_fp8", "fp8_gpu", "te_fp8_delayedscaling")
 _HISTORY = 1024  # steps, of which it remembers the largest value
 _UNQUANTIZED = ("logits_dense/kernel", "conv1d/kernel", "weights_proj/kernel")
-
-
-class _Scheme(NamedTuple):
-    """The folders that hold the scales: of a projection, and of a matmul of the experts."""
-
-    projection: str
-    experts: str
-
-
-_SCHEMES = {
-    "fp8": _Scheme("Fp8DirectDotGeneralOp_0", "/fp8_einsum"),
-    "nanoo_fp8": _Scheme("NANOOFp8DotGeneralOp_0", ""),
+# The folders that hold the scales: of a projection, and of a matmul of the experts.
+_SCALE_FOLDERS = {
+    "fp8": ("Fp8DirectDotGeneralOp_0", "/fp8_einsum"),
+    "nanoo_fp8": ("NANOOFp8DotGeneralOp_0", ""),
 }
+
+_DTYPES = ("float8_e4m3fn", "float8_e5m2")
+# With any of these in eight bits, the state has not been compared with MaxText's.
+_KEPT_WIDE = (
+    "token_embedder", "logits_dense", "norm", "gate", "shared_expert_gate", "conv1d", "in_proj_ba",
+    "A_log", "dt_bias",
+)  # fmt: skip
+_OF_THE_EXPERTS = ("wi", "wi_0", "wi_1", "wo")
 
 
 def keeps_scales(settings: Settings) -> bool:
-    return settings.text("quantization") in _SCHEMES and not settings.flag("use_qwix_quantization")
+    has_scales = settings.text("quantization") in _SCALE_FOLDERS
+    return has_scales and not settings.flag("use_qwix_quantization")
 
 
 def add_scales(variables: Iterable[Array], settings: Settings) -> Arrays:
-    scheme = _SCHEMES[settings.text("quantization")]
-    products = ["wi_0", "wi_1", "wo"]
+    of_projection, of_experts = _SCALE_FOLDERS[settings.text("quantization")]
+    matmuls = ["wi_0", "wi_1", "wo"]
     if settings.factor("capacity_factor"):
-        products += ["dispatch", "combine"]
+        matmuls += ["dispatch", "combine"]
     for array in variables:
         yield array
         if not array.path.startswith("params/decoder/") or array.path.endswith(_UNQUANTIZED):
             continue
         folder, _, name = array.path.rpartition("/")
         if name == "kernel":
-            yield from _scales(f"{folder}/{scheme.projection}", _repeats(array))
+            yield from _scales(f"{folder}/{of_projection}", _repeats(array))
         elif name == "wo":  # the routed experts have one each
-            for product in products:
-                path = f"{folder}/quant_einsums/{product}{scheme.experts}"
+            for matmul in matmuls:
+                path = f"{folder}/quant_einsums/{matmul}{of_experts}"
                 yield from _scales(path, _repeats(array))
 
 
@@ -66,17 +66,8 @@ def _scales(folder: str, repeats: Shape) -> Arrays:
         yield Array(f"{folder}/{operand}_amax_history", (*repeats, _HISTORY), trainable=False)
 
 
-DTYPES = ("float8_e4m3fn", "float8_e5m2")
-# With any of these in eight bits, the state has not been compared with MaxText's.
-_KEPT_WIDE = (
-    "token_embedder", "logits_dense", "norm", "gate", "shared_expert_gate", "conv1d", "in_proj_ba",
-    "A_log", "dt_bias",
-)  # fmt: skip
-_OF_THE_EXPERTS = ("wi", "wi_0", "wi_1", "wo")
-
-
 def has_fp8_weights(settings: Settings) -> bool:
-    return settings.text("weight_dtype") in DTYPES
+    return settings.text("weight_dtype") in _DTYPES
 
 
 def problems(settings: Settings) -> Iterator[ShardctlError]:

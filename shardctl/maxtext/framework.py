@@ -32,33 +32,37 @@ def is_muon_matrix(param: Array, includes_routers: bool = True) -> bool:
     return len(param.shape or ()) >= 2
 
 
-def _mesh_settings(layout: Layout, mesh: Mesh) -> str:
-    """Each size that is above 1, or that must be written to undo what the config has."""
-    plan = layout.mesh_plan or MeshPlan({})
-    if plan.ignores_slices:
-        mesh = Mesh(mesh.sizes)
-    ici = dict(plan.sizes)
-    dcn = dict(plan.dcn or {})
-    if plan.dcn is None:  # the sizes came from --mesh, so the config still has its defaults
-        ici["fsdp"] = FILL
-        dcn["data"] = FILL
-    words = []
-    for axis in mesh.sizes:
-        if mesh.ici(axis) > 1 or ici.get(axis, 1) != 1:
-            words.append(f"{parallelism_key('ici', axis)}={mesh.ici(axis)}")
-    for axis in mesh.sizes:
-        before = dcn.get(axis, 1)
-        would_fill = before == FILL and bool(mesh.across_slices)
-        if mesh.dcn(axis) > 1 or before > 1 or would_fill:
-            words.append(f"{parallelism_key('dcn', axis)}={mesh.dcn(axis)}")
-    return " ".join(words)
-
-
 def uses_custom_mesh(layout: Layout, mesh: Mesh) -> bool:
     """On one slice MaxText looks at custom_mesh only if physical axes may be split."""
     if not layout.custom_mesh:
         return False
     return bool(mesh.across_slices) or layout.allow_split_physical_axes
+
+
+def mesh_refusal(layout: Layout, mesh: Mesh, built_on: Mesh | None) -> ShardctlError | None:
+    fsdp = mesh.ways(["fsdp", "fsdp_transpose"])
+    if layout.zero1 and fsdp > 1:
+        return ShardctlError(
+            "MaxText refuses ZeRO-1 (shard_optimizer_over_data) together with FSDP, "
+            f"which is {fsdp}-way here",
+            at=layout.mesh_origin,
+            help="set ici_fsdp_parallelism=1 ici_data_parallelism=-1",
+        ).guessing(**_data_parallel_sizes(mesh))
+    if uses_custom_mesh(layout, mesh):
+        error = _custom_mesh_refusal(layout, mesh)
+        if error:
+            return error
+    if built_on is None or not built_on.sizes:
+        return None
+    for axis in _STRUCTURAL_AXES:
+        before = built_on.ways([axis])
+        after = mesh.ways([axis])
+        if before != after:
+            return ShardctlError(
+                f"MaxText builds other arrays when {axis} goes from {before} to {after}",
+                help="start from the config or preset, not from its dump",
+            )
+    return None
 
 
 def _custom_mesh_refusal(layout: Layout, mesh: Mesh) -> ShardctlError | None:
@@ -86,32 +90,6 @@ def _data_parallel_sizes(mesh: Mesh) -> dict[str, int]:
             sizes[parallelism_key("dcn", axis)] = 1
             sizes["dcn_data_parallelism"] = FILL
     return sizes | {"ici_fsdp_parallelism": 1}
-
-
-def mesh_refusal(layout: Layout, mesh: Mesh, built_on: Mesh | None) -> ShardctlError | None:
-    fsdp = mesh.ways(["fsdp", "fsdp_transpose"])
-    if layout.zero1 and fsdp > 1:
-        return ShardctlError(
-            "MaxText refuses ZeRO-1 (shard_optimizer_over_data) together with FSDP, "
-            f"which is {fsdp}-way here",
-            at=layout.mesh_origin,
-            help="set ici_fsdp_parallelism=1 ici_data_parallelism=-1",
-        ).guessing(**_data_parallel_sizes(mesh))
-    if uses_custom_mesh(layout, mesh):
-        error = _custom_mesh_refusal(layout, mesh)
-        if error:
-            return error
-    if built_on is None or not built_on.sizes:
-        return None
-    for axis in _STRUCTURAL_AXES:
-        before = built_on.ways([axis])
-        after = mesh.ways([axis])
-        if before != after:
-            return ShardctlError(
-                f"MaxText builds other arrays when {axis} goes from {before} to {after}",
-                help="start from the config or preset, not from its dump",
-            )
-    return None
 
 
 class MaxText(Framework):
@@ -142,7 +120,25 @@ class MaxText(Framework):
         return mesh_refusal(layout, mesh, built_on)
 
     def mesh_settings(self, layout: Layout, mesh: Mesh) -> str:
-        return _mesh_settings(layout, mesh)
+        """Each size that is above 1, or that must be written to undo what the config has."""
+        plan = layout.mesh_plan or MeshPlan({})
+        if plan.ignores_slices:
+            mesh = Mesh(mesh.sizes)
+        ici = dict(plan.sizes)
+        dcn = dict(plan.dcn or {})
+        if plan.dcn is None:  # the sizes came from --mesh, so the config still has its defaults
+            ici["fsdp"] = FILL
+            dcn["data"] = FILL
+        words = []
+        for axis in mesh.sizes:
+            if mesh.ici(axis) > 1 or ici.get(axis, 1) != 1:
+                words.append(f"{parallelism_key('ici', axis)}={mesh.ici(axis)}")
+        for axis in mesh.sizes:
+            before = dcn.get(axis, 1)
+            would_fill = before == FILL and bool(mesh.across_slices)
+            if mesh.dcn(axis) > 1 or before > 1 or would_fill:
+                words.append(f"{parallelism_key('dcn', axis)}={mesh.dcn(axis)}")
+        return " ".join(words)
 
     def rules_setting(self, rules: Sequence[Rule]) -> str:
         """These replace all rules of the names that they mention."""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from shardctl.core.arrays import Array, Arrays
+from shardctl.core.arrays import Arrays
 from shardctl.core.diagnostics import Diagnostic, ShardctlError
 from shardctl.core.rules import Name
 from shardctl.core.wording import listed
@@ -101,11 +101,6 @@ class Version(NamedTuple):
                 name = former
         return name
 
-    def renamed(self, array: Array) -> Array:
-        if not array.logical:
-            return array
-        return array._replace(logical=tuple(self.name(name) for name in array.logical))
-
     def __str__(self) -> str:
         missing = [step.date for step in _STEPS if step.rule not in self.steps]
         return f"MaxText from before {missing[0]}"
@@ -168,9 +163,8 @@ def validate_version(
             yield settings.error("mesh_axes", f"MaxText {written} {_BY_POSITION}", LIVE)
         if not version.is_current and presets.is_bundled(settings.layers[0]):
             message = f"the logical names are those of MaxText {written}, and the rules are newer"
-            yield Diagnostic.warning(
-                message, help="give that MaxText's own base.yml in place of a preset"
-            )
+            advice = "give that MaxText's own base.yml in place of a preset"
+            yield Diagnostic.warning(message, help=advice)
         return
     if not version.steps and _reorders_axes(settings):
         yield settings.warning("mesh_axes", f"{version} {_BY_POSITION}", LIVE)
@@ -212,11 +206,8 @@ def built_otherwise(
 def variables(version: Version, family: Family, arch: Arch) -> Arrays:
     """The model as that MaxText builds it."""
     if version.is_current:
-        return model_variables(family, arch)
-    return _earlier_variables(version, family, arch)
-
-
-def _earlier_variables(version: Version, family: Family, arch: Arch) -> Arrays:
+        yield from model_variables(family, arch)
+        return
     if arch.experts.router_bias and not version.uses_nnx:
         arch = arch._replace(experts=arch.experts._replace(router_bias="trained"))
     for array in model_variables(family, arch):
@@ -225,4 +216,6 @@ def _earlier_variables(version: Version, family: Family, arch: Arch) -> Arrays:
         if array.path.endswith("/pre_forward_scale_2"):
             names = tuple("embed" if name == "norm" else name for name in array.logical or ())
             array = array._replace(logical=names)
-        yield version.renamed(array)
+        if array.logical:
+            array = array._replace(logical=tuple(map(version.name, array.logical)))
+        yield array

@@ -11,7 +11,7 @@ from shardctl.core.topology import Topology, slices_of
 from shardctl.core.wording import plural
 from shardctl.io.documents import Table
 from shardctl.maxtext import keys
-from shardctl.maxtext.settings import Settings
+from shardctl.maxtext.settings import ErrorOrWarning, Settings
 
 STUDENT = "student_overrides"
 TEACHER = "teacher_overrides"
@@ -76,7 +76,7 @@ def job_of(request: Request, settings: Settings) -> Job:
     return "train"
 
 
-def problems(job: Job, settings: Settings) -> Iterator[Diagnostic | ShardctlError]:
+def problems(job: Job, settings: Settings) -> Iterator[ErrorOrWarning]:
     if job == "train" and settings.flag("use_dpo"):
         message = "use_dpo brings a reference copy of the model, which only the DPO trainer holds"
         yield settings.error("use_dpo", message, "add --job dpo, or use --live")
@@ -135,12 +135,6 @@ def second_model_arrays(arrays: Iterable[Array], name: str) -> Arrays:
             yield array._replace(path=f"{name}/{array.path.removeprefix(PARAMS)}", trainable=True)
 
 
-def has_reference_model(job: Job, settings: Settings) -> bool:
-    if job == "dpo":
-        return settings.text("dpo.algo") != "orpo"
-    return job == "rl"
-
-
 def _shares_one_slice(topology: Topology, settings: Settings) -> bool:
     hosts = topology.devices // settings.integer("chips_per_vm")
     return hosts >= 2 and settings.flag("use_pathways")
@@ -153,7 +147,11 @@ def trainer_topology(topology: Topology, settings: Settings) -> Topology:
         message = "num_trainer_slices and num_samplers_slices must both be -1, or both above 0"
         raise settings.error("num_trainer_slices", message, "set the other one too")
     if slices > 0:
-        return _first_slices(topology, slices, settings)
+        wanted = slices + settings.integer("num_samplers_slices")
+        if wanted > topology.slices:
+            message = f"the trainer and the sampler want {wanted} slices, and {topology} has fewer"
+            raise settings.error("num_trainer_slices", message, f"add --slices {wanted}")
+        return topology._replace(slices=slices)
     if _shares_one_slice(topology, settings):
         return _part_of(topology, int(topology.devices * settings.number(_FRACTION)), settings)
     return topology
@@ -179,14 +177,6 @@ def trainer_size_settings(settings: Settings) -> list[str]:
     return words
 
 
-def _first_slices(topology: Topology, slices: int, settings: Settings) -> Topology:
-    wanted = slices + settings.integer("num_samplers_slices")
-    if wanted > topology.slices:
-        message = f"the trainer and the sampler want {wanted} slices, and {topology} has fewer"
-        raise settings.error("num_trainer_slices", message, f"add --slices {wanted}")
-    return topology._replace(slices=slices)
-
-
 def _part_of(topology: Topology, devices: int, settings: Settings) -> Topology:
     if devices and devices % topology.slice_devices == 0 and devices <= topology.devices:
         return topology._replace(slices=devices // topology.slice_devices)
@@ -194,6 +184,5 @@ def _part_of(topology: Topology, devices: int, settings: Settings) -> Topology:
         if smaller.devices == devices and devices < topology.slice_devices:
             return smaller._replace(chip=topology.chip)
     message = f"the trainer would have {plural(devices, 'device')}, which is no slice of {topology}"
-    raise settings.error(
-        _FRACTION, message, f"as in {_FRACTION}=0.5, the default of {keys.RELEASE}"
-    )
+    advice = f"as in {_FRACTION}=0.5, the default of {keys.RELEASE}"
+    raise settings.error(_FRACTION, message, advice)

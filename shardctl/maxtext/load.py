@@ -1,7 +1,7 @@
 """From a config to a dump: parse, freeze, derive, validate, and only then build."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple
@@ -33,9 +33,8 @@ from shardctl.maxtext.config.validate import unmodelled_settings, validate_mesh,
 from shardctl.maxtext.family import Family, Model
 from shardctl.maxtext.history import Version
 from shardctl.maxtext.restore import ConfiguredMaxText, LoadedConfig
-from shardctl.maxtext.settings import Report, Settings
+from shardctl.maxtext.settings import Changes, Report, Settings
 from shardctl.maxtext.state import has_accumulator_state, train_state, tunix_accumulator
-from shardctl.maxtext.step.launch import Changes
 from shardctl.maxtext.trainer import Built, MaxTextTrainer
 
 
@@ -119,51 +118,12 @@ def load_launch(
     return Loaded(Launch(dump.noting(*report.notes), framework), settings)
 
 
-def _changed_keys(settings: Settings, version: Version) -> tuple[str, ...]:
-    changed = schema.changed_keys(settings)
-    if not version.is_current:  # its base.yml has the values of its day
-        changed = [key for key in changed if settings.holder(key) is not settings.layers[0]]
-    return tuple(changed)
-
-
-def _restores(framework: Framework, request: Request) -> bool:
-    """Whether the launch starts from a checkpoint, whose arrays no advice may then reshape."""
-    restore_requests = framework.restore_requests(request.restore)
-    return any(
-        not restore_request.is_resume or os.path.isdir(restore_request.path)
-        for restore_request in restore_requests
-    )
-
-
-def _check_serving_or_rl(dump: Dump, model: Model, request: Request) -> Dump:
-    """Serving and RL."""
-    assert dump.program is not None
-    settings = model.settings
-    faults = refusals.faults(settings, model.changed, model.job)
-    if model.job == "rl" and not any(fault.cause.startswith("rollout_") for fault in faults):
-        from shardctl.maxtext.sampler import Sampler
-
-        topology = request.with_memory(derive_topology(settings, request))
-        sampler = Sampler(dump, settings, model.arch, topology)
-        faults += refusals.load_balance(settings, dump.mesh, model.job)
-        faults += sampler.faults()
-        dump = dump.noting(sampler.note())
-    assert dump.program is not None
-    return dump._replace(program=dump.program._replace(faults=tuple(faults)))
-
-
-def _note_unverified(launch: Launch, model: Model, version: Version, request: Request) -> Dump:
-    """Of another MaxText nothing is known, so its settings need no mention."""
-    advice = program.how_to_verify(model.job, request)
-    gaps = list(program.other_config(model.settings, version, model.job, advice))
-    if not gaps and isinstance(launch.framework, MaxTextTrainer):
-        gaps += launch.framework.gaps(launch.dump, advice)
-    if model.job == "rl":
-        message = (
-            "RL's steps are not modelled: only the state of its trainer and sampler is counted"
-        )
-        gaps.append(Diagnostic.warning(message, help=advice))
-    return program.doubting(launch.dump, *gaps, *program.other_command(request))
+def note_other_source(loaded: Loaded, config: Table | None, request: Request) -> Launch:
+    """Every command notes a MaxText at hand that is not the built-in one."""
+    advice = program.how_to_verify(jobs.job_of(request, loaded.settings), request)
+    notes = list(program.other_source(config, request, advice))
+    dump = program.doubting(loaded.launch.dump, *notes).noting(*notes)
+    return loaded.launch._replace(dump=dump)
 
 
 def _set_by(job: Job, settings: Settings) -> list[str]:
@@ -174,15 +134,50 @@ def _set_by(job: Job, settings: Settings) -> list[str]:
     return []
 
 
-def _words(settings: Mapping[str, object]) -> list[str]:
+def _words(settings: Changes) -> list[str]:
     return [f"{key}={orjson.dumps(value).decode()}" for key, value in settings.items()]
 
 
 def _placement(settings: Settings, request: Request, given: Layout, job: Job) -> Placement:
     topology = derive_topology(settings, request)
-    if job != "rl":
-        return derive_placement(settings, request, given, topology)
-    return derive_placement(settings, request, given, jobs.trainer_topology(topology, settings))
+    if job == "rl":
+        topology = jobs.trainer_topology(topology, settings)
+    return derive_placement(settings, request, given, topology)
+
+
+def _checked_model(settings: Settings, job: Job, report: Report) -> tuple[Family, Arch] | None:
+    errors_before = len(report.errors)
+    report.gather(unmodelled_settings(settings))
+    report.gather(lora.problems(settings, job))
+    if settings.flag("use_multimodal"):
+        from shardctl.maxtext import vision
+
+        report.gather(vision.problems(settings))
+    family = report.attempt(derive_family, settings)
+    if family is None or len(report.errors) > errors_before:
+        return None  # what would be said of another model may not hold for this one
+    arch = report.attempt(partial(derive_arch, family=family), settings)
+    validate_model(settings, family, arch, report)
+    if arch is None:
+        return None
+    return family, arch
+
+
+def _checked_mesh(settings: Settings, placement: Placement, report: Report) -> Mesh | None:
+    try:
+        mesh = placement.plan.on(placement.topology)
+    except ShardctlError as error:
+        report.add(add_mesh_guess(error, placement))
+        return None
+    report.gather(validate_mesh(settings, placement.layout, placement.topology, mesh))
+    return mesh
+
+
+def _changed_keys(settings: Settings, version: Version) -> tuple[str, ...]:
+    changed = schema.changed_keys(settings)
+    if not version.is_current:  # its base.yml has the values of its day
+        changed = [key for key in changed if settings.holder(key) is not settings.layers[0]]
+    return tuple(changed)
 
 
 def _variables(model: Model, version: Version, devices: int, report: Report) -> list[Array]:
@@ -214,7 +209,7 @@ def _second_model(
     model: Model, arrays: list[Array], config: Table | None, request: Request
 ) -> Iterable[Array]:
     settings = model.settings
-    if jobs.has_reference_model(model.job, settings):
+    if model.job == "rl" or (model.job == "dpo" and settings.text("dpo.algo") != "orpo"):
         return list(jobs.second_model_arrays(arrays, "reference"))
     if model.job != "distill" or settings.text("offline_data_dir"):
         return []
@@ -241,37 +236,37 @@ def _reloaded(
     return load_launch(config, request, given, foreign).launch
 
 
-def _checked_model(settings: Settings, job: Job, report: Report) -> tuple[Family, Arch] | None:
-    errors_before = len(report.errors)
-    report.gather(unmodelled_settings(settings))
-    report.gather(lora.problems(settings, job))
-    if settings.flag("use_multimodal"):
-        from shardctl.maxtext import vision
-
-        report.gather(vision.problems(settings))
-    family = report.attempt(derive_family, settings)
-    if family is None or len(report.errors) > errors_before:
-        return None  # what would be said of another model may not hold for this one
-    arch = report.attempt(partial(derive_arch, family=family), settings)
-    validate_model(settings, family, arch, report)
-    if arch is None:
-        return None
-    return family, arch
+def _restores(framework: Framework, request: Request) -> bool:
+    """Whether the launch starts from a checkpoint, whose arrays no advice may then reshape."""
+    restores = framework.restore_requests(request.restore)
+    return any(not restore.is_resume or os.path.isdir(restore.path) for restore in restores)
 
 
-def _checked_mesh(settings: Settings, placement: Placement, report: Report) -> Mesh | None:
-    try:
-        mesh = placement.plan.on(placement.topology)
-    except ShardctlError as error:
-        report.add(add_mesh_guess(error, placement))
-        return None
-    report.gather(validate_mesh(settings, placement.layout, placement.topology, mesh))
-    return mesh
+def _check_serving_or_rl(dump: Dump, model: Model, request: Request) -> Dump:
+    """With no train step to ask later, the dump itself carries the faults."""
+    settings = model.settings
+    faults = refusals.faults(settings, model.changed, model.job)
+    if model.job == "rl" and not any(fault.cause.startswith("rollout_") for fault in faults):
+        from shardctl.maxtext.sampler import Sampler
+
+        topology = request.with_memory(derive_topology(settings, request))
+        sampler = Sampler(dump, settings, model.arch, topology)
+        faults += refusals.load_balance(settings, dump.mesh, model.job)
+        faults += sampler.faults()
+        dump = dump.noting(sampler.note())
+    assert dump.program is not None
+    return dump._replace(program=dump.program._replace(faults=tuple(faults)))
 
 
-def note_other_source(loaded: Loaded, config: Table | None, request: Request) -> Launch:
-    """Every command notes a MaxText at hand that is not the built-in one."""
-    advice = program.how_to_verify(jobs.job_of(request, loaded.settings), request)
-    notes = list(program.other_source(config, request, advice))
-    dump = program.doubting(loaded.launch.dump, *notes).noting(*notes)
-    return loaded.launch._replace(dump=dump)
+def _note_unverified(launch: Launch, model: Model, version: Version, request: Request) -> Dump:
+    """Of another MaxText nothing is known, so its settings need no mention."""
+    advice = program.how_to_verify(model.job, request)
+    gaps = list(program.other_config(model.settings, version, model.job, advice))
+    if not gaps and isinstance(launch.framework, MaxTextTrainer):
+        gaps += launch.framework.gaps(launch.dump, advice)
+    if model.job == "rl":
+        message = (
+            "RL's steps are not modelled: only the state of its trainer and sampler is counted"
+        )
+        gaps.append(Diagnostic.warning(message, help=advice))
+    return program.doubting(launch.dump, *gaps, *program.other_command(request))

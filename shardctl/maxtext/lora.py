@@ -39,12 +39,11 @@ def freezes_weights(settings: Settings, job: Job) -> bool:
 def problems(settings: Settings, job: Job) -> Iterator[ShardctlError]:
     if is_applied(settings, job) and settings.text("lora.lora_weight_qtype"):
         message = "QLoRA's quantized weights are not modelled"
-        yield settings.error(
-            "lora.lora_weight_qtype", message, "leave it out, to see them unquantized"
-        )
+        advice = "leave it out, to see them unquantized"
+        yield settings.error("lora.lora_weight_qtype", message, advice)
 
 
-def _adapted(arrays: Iterable[Array], settings: Settings) -> Iterator[tuple[Array, str]]:
+def adapted(arrays: Iterable[Array], settings: Settings) -> Iterator[tuple[Array, str]]:
     """Each kernel that gets adapters, with its module."""
     pattern = _pattern(settings)
     for array in arrays:
@@ -53,13 +52,9 @@ def _adapted(arrays: Iterable[Array], settings: Settings) -> Iterator[tuple[Arra
             yield array, module
 
 
-def adapts_any(arrays: Iterable[Array], settings: Settings) -> bool:
-    return any(_adapted(arrays, settings))
-
-
 def adapters(arrays: Iterable[Array], settings: Settings, dtype: str) -> Adapters:
     rank = settings.integer("lora.lora_rank", least=0)
-    values = sum(rank * _sides(kernel, module) for kernel, module in _adapted(arrays, settings))
+    values = sum(rank * _sides(kernel, module) for kernel, module in adapted(arrays, settings))
     copies = 2 + _MOMENTS.get(settings.text("opt_type"), 2)
     accumulator = 0
     if settings.integer("gradient_accumulation_steps") > 1:
@@ -76,9 +71,8 @@ def notes(
     if traits.lora != "applied":
         trained = "nothing" if traits.lora == "freezes" else "every weight"
         message = f"{traits.title} adds no LoRA adapters, so {trained} is trained"
-        yield settings.warning(
-            "lora.enable_lora", message, "only train_sft (--job sft) applies LoRA"
-        )
+        advice = "only train_sft (--job sft) applies LoRA"
+        yield settings.warning("lora.enable_lora", message, advice)
         return
     found = adapters(arrays, settings, dtype)
     if found.values:

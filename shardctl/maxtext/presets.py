@@ -23,6 +23,11 @@ def _rule_sets() -> dict[str, Any]:
     return dict(keys.read_data("rules"))
 
 
+@cache
+def _configs() -> dict[str, Any]:
+    return dict(keys.read_data("configs")["files"])
+
+
 def plain_name(name: str) -> str:
     return name.replace("-Instruct", "")
 
@@ -52,10 +57,8 @@ def is_built_in(name: str) -> bool:
     is_narrow = values.get("weight_dtype", "float32") not in keys.WEIGHT_DTYPES
     if is_narrow and values.get("decoder_block") not in keys.FP8_FAMILIES:
         return False
-    if (
-        values.get("use_multimodal")
-        and values.get("vision_encoder_block") not in keys.VISION_TOWERS
-    ):
+    tower = values.get("vision_encoder_block")
+    if values.get("use_multimodal") and tower not in keys.VISION_TOWERS:
         return False
     return values.get("decoder_block") in families.names()
 
@@ -89,9 +92,9 @@ def rule_set(name: str) -> Table:
     return _table(entry, _stock_file(entry))
 
 
-@cache
-def _configs() -> dict[str, Any]:
-    return dict(keys.read_data("configs")["files"])
+def base() -> Table:
+    """What stands in for base.yml, whose other keys are the defaults."""
+    return rule_set("base")
 
 
 def stock_config_name(path: str, by_whole_path: bool = False) -> str | None:
@@ -111,7 +114,7 @@ def is_stock_config(model: str) -> bool:
 
 def stock_config(model: str) -> Table:
     if model == DEFAULT:
-        return rule_set("base")
+        return base()
     return _table(_configs()[model.removeprefix(_STOCK)], model)
 
 
@@ -134,11 +137,6 @@ def logical_names() -> frozenset[str]:
         if entry is not None:
             names.update(name for _, name, _ in entry.get("rules", ()))
     return frozenset(names)
-
-
-def is_stock_base(table: Table) -> bool:
-    """Whether this stands in for base.yml, whose other keys are then the defaults."""
-    return table is rule_set("base")
 
 
 def _stock_file(entry: dict[str, Any]) -> str:

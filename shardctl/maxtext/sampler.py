@@ -1,10 +1,9 @@
 """RL's sampler: vLLM, with a mesh and a copy of the weights of its own."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from shardctl.core.arrays import Array
 from shardctl.core.diagnostics import Diagnostic, Fix, distinct_origins
 from shardctl.core.dump import Dump
 from shardctl.core.mesh import FILL, divisors
@@ -62,11 +61,11 @@ class Sampler:
             message = self._excess(self._filled())
         if not message:
             return
-        remedies = tuple(self._remedies())[:1]
-        advice = "" if remedies else "give the sampler more devices, or chips with more memory"
+        fixes = tuple(self._fixes())[:1]
+        advice = "" if fixes else "give the sampler more devices, or chips with more memory"
         origins = distinct_origins(*map(self._settings.origin, _KEYS.values()))
         yield Diagnostic(
-            message, code=code, cause="sampler", fixes=remedies, origins=origins, help=advice
+            message, code=code, cause="sampler", fixes=fixes, origins=origins, help=advice
         )
 
     def _filled(self) -> _Mesh:
@@ -111,7 +110,7 @@ class Sampler:
             )
         return ""
 
-    def _remedies(self) -> Iterator[Fix]:
+    def _fixes(self) -> Iterator[Fix]:
         """The meshes that fit, with as many replicas as possible first."""
         for devices in divisors(self._devices):
             for expert in divisors(math.gcd(devices, self._arch.experts.number)):
@@ -126,11 +125,11 @@ class Sampler:
         dtype = "bfloat16"  # vLLM's own models follow the Hugging Face config
         if self._is_maxtexts_model:
             dtype = parse_dtype(self._settings.text("rollout_weight_dtype") or self._arch.dtype)
-        return nbytes(sum(self._shards(self._weights, mesh)), dtype)
+        return nbytes(sum(self._shards(mesh)), dtype)
 
-    def _shards(self, weights: Iterable[Array], mesh: _Mesh) -> Iterator[int]:
-        """The values of each on one device. Heads that are too few are repeated."""
-        for array in weights:
+    def _shards(self, mesh: _Mesh) -> Iterator[int]:
+        """The values of each weight on one device. Heads that are too few are repeated."""
+        for array in self._weights:
             values = 1
             for index, length in enumerate(array.shape or ()):
                 name = array.name_of(index)

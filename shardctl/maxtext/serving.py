@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from shardctl.core.arrays import CACHE, PARAMS, Array, Arrays, Role, under
+from shardctl.core.arrays import CACHE, PARAMS, Array, Arrays, Role, Shape, under
 from shardctl.core.diagnostics import ShardctlError
 from shardctl.core.rules import Names
-from shardctl.core.wording import parse_dtype
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.family import Family
 from shardctl.maxtext.settings import Settings
@@ -90,7 +89,7 @@ def _cache_of(family: Family, settings: Settings, devices: int) -> _Cache:
     return _Cache(
         batch=batch,
         parts=(part("prefill", prompt), part("ar", generated)),
-        dtype=parse_dtype(settings.text("dtype"), settings.origin("dtype")),
+        dtype=settings.dtype("dtype"),
         quantized=quantized,
         scales_each_head=scales_each_head,
         keeps_the_naive_one=settings.flag("mla_naive_kvcache"),
@@ -113,20 +112,12 @@ def _caches(layer: list[Array], arch: Arch, cache: _Cache) -> Arrays:
             yield from under(module, _latent(arch, cache))
         elif projection == "in_proj_qkvz":
             yield from under(f"{module}/cache", _recurrent(arch, cache))
-        elif (
-            projection == "out"
-            and path.endswith("/kernel")
-            and f"{module}/wkv_a/kernel" not in shapes
-        ):
-            heads, head_dim = _heads_of(module, shapes, shape, arch)
-            yield from under(
-                f"{module}/KVCache_0", _keys_and_values(cache, heads, head_dim, head_dim)
-            )
+        elif path.endswith("/out/kernel") and f"{module}/wkv_a/kernel" not in shapes:
+            heads, width = _heads_of(module, shapes, shape, arch)
+            yield from under(f"{module}/KVCache_0", _keys_and_values(cache, heads, width, width))
 
 
-def _heads_of(
-    module: str, shapes: dict[str, tuple[int, ...]], output: tuple[int, ...], arch: Arch
-) -> tuple[int, int]:
+def _heads_of(module: str, shapes: dict[str, Shape], output: Shape, arch: Arch) -> tuple[int, int]:
     key = shapes.get(f"{module}/key/kernel")
     if key is not None:
         return key[1], key[2]
@@ -142,10 +133,8 @@ def _latent(arch: Arch, cache: _Cache) -> Arrays:
     latent = arch.latent
     assert latent is not None
     if cache.keeps_the_naive_one:
-        head_dim = arch.attention.head_dim
-        yield from under(
-            "KVCache_0", _keys_and_values(cache, arch.attention.heads, head_dim, head_dim)
-        )
+        width = arch.attention.head_dim
+        yield from under("KVCache_0", _keys_and_values(cache, arch.attention.heads, width, width))
     narrow = _keys_and_values(cache, 1, latent.kv_rank, latent.rope_dim, "cache_heads_none")
     yield from under("MlaKVCache_0", narrow)
     if latent.indexer:
@@ -171,7 +160,7 @@ def _keys_and_values(
     yield from _counters(cache)
 
 
-def _ordered(path: str, shape: tuple[int, ...], dtype: str, names: Names, part: _Part) -> Array:
+def _ordered(path: str, shape: Shape, dtype: str, names: Names, part: _Part) -> Array:
     in_order = tuple(shape[index] for index in part.order)
     return Array(path, in_order, dtype, tuple(names[index] for index in part.order))
 
@@ -186,9 +175,8 @@ def _recurrent(arch: Arch, cache: _Cache) -> Arrays:
     net = arch.delta_net
     assert net is not None
     state = (cache.batch, net.value_heads, net.key_dim, net.value_dim)
-    yield Array(
-        "cached_prefill_key", state, cache.dtype, ("cache_batch", "cache_heads", None, None)
-    )
+    names = ("cache_batch", "cache_heads", None, None)
+    yield Array("cached_prefill_key", state, cache.dtype, names)
     channels = 2 * net.key_heads * net.key_dim + net.value_heads * net.value_dim
     inputs = (cache.batch, net.conv_width - 1, channels)
     yield Array("cached_prefill_value", inputs, cache.dtype, ("cache_batch", None, None))

@@ -2,12 +2,12 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from shardctl.core.diagnostics import Diagnostic, Origin, ShardctlError
+from shardctl.core.diagnostics import Diagnostic, Fix, Origin, ShardctlError
 from shardctl.core.rules import Rule
-from shardctl.core.wording import did_you_mean, listed
+from shardctl.core.wording import did_you_mean, listed, parse_dtype
 from shardctl.io import fields
 from shardctl.io.documents import Table
 from shardctl.maxtext import keys
@@ -19,6 +19,10 @@ BOOLEANS = {
 }
 _LARGEST = 2**40
 _LONGEST_INTERPOLATION = 8  # steps from one ${key} to the next; more must be a cycle
+
+Changes = Mapping[str, object]  # settings to put on top of a config's
+ErrorOrWarning = ShardctlError | Diagnostic
+Result = TypeVar("Result")
 
 
 class BadValue(ShardctlError):
@@ -75,11 +79,13 @@ class Settings(NamedTuple):
             return False
         return holder is not self.layers[0] or holder[key] != keys.default(key)
 
-    def model_sets_any(self, changed: Iterable[str]) -> bool:
-        """Whether changing these keys takes override_model_config, which is not yet on."""
-        if self.model is None or self.model.keys().isdisjoint(changed):
-            return False
-        return not self.flag("override_model_config")
+    def fix(self, changes: Changes) -> Fix:
+        """The arguments for these changes, with override_model_config where MaxText wants it."""
+        typed = {key: _typed(value) for key, value in changes.items()}
+        changes_the_model = self.model is not None and any(key in self.model for key in changes)
+        if changes_the_model and not self.flag("override_model_config"):
+            typed["override_model_config"] = "true"
+        return Fix(typed)
 
     def error(self, key: str, message: str, help: str = "") -> ShardctlError:
         return ShardctlError(message, at=self.origin(key), help=help)
@@ -90,9 +96,13 @@ class Settings(NamedTuple):
     def warning(self, key: str, message: str, help: str = "") -> Diagnostic:
         return Diagnostic.warning(message, self.origin(key), help)
 
-    def value(self, key: str) -> Any:
+    def written(self, key: str) -> Any:
+        """The value as it stands in its layer, or else the default."""
         holder = self.holder(key)
-        value = keys.default(key) if holder is None else holder[key]
+        return keys.default(key) if holder is None else holder[key]
+
+    def value(self, key: str) -> Any:
+        value = self.written(key)
         if isinstance(value, str) and "${" in value:
             value = self._interpolated(key, value)
         if isinstance(value, str) and value.lower() == "none":
@@ -167,6 +177,9 @@ class Settings(NamedTuple):
             holder = self.holder(key)
             return str(holder[key]) if holder else ""
 
+    def dtype(self, key: str) -> str:
+        return parse_dtype(self.text(key), self.origin(key))
+
     def choice(self, key: str, choices: Sequence[str]) -> str:
         text = self.text(key)
         if text not in choices:
@@ -194,8 +207,12 @@ def _nested(layer: Table, key: str) -> Table | None:
     return holder
 
 
-ErrorOrWarning = ShardctlError | Diagnostic
-Result = TypeVar("Result")
+def _typed(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return str(value)
 
 
 class Report:
@@ -209,6 +226,9 @@ class Report:
                 self.notes.append(problem)
         elif all(problem.message != earlier.message for earlier in self.errors):
             self.errors.append(problem)
+
+    def warn(self, message: str, at: Origin | None, help: str = "") -> None:
+        self.add(Diagnostic.warning(message, at, help))
 
     def gather(self, problems: Iterable[ErrorOrWarning]) -> None:
         """A generator that meets a bad value ends there, with that as its last problem."""

@@ -6,6 +6,8 @@ from shardctl.core.arrays import Array, Arrays, under
 from shardctl.maxtext.arch import Arch, Pipeline
 
 Layer = Callable[[Arch, int], Arrays]  # the arrays of the layer with this index
+# For each kind of layer, whose name ends in `layers`: how many there are, and the arrays of one.
+Kinds = dict[str, tuple[int, Arrays]]
 
 
 class Stack:
@@ -29,20 +31,16 @@ class Stack:
         """What MaxText repeats in a pipeline, and appends for multi-token prediction."""
         return layer(arch, 0)
 
-    def kinds(self, arch: Arch, layer: Layer) -> dict[str, Arrays]:
-        """One layer of each kind whose activations differ, under a name that ends in `layers`."""
+    def kinds(self, arch: Arch, layer: Layer) -> Kinds:
+        """Layers are of one kind if they have the same activations."""
         sparse = arch.experts.layers
         dense = set(range(arch.layers)) - sparse
-        if sparse and dense:
-            return {"dense_layers": layer(arch, min(dense)), "moe_layers": layer(arch, min(sparse))}
-        return {"layers": layer(arch, 0)}
-
-    def census(self, arch: Arch) -> dict[str, int]:
-        """How many layers there are of each of those kinds."""
-        sparse = len(arch.experts.layers)
-        if 0 < sparse < arch.layers:
-            return {"dense_layers": arch.layers - sparse, "moe_layers": sparse}
-        return {"layers": self.depth(arch)}
+        if not (sparse and dense):
+            return {"layers": (self.depth(arch), layer(arch, 0))}
+        return {
+            "dense_layers": (len(dense), layer(arch, min(dense))),
+            "moe_layers": (len(sparse), layer(arch, min(sparse))),
+        }
 
     def layers_in_unit(self, arch: Arch) -> int:
         return 1
@@ -99,8 +97,8 @@ class FixedCycles(Stack):
         self.length = length
 
     def scan(self, arch: Arch, layer: Layer) -> Arrays:
-        turns, rest = divmod(arch.layers, self.length)
-        yield from copies(arch, "layers", turns, side_by_side(arch, layer, self.length))
+        cycles, rest = divmod(arch.layers, self.length)
+        yield from copies(arch, "layers", cycles, side_by_side(arch, layer, self.length))
         yield from under("layers_remainder", side_by_side(arch, layer, rest))
 
     def recomputed_together(self, arch: Arch) -> int:
@@ -119,8 +117,8 @@ class NestedCycles(Stack):
         self.length = length
 
     def scan(self, arch: Arch, layer: Layer) -> Arrays:
-        turns, rest = divmod(arch.layers, self.layers_in_unit(arch))
-        yield from under(self.name, scanned(arch, "layers", turns, self.unit(arch, layer)))
+        cycles, rest = divmod(arch.layers, self.layers_in_unit(arch))
+        yield from under(self.name, scanned(arch, "layers", cycles, self.unit(arch, layer)))
         yield from under("layers_remainder", copies(arch, "local_layers", rest, layer(arch, 0)))
 
     def unit(self, arch: Arch, layer: Layer) -> Arrays:
@@ -131,19 +129,13 @@ class NestedCycles(Stack):
         yield from copies(arch, "local_layers", local_layers, layer(arch, 0))
         yield from under("global_layer", layer(arch, local_layers))
 
-    def kinds(self, arch: Arch, layer: Layer) -> dict[str, Arrays]:
+    def kinds(self, arch: Arch, layer: Layer) -> Kinds:
         cycle = self.length or arch.cycle
-        kinds = {}
-        if cycle > 1:
-            kinds["local_layers"] = layer(arch, 0)
-        if arch.layers >= cycle:
-            kinds["global_layers"] = layer(arch, cycle - 1)
-        return kinds
-
-    def census(self, arch: Arch) -> dict[str, int]:
-        cycles = arch.layers // (self.length or arch.cycle)
-        counts = {"local_layers": arch.layers - cycles, "global_layers": cycles}
-        return {kind: count for kind, count in counts.items() if count}
+        cycles = arch.layers // cycle
+        return {
+            "local_layers": (arch.layers - cycles, layer(arch, 0)),
+            "global_layers": (cycles, layer(arch, cycle - 1)),
+        }
 
     def layers_in_unit(self, arch: Arch) -> int:
         if not arch.scan:

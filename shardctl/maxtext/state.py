@@ -19,6 +19,7 @@ from shardctl.maxtext.settings import Report, Settings
 ACCUMULATOR = "opt_state/grad_accumulator/"
 
 _MASK = "trainable_parameters_mask"
+_STUDENT_MASK = "student_params_to_update"
 _PIPELINE_NAMES = ("circular_repeats", "layers", "layers_per_stage")
 
 
@@ -27,13 +28,15 @@ def train_state(
 ) -> Arrays:
     settings = model.settings
     params = [array for array in variables if array.trainable]
-    unmasked = None
-    if model.job != "rl":  # its trainer makes an optimizer of its own
-        unmasked = _unmasked_paths(settings, params)
+    unmasked = None  # the paths that are trained, where there is a mask
+    # RL's trainer makes an optimizer of its own.
+    if model.job != "rl" and (mask := _mask_patterns(settings)):
+        unmasked = _matching(mask, params, settings.origin(_MASK))
     if lora.freezes_weights(settings, model.job):  # no slot is left either
         params = []
-    if model.job == "distill":
-        params = _trained_student_params(settings, params)
+    if model.job == "distill" and (updated := settings.items(_STUDENT_MASK)):
+        matched = _matching(updated, params, settings.origin(_STUDENT_MASK))
+        params = [param for param in params if param.path in matched]
 
     trained = {param.path for param in params if unmasked is None or param.path in unmasked}
     offloads_params = settings.flag("parameter_memory_host_offload")
@@ -72,15 +75,6 @@ def tunix_accumulator(arrays: Iterable[Array], model: Model) -> Arrays:
             yield Array(path, array.shape, "float32", array.logical, origin=array.origin)
 
 
-def _trained_student_params(settings: Settings, params: list[Array]) -> list[Array]:
-    key = "student_params_to_update"
-    written = settings.items(key)
-    if not written:
-        return params
-    matched = _matching(written, params, settings.origin(key))
-    return [param for param in params if param.path in matched]
-
-
 def _mask_patterns(settings: Settings) -> list[Any]:
     """MaxText reads text in brackets as a Python list or tuple, and any other as one pattern."""
     value = settings.value(_MASK)
@@ -100,14 +94,6 @@ def _mask_patterns(settings: Settings) -> list[Any]:
     if isinstance(parsed, list | tuple):
         return list(parsed)
     return [str(parsed)]
-
-
-def _unmasked_paths(settings: Settings, params: list[Array]) -> set[str] | None:
-    """The parameters that are trained, or None where there is no mask."""
-    written = _mask_patterns(settings)
-    if not written:
-        return None
-    return _matching(written, params, settings.origin(_MASK))
 
 
 def _matching(written: list[Any], params: list[Array], at: Origin | None) -> set[str]:

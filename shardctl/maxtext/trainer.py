@@ -20,11 +20,10 @@ from shardctl.maxtext.family import Model
 from shardctl.maxtext.history import Version
 from shardctl.maxtext.keys import NETWORKS, parallelism_key
 from shardctl.maxtext.restore import ConfiguredMaxText, LoadedConfig, Reload
-from shardctl.maxtext.settings import BadValue
-from shardctl.maxtext.step import verified, waste
-from shardctl.maxtext.step.arrays import Batch, step_arrays
-from shardctl.maxtext.step.conditions import CONDITIONS, batch
-from shardctl.maxtext.step.launch import Changes, MaxTextLaunch
+from shardctl.maxtext.settings import BadValue, Changes
+from shardctl.maxtext.step import conditions, verified, waste
+from shardctl.maxtext.step.conditions import batch
+from shardctl.maxtext.step.launch import Batch, MaxTextLaunch, step_arrays
 from shardctl.maxtext.step.rule_editor import RuleEditor
 
 if TYPE_CHECKING:
@@ -44,6 +43,9 @@ _SHAPING_KEYS = {
 _RESHAPING_KEYS = _SHAPING_KEYS - {"shard_exp_on_fsdp"}
 # These faults are in MaxText's code at every date that --maxtext takes.
 _LONG_STANDING = {"splash batch", "microbatches by stages", "batch by microbatches", "delay"}
+
+_MOST_STAGES = 8
+_MOST_PIPELINES = 2  # each takes as long to search as the launch itself
 
 
 class Built(NamedTuple):
@@ -98,42 +100,33 @@ class MaxTextTrainer(ConfiguredMaxText):
             launch = self._launch(dump)
             key = (launch.batch, launch.tokens)
             if key not in self._arrays:
-                self._arrays[key] = self._arrays_of(launch)
+                self._arrays[key] = list(step_arrays(launch))
         except ShardctlError:
             return {}
         layout = launch.dump.layout._replace(path_rules=())  # those are written for the state
         return place(self._arrays[key], layout, dump.mesh)
 
-    def _arrays_of(self, launch: MaxTextLaunch) -> list[Array]:
-        model = self._model
-        arrays = step_arrays(model.settings, model.family, model.arch, launch.batch, launch.tokens)
-        return list(arrays)
-
     def faults(self, dump: Dump, activations: Mapping[str, Array]) -> Iterator[Diagnostic]:
         if self._is_reshaped and self._built.restores:
-            yield Diagnostic(
-                "the checkpoint has other arrays", code="restore-fails", cause="reshaped"
-            )
+            message = "the checkpoint has other arrays"
+            yield Diagnostic(message, code="restore-fails", cause="reshaped")
+        yield from map(self._soften_for_older_version, self._faults(dump, activations))
+
+    def _faults(self, dump: Dump, activations: Mapping[str, Array]) -> Iterator[Diagnostic]:
         refused_keys = []
         try:
-            yield from map(self._soften_for_older_version, self._refusals)
+            yield from self._refusals
             refused_keys = [fault.cause for fault in self._refusals]
             launch = self._launch(dump, activations)
             if not activations:
-                self._arrays_of(launch)  # to learn why
-            for conditions in CONDITIONS:
-                yield from map(self._soften_for_older_version, conditions(launch))
-            yield from map(
-                self._soften_for_older_version,
-                waste.tolerance_faults(launch, self._weights_of(dump)),
-            )
+                list(step_arrays(launch))  # to learn why
+            yield from conditions.faults(launch)
+            yield from waste.tolerance_faults(launch, self._weights_of(dump))
         except ShardctlError as error:
             if isinstance(error, BadValue) and error.key in refused_keys:
                 return
-            fault = Diagnostic(
-                error.message, code="refused-setting", cause="value", help=error.help
-            )
-            yield self._soften_for_older_version(fault._replace(origins=distinct_origins(error.at)))
+            fault = Diagnostic(error.message, error.help, code="refused-setting", cause="value")
+            yield fault._replace(origins=distinct_origins(error.at))
 
     def _weights_of(self, dump: Dump) -> list[waste.Weights]:
         if self._weights is None or self._weights[0] is not dump.arrays:
@@ -171,10 +164,7 @@ class MaxTextTrainer(ConfiguredMaxText):
     def fix_with_size(self, name: str, size: int) -> Fix | None:
         if not name.startswith("vocab"):
             return None
-        settings = {"vocab_size": str(size)}
-        if self._model.settings.model_sets_any(settings):
-            settings["override_model_config"] = "true"
-        return Fix(settings)
+        return self._model.settings.fix({"vocab_size": size})
 
     def with_settings(self, settings: Mapping[str, str]) -> "MaxTextTrainer":
         layer = Table(COMMAND_LINE.file)
@@ -198,12 +188,19 @@ class MaxTextTrainer(ConfiguredMaxText):
         return workload_of(self._launch(dump))
 
     def other_pipelines(self, dump: Dump) -> Iterator[Launch]:
-
-        if not self._built.restores:  # a pipeline renames the layers
-            known = self.doubts(dump)
-            for other in restaged(self._launch(dump), self._built.reload):
-                if other.framework.doubts(other.dump) <= known:
-                    yield other
+        if self._built.restores:  # a pipeline renames the layers
+            return
+        known = self.doubts(dump)
+        launch = self._launch(dump)
+        for network, stages in _other_stage_counts(launch):
+            try:
+                other = self._built.reload(_sizes_with_stages(launch, network, stages))
+            except ShardctlError:
+                continue
+            # In a pipeline MaxText builds some families wrongly, and that would be another model.
+            is_same_model = other.dump.parameters == dump.parameters
+            if is_same_model and other.framework.doubts(other.dump) <= known:
+                yield other
 
     def doubts(self, dump: Dump) -> set[str]:
         try:
@@ -218,30 +215,13 @@ class MaxTextTrainer(ConfiguredMaxText):
             return []
 
 
-_MOST_STAGES = 8
-_MOST_PIPELINES = 2  # each takes as long to search as the launch itself
-
-
-def restaged(launch: MaxTextLaunch, reload: Reload) -> Iterator[Launch]:
-    if "stage" not in launch.mesh.sizes:
-        return
-    for network, stages in _choices(launch):
-        try:
-            staged = reload(_settings(launch, network, stages))
-        except ShardctlError:
-            continue
-        # In a pipeline MaxText builds some families wrongly, and that would be another model.
-        if staged.dump.parameters == launch.dump.parameters:
-            yield staged
-
-
-def _choices(launch: MaxTextLaunch) -> list[tuple[str, int]]:
+def _other_stage_counts(launch: MaxTextLaunch) -> list[tuple[str, int]]:
     """A pipeline gains most where it spares the slow network the weights and the gradients."""
-    topology = launch.dump.topology
-    assert topology is not None
-    network, devices = "ici", topology.slice_devices
-    if topology.slices > 1:
-        network, devices = "dcn", topology.slices
+    if "stage" not in launch.mesh.sizes:
+        return []
+    network, devices = "ici", launch.topology.slice_devices
+    if launch.topology.slices > 1:
+        network, devices = "dcn", launch.topology.slices
     layers = launch.arch.layers - launch.family.stack.layers_before_pipeline(launch.arch)
     counts = [count for count in divisors(devices) if 1 < count <= _MOST_STAGES]
     counts = [count for count in counts if layers % count == 0]
@@ -249,7 +229,7 @@ def _choices(launch: MaxTextLaunch) -> list[tuple[str, int]]:
     return [(network, count) for count in (1, *counts[-_MOST_PIPELINES:]) if count != configured]
 
 
-def _settings(launch: MaxTextLaunch, network: str, stages: int) -> Changes:
+def _sizes_with_stages(launch: MaxTextLaunch, network: str, stages: int) -> Changes:
     """Any mesh with these stages will do, since the search tries the others."""
     sizes = {}
     for each in NETWORKS:

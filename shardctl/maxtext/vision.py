@@ -32,9 +32,8 @@ class _Tower(NamedTuple):
     @property
     def layers(self) -> range:
         count = self.size("num_hidden_layers")
-        limits.require_within(
-            count, limits.LAYERS, "layers", self.settings.origin("use_multimodal")
-        )
+        at = self.settings.origin("use_multimodal")
+        limits.require_within(count, limits.LAYERS, "layers", at)
         return range(count)
 
     @property

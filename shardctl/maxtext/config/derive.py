@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from shardctl.core import limits
 from shardctl.core.rules import Names
-from shardctl.core.wording import did_you_mean, parse_dtype
+from shardctl.core.wording import did_you_mean
 from shardctl.maxtext import families, fp8, keys
 from shardctl.maxtext.arch import Arch, Attention, DeltaNet, Experts, Indexer, Latent, Pipeline
 from shardctl.maxtext.config import mesh
@@ -70,10 +70,9 @@ def derive_arch(settings: Settings, family: Family) -> Arch:
 
 
 def weight_dtype(settings: Settings, key: str) -> str:
-    name = parse_dtype(settings.text(key), settings.origin(key))
-    if name not in keys.WEIGHT_DTYPES and not (
-        key == "weight_dtype" and fp8.has_fp8_weights(settings)
-    ):
+    name = settings.dtype(key)
+    is_fp8 = key == "weight_dtype" and fp8.has_fp8_weights(settings)
+    if name not in keys.WEIGHT_DTYPES and not is_fp8:
         raise settings.bad_value(key, f"{key}={name} is not modelled", LIVE)
     return name
 

@@ -9,8 +9,8 @@ from shardctl.core.rules import Rule
 from shardctl.core.wording import did_you_mean, listed
 from shardctl.io.documents import Table, read_table
 from shardctl.maxtext import families, keys, presets
-from shardctl.maxtext.config.parse import FORMER_KEYS, find_beside, read_chain, rules_of
-from shardctl.maxtext.keys import RELEASE, RULES
+from shardctl.maxtext.config.parse import find_beside, read_chain, rules_of
+from shardctl.maxtext.keys import FORMER_KEYS, RELEASE, RULES
 from shardctl.maxtext.settings import BOOLEANS, LIVE, ErrorOrWarning, Report, Settings
 
 _REPLACE_RULES = "override_logical_axis_rules"
@@ -37,13 +37,14 @@ def read_config(
     """
     try:
         written = read_chain(config, overrides, report)
-        return _merged(_translate_former_keys(written, date), model, date, report)
+        _translate_former_keys(written, date)
+        return _merged(written, model, date, report)
     except ShardctlError as error:
         report.add(error)
         raise report.failure() from None
 
 
-def _translate_former_keys(written: Settings, date: str | None) -> Settings:
+def _translate_former_keys(written: Settings, date: str | None) -> None:
     """A key of an older MaxText stands for its successor, where only its name has changed."""
     *chain, typed = written.layers
     for key, former in FORMER_KEYS.items():
@@ -51,7 +52,6 @@ def _translate_former_keys(written: Settings, date: str | None) -> Settings:
             is_known = layer is not typed or _had(key, date)
             if former.is_the_same and is_known and key in layer:
                 layer.setdefault(former.successor, layer[key])
-    return written
 
 
 def _had(key: str, date: str | None) -> bool:
@@ -93,11 +93,7 @@ def _model_file(settings: Settings, chain: Sequence[Table], report: Report) -> T
         model = read_table(path, "a MaxText model file")
         if model.get("base_config", "base.yml") != "base.yml":
             message = "MaxText does not follow the base_config of a model file"
-            report.add(
-                Diagnostic.warning(
-                    message, model.origin("base_config"), "copy the keys into this file"
-                )
-            )
+            report.warn(message, model.origin("base_config"), "copy the keys into this file")
         if not presets.is_model_name(name):
             message = f"{name} is not a model of MaxText {RELEASE}; a fork must list it in types.py"
             report.add(settings.warning(key, message))
@@ -202,8 +198,7 @@ def _conflicts_with_model(written: Settings, parts: _Parts) -> Iterator[ErrorOrW
 
 def _marking_edits(rules: tuple[Rule, ...], root: Table) -> tuple[Rule, ...]:
     """A config's rule is the user's own if the stock base.yml has no such rule."""
-    stock_base = presets.rule_set("base")
-    stock = {(rule.name, rule.axes) for rule in rules_of(stock_base)}
+    stock = {(rule.name, rule.axes) for rule in rules_of(presets.base())}
     names = {rule.name for rule in rules}
     # Where the root lacks some of today's names it is an older file, and all of it differs.
     is_older = not names >= {name for name, _ in stock}
@@ -225,20 +220,14 @@ def _inherited_rules(base: tuple[Rule, ...], parts: _Parts, report: Report) -> t
     if parts.may_override_model and RULES in typed and model_rules:
         at = model_rules[0].origin
         message = f"MaxText drops the model's rules ({at}) for those on the command line"
-        report.add(
-            Diagnostic.warning(
-                message, typed.origin(RULES), "repeat the model's rules in your list"
-            )
-        )
+        report.warn(message, typed.origin(RULES), "repeat the model's rules in your list")
         model_rules = ()
     if parts.may_override_model and _REPLACE_RULES in typed:
         model_replaces = False
     if typed.get(_REPLACE_RULES):
         if not typed.get(RULES):
             message = f"{_REPLACE_RULES} with no list leaves no rules, so everything is replicated"
-            report.add(
-                Diagnostic.warning(message, typed.origin(_REPLACE_RULES), f"give {RULES} too")
-            )
+            report.warn(message, typed.origin(_REPLACE_RULES), f"give {RULES} too")
         return ()
     if model_replaces:
         return model_rules
@@ -258,22 +247,17 @@ def _environment(settings: Settings, parts: _Parts, report: Report) -> Table:
     for variable in sorted(variables):
         key = variable.removeprefix("M_").lower()
         at = Origin(f"${variable}")
-        is_in_stock_base = presets.is_stock_base(parts.chain[0]) and key in keys.IN_BASE_CONFIG
+        is_in_stock_base = parts.chain[0] is presets.base() and key in keys.IN_BASE_CONFIG
         if not settings.is_set(key) and not is_in_stock_base:
             if key in families.every_key_read():
-                report.add(
-                    Diagnostic.warning(
-                        f"MaxText ignores {variable}, since no config file has {key}", at
-                    )
-                )
+                report.warn(f"MaxText ignores {variable}, since no config file has {key}", at)
             continue
         try:
             table[key] = _variable(variable, key, settings, parts)
         except ShardctlError as error:
             report.add(error)
         if key == "model_name":
-            message = f"{variable} renames the model, but MaxText loads none of its sizes"
-            report.add(Diagnostic.warning(message, at))
+            report.warn(f"{variable} renames the model, but MaxText loads none of its sizes", at)
     if table:
         report.add(_taken_from_environment(table))
     return table
@@ -291,8 +275,7 @@ def _variable(variable: str, key: str, settings: Settings, parts: _Parts) -> Any
             at=parts.model.origin(key),
             help=f"unset {variable}, or add override_model_config=true",
         )
-    holder = settings.holder(key)
-    before = keys.default(key) if holder is None else holder[key]
+    before = settings.written(key)
     if not isinstance(before, str | int | float):
         raise ShardctlError(
             f"{variable} cannot set a list or a null key",

@@ -17,6 +17,7 @@ from shardctl.core.wording import listed, plural
 from shardctl.io import fields
 from shardctl.io.documents import Table
 from shardctl.maxtext import keys
+from shardctl.maxtext.blocks import LOSS_BATCH
 from shardctl.maxtext.fp8 import WITH_HISTORIES
 from shardctl.maxtext.framework import LAYOUT
 from shardctl.maxtext.keys import NETWORKS, parallelism_key
@@ -101,25 +102,19 @@ def ignores_slices(settings: Settings, topology: Topology) -> bool:
     return settings.flag("inference_benchmark_test")
 
 
-def apply_rule_edits(rules: tuple[Rule, ...], settings: Settings) -> tuple[Rule, ...]:
+def apply_rule_edits(rules: Sequence[Rule], settings: Settings) -> tuple[Rule, ...]:
     """MaxText changes a few of the rules after it has merged them."""
+    edited = list(rules)
     if settings.text("dense_grad_reduce") == "all_reduce":
-        rules = tuple(rule for rule in rules if rule.name != "embed_grad")
+        edited = [rule for rule in rules if rule.name != "embed_grad"]
     if is_pipelined(settings):
-        rules = _put_stage_rule_first(rules)
-        if settings.text("quantization") in WITH_HISTORIES and _HISTORY_RULE not in rules:
-            rules = (*rules, _HISTORY_RULE)
-    return rules
-
-
-def _put_stage_rule_first(rules: Sequence[Rule]) -> tuple[Rule, ...]:
-    """In a pipeline MaxText overwrites the first rule for the batch."""
-    changed = list(rules)
-    for index, rule in enumerate(rules):
-        if rule.name == "activation_embed_and_logits_batch":
-            changed[index] = rule._replace(axes=_PIPELINED_BATCH_AXES)
-            break
-    return tuple(changed)
+        for index, rule in enumerate(edited):
+            if rule.name == LOSS_BATCH:  # it overwrites only the first
+                edited[index] = rule._replace(axes=_PIPELINED_BATCH_AXES)
+                break
+        if settings.text("quantization") in WITH_HISTORIES and _HISTORY_RULE not in edited:
+            edited.append(_HISTORY_RULE)
+    return tuple(edited)
 
 
 def _axes(settings: Settings) -> list[str]:
@@ -236,11 +231,8 @@ def _sizes(
     return sizes
 
 
-def size_keys_of(axes: list[str]) -> list[str]:
-    found = []
-    for network in NETWORKS:
-        found += [parallelism_key(network, axis) for axis in axes]
-    return found
+def size_keys_of(axes: Sequence[str]) -> list[str]:
+    return [parallelism_key(network, axis) for network in NETWORKS for axis in axes]
 
 
 def _ignored_sizes(settings: Settings, axes: list[str]) -> Iterator[Diagnostic]:
@@ -269,9 +261,8 @@ def add_mesh_guess(error: ShardctlError, placement: Placement) -> ShardctlError:
     if topology.slices == 1 and wanted > 1 and _fills_one_slice(plan, topology):
         error.help = f"add --slices {wanted}"
         if topology.chip.platform == "gpu":
-            error.help = (
-                f"name all the nodes, as in -t {topology.devices * wanted}x{topology.chip.name}"
-            )
+            devices = topology.devices * wanted
+            error.help = f"name all the nodes, as in -t {devices}x{topology.chip.name}"
         return error
     return error.guessing(**_sizes_that_fit(plan, topology))
 

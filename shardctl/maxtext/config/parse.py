@@ -4,11 +4,9 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from shardctl.core import limits, secrets
 from shardctl.core.diagnostics import COMMAND_LINE, Diagnostic, Origin, ShardctlError
-from shardctl.core.limits import NESTING
 from shardctl.core.request import Argument
 from shardctl.core.rules import Rule
 from shardctl.core.wording import listed
@@ -17,65 +15,6 @@ from shardctl.io.documents import Items, Table, parse_yaml, read_table
 from shardctl.maxtext import families, keys, presets
 from shardctl.maxtext.keys import RULES
 from shardctl.maxtext.settings import Report, Settings
-
-
-class Former(NamedTuple):
-    gone: str  # the date; a release's name sorts after any date
-    successor: str = ""
-    is_the_same: bool = False  # only its name has changed
-
-
-_TILES = "wi_tile_fwd_{0} and wo_tile_fwd_{0}"
-_BUFFER_COUNTS = [
-    f"{weight}_tile_{use}_buffer_count"
-    for weight in ("wi", "wo")
-    for use in ("fwd", "dlhs", "drhs")
-]
-_PAGED = [
-    "max_pages_per_group",
-    "tokens_per_page",
-    "head_dim_alignment",
-    "pages_per_compute_block",
-    "num_pages",
-]
-
-FORMER_KEYS = {
-    "enable_nnx": Former("release 0.2.7"),
-    "pure_nnx": Former("release 0.2.7"),
-    "pure_nnx_decoder": Former("release 0.2.7"),
-    "tile_activation_dim": Former("2025-10-02", _TILES.format("embed_dim")),
-    "tile_weight_dim": Former("2025-10-02", _TILES.format("mlp_dim")),
-    "tile_batch_seq": Former("2025-11-19", _TILES.format("batch_seq")),
-    "tile_embed_dim": Former("2025-11-19", _TILES.format("embed_dim")),
-    "tile_mlp_dim": Former("2025-11-19", _TILES.format("mlp_dim")),
-    "quantization_calibration_method": Former(
-        "2025-11-19", "weight_quantization_calibration_method"
-    ),
-    "model_fsdp_ag_once": Former("2025-12-29"),
-    "fsdp_shard_on_exp": Former("2026-01-05", "shard_exp_on_fsdp", is_the_same=True),
-    "cosine_learning_rate_final_fraction": Former(
-        "2026-01-20", "learning_rate_final_fraction", is_the_same=True
-    ),
-    "index_topk": Former("2026-03-20", "indexer_topk", is_the_same=True),
-    "use_sparse_indexer": Former("2026-03-20", "use_indexer"),
-    "sparse_indexer_loss": Former("2026-03-20", "indexer_sparse_training"),
-    "expert_shard_attention_option": Former("2026-04-16", "context_sharding"),
-    **dict.fromkeys(
-        [*_BUFFER_COUNTS, "wi_combine_scopes", "wo_combine_scopes"], Former("2026-04-16")
-    ),
-    "dpo_beta": Former("2026-05-20", "dpo.dpo_beta"),
-    "dpo_label_smoothing": Former("2026-05-20", "dpo.dpo_label_smoothing"),
-    **dict.fromkeys(
-        ["collect_stack_trace", "stack_trace_interval_seconds", "stack_trace_to_cloud"],
-        Former("2026-05-21"),
-    ),
-    **dict.fromkeys([f"pagedattn_{name}" for name in _PAGED], Former("2026-05-28")),
-    "ici_tensor_transpose_parallelism": Former("2026-07-06"),
-    "dcn_tensor_transpose_parallelism": Former("2026-07-06"),
-    "debug": Former("2026-07-22"),
-    "use_te_comm_gemm_overlap": Former("2026-08-12", "te_comm_gemm_overlap"),
-}
-
 
 _CHECKOUT_CONFIGS = ["src/maxtext/configs", "src/MaxText/configs", "MaxText/configs"]
 _TOPOLOGY = r"(v\d|tpu)[\w-]*\d|\d+[x×][\w-]+"
@@ -86,8 +25,8 @@ def read_chain(config: Table | None, overrides: Sequence[str], report: Report) -
 
     Without `config`, MaxText's own base.yml.
     """
-    chain = [presets.rule_set("base")] if config is None else _read_base_configs(config, report)
-    layers = (*chain, parse_overrides(overrides))
+    chain = [presets.base()] if config is None else _read_base_configs(config, report)
+    layers = (*chain, _parse_overrides(overrides))
     rules: tuple[Rule, ...] = ()
     for link in reversed(chain):
         if RULES in link:
@@ -109,7 +48,7 @@ def rules_of(table: Table) -> tuple[Rule, ...]:
     return parsed
 
 
-def parse_overrides(overrides: Sequence[str]) -> Table:
+def _parse_overrides(overrides: Sequence[str]) -> Table:
     table = Table(COMMAND_LINE.file)
     for index, word in enumerate(overrides):
         key, equals, text = word.partition("=")
@@ -120,20 +59,16 @@ def parse_overrides(overrides: Sequence[str]) -> Table:
             table.file = at.file
             table.lines[key] = at.line or 0
         try:
-            table[key] = _relocate_lines(parse_yaml(text, COMMAND_LINE.file), at)
+            value = parse_yaml(text, COMMAND_LINE.file)
         except ShardctlError as error:
             if key == RULES or key in families.every_key_read():
                 message = f"cannot read the value of {key}: {error.message}"
                 raise ShardctlError(message, at=at, help=error.help) from None
-            table[key] = text
+            value = text
+        if at and isinstance(value, Items):  # it has counted its lines from its own start
+            value.lines = [at.line or 0] * len(value)
+        table[key] = value
     return table
-
-
-def _relocate_lines(value: Any, at: Origin | None) -> Any:
-    """A value counts its lines from its own start, and not from that of the file."""
-    if at and isinstance(value, Items):
-        value.lines = [at.line or 0] * len(value)
-    return value
 
 
 def _malformed_setting_error(overrides: Sequence[str], index: int) -> ShardctlError:
@@ -196,7 +131,7 @@ def _parent(chain: list[Table], report: Report) -> Table:
         files = [link.file for link in reversed(chain)]
         message = f"base_config forms a cycle: {' → '.join([*files, path])}"
         raise ShardctlError(message, at=at, help="end the chain at base.yml")
-    limits.require_within(len(chain), NESTING, "files in the base_config chain", at)
+    limits.require_within(len(chain), limits.NESTING, "files in the base_config chain", at)
     return read_table(path, "a MaxText config")
 
 
@@ -218,11 +153,7 @@ def find_beside(chain: Sequence[Table], *names: str) -> str | None:
     if not on_disk:
         return None
     folders = [on_disk[-1], on_disk[-1] / "..", on_disk[0]]
-    for name in names:
-        path = _first_file(folder / name for folder in folders)
-        if path is not None:
-            return path
-    return None
+    return _first_file(folder / name for name in names for folder in folders)
 
 
 def _first_file(places: Iterable[Path]) -> str | None:

@@ -18,6 +18,16 @@ from shardctl.maxtext.stacks import Uniform, WholeCycles
 _QUANTIZED_IN_FLIGHT = ("", "int8", "int4", "intmp")  # these keep no scales in the state
 _SCALED_UNDER_QWIX = ("fp8_gpu", "fp8_nanoo", "serve_fp8_weight")
 
+_INDEXED_ATTENTION = ("mla", "compressed")
+_MOST_MLP_BRANCHES = 9
+_EXCLUSIVE = [
+    ("shard_exp_on_fsdp", "use_2d_fsdp_sharding"),
+    ("moe_wo_fsdp_on_mlp", "shard_exp_on_fsdp"),
+    ("moe_wo_fsdp_on_mlp", "use_2d_fsdp_sharding"),
+    ("moe_wo_fsdp_on_mlp", "use_batch_split_schedule"),
+    ("share_kv_projections", "fused_qkv"),
+]
+
 
 def unmodelled_settings(settings: Settings) -> Iterator[ShardctlError]:
     for key, unmodelled in keys.NOT_MODELLED.items():
@@ -52,16 +62,6 @@ def _may_keep_scales(quantization: str, uses_qwix: bool) -> bool:
     if quantization in _QUANTIZED_IN_FLIGHT:
         return False
     return not uses_qwix or quantization in _SCALED_UNDER_QWIX
-
-
-_MOST_MLP_BRANCHES = 9
-_EXCLUSIVE = [
-    ("shard_exp_on_fsdp", "use_2d_fsdp_sharding"),
-    ("moe_wo_fsdp_on_mlp", "shard_exp_on_fsdp"),
-    ("moe_wo_fsdp_on_mlp", "use_2d_fsdp_sharding"),
-    ("moe_wo_fsdp_on_mlp", "use_batch_split_schedule"),
-    ("share_kv_projections", "fused_qkv"),
-]
 
 
 def validate_model(settings: Settings, family: Family, arch: Arch | None, report: Report) -> None:
@@ -110,18 +110,14 @@ def _clashing_switches(settings: Settings) -> Iterator[ErrorOrWarning]:
     for first, second in _EXCLUSIVE:
         if settings.flag(first) and settings.flag(second):
             message = f"MaxText refuses {first} together with {second}"
-            yield settings.error(first, message, "turn one of them off").guessing(
-                **{first: "false"}
-            )
+            error = settings.error(first, message, "turn one of them off")
+            yield error.guessing(**{first: "false"})
     if settings.flag("moe_wo_fsdp_on_mlp"):
         ruled = {rule.name for rule in settings.rules}
         if not {"mlp_moe_out", "embed_moe_out"} <= ruled:
             message = "moe_wo_fsdp_on_mlp needs rules for mlp_moe_out and embed_moe_out"
             yield settings.error("moe_wo_fsdp_on_mlp", message, "add custom_mesh_and_rule=cp-as-ep")
-    if settings.flag("use_indexer") and settings.text("attention_type") not in (
-        "mla",
-        "compressed",
-    ):
+    if settings.flag("use_indexer") and settings.text("attention_type") not in _INDEXED_ATTENTION:
         message = "MaxText has an indexer only for attention_type=mla"
         yield settings.error("use_indexer", message, "turn use_indexer off")
     if settings.flag("parameter_memory_host_offload") and settings.integer("param_scan_axis", 0):
@@ -175,8 +171,8 @@ def _mlp_and_experts(settings: Settings, family: Family, arch: Arch) -> Iterator
         yield settings.warning("num_experts", message)
         return
     experts = arch.experts
-    takes_turns = arch.cycle > 1 or settings.integer("interleave_moe_layer_step") > 1
-    has_dense_layers = takes_turns or experts.first_dense > 0
+    alternates = arch.cycle > 1 or settings.integer("interleave_moe_layer_step") > 1
+    has_dense_layers = alternates or experts.first_dense > 0
     if arch.mlp != experts.width and not has_dense_layers and not family.has_two_mlp_widths:
         message = (
             f"every layer has experts, so base_mlp_dim ({arch.mlp}) "
@@ -198,9 +194,8 @@ def _rule_set(settings: Settings, arch: Arch) -> Iterator[ErrorOrWarning]:
                 f"and expert × tensor ({ways}) must divide the experts"
             )
             advice = "change ici_tensor_parallelism or ici_expert_parallelism"
-            yield settings.error(key, message, advice).guessing(
-                **_tp_as_ep(settings, experts.number)
-            )
+            error = settings.error(key, message, advice)
+            yield error.guessing(**_tp_as_ep(settings, experts.number))
     if name == "expert-on-fsdp-ep" and experts.number > 1 and experts.wi_names[0] != "exp":
         message = "expert-on-fsdp-ep needs the experts' standard layout"
         yield settings.error(key, message, "turn off shard_exp_on_fsdp and the like")
@@ -228,7 +223,7 @@ def _cycles(settings: Settings, family: Family, arch: Arch) -> Iterator[ErrorOrW
     if not arch.scan or arch.pipeline or not isinstance(family.stack, WholeCycles):
         return
     key = "inhomogeneous_layer_cycle_interval"
-    turns, rest = divmod(arch.layers, arch.cycle)
+    cycles, rest = divmod(arch.layers, arch.cycle)
     if rest:
         message = f"{arch.layers} layers are not whole cycles of {arch.cycle} ({key})"
         advice = "change one of the two, or set scan_layers=false"
@@ -236,7 +231,7 @@ def _cycles(settings: Settings, family: Family, arch: Arch) -> Iterator[ErrorOrW
     elif arch.cycle > 1 and isinstance(family.stack, Uniform):
         message = (
             f"the {family.name} block has no cycles, "
-            f"so MaxText builds {turns} of {arch.layers} layers"
+            f"so MaxText builds {cycles} of {arch.layers} layers"
         )
         yield settings.warning(key, message, f"set {key}=1")
 

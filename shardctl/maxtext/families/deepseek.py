@@ -11,7 +11,7 @@ from shardctl.maxtext.blocks import (
 )
 from shardctl.maxtext.families import llama2
 from shardctl.maxtext.family import EXPERTS, LATENT_ATTENTION, Family
-from shardctl.maxtext.stacks import Layer, Stack, copies, pipelined, unrolled
+from shardctl.maxtext.stacks import Kinds, Layer, Stack, copies, pipelined, unrolled
 
 
 def layer(arch: Arch, index: int) -> Arrays:
@@ -47,18 +47,12 @@ class DenseLayersFirst(Stack):
         else:
             yield from copies(arch, "moe_layers", count, sparse)
 
-    def kinds(self, arch: Arch, layer: Layer) -> dict[str, Arrays]:
-        kinds = {}
-        if arch.experts.first_dense > 0:
-            kinds["dense_layers"] = layer(_dense(arch), 0)
-        if arch.experts.first_dense < arch.layers:
-            kinds["moe_layers"] = layer(arch, 0)
-        return kinds
-
-    def census(self, arch: Arch) -> dict[str, int]:
+    def kinds(self, arch: Arch, layer: Layer) -> Kinds:
         dense = min(arch.experts.first_dense, arch.layers)
-        counts = {"dense_layers": dense, "moe_layers": arch.layers - dense}
-        return {kind: count for kind, count in counts.items() if count}
+        return {
+            "dense_layers": (dense, layer(_dense(arch), 0)),
+            "moe_layers": (arch.layers - dense, layer(arch, 0)),
+        }
 
     def layers_before_pipeline(self, arch: Arch) -> int:
         return arch.experts.first_dense

@@ -4,7 +4,7 @@ from shardctl.core.arrays import Arrays, under
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.families import gemma
 from shardctl.maxtext.family import GROUPED_ATTENTION, POST_NORMS, Family
-from shardctl.maxtext.stacks import Layer, Uniform
+from shardctl.maxtext.stacks import Kinds, Layer, Uniform
 
 
 def _half(arch: Arch, kind: str) -> Arrays:
@@ -26,8 +26,9 @@ class _Pairs(Uniform):
             local_half = [array for array in layer(arch, 0) if "_local/" in array.path]
             yield from under(name, local_half)
 
-    def kinds(self, arch: Arch, layer: Layer) -> dict[str, Arrays]:
-        return {"layers": gemma.layer(arch, 0)}  # both halves have the same activations
+    def kinds(self, arch: Arch, layer: Layer) -> Kinds:
+        """Both halves have the same activations."""
+        return {"layers": (self.depth(arch), gemma.layer(arch, 0))}
 
     def depth(self, arch: Arch) -> int:
         if arch.unpaired_layer:

@@ -9,7 +9,7 @@ from shardctl.maxtext.blocks import dense, mlp, norms, rms_norm
 from shardctl.maxtext.families import gemma, gemma4
 from shardctl.maxtext.family import GROUPED_ATTENTION, POST_NORMS, Family
 from shardctl.maxtext.settings import LIVE, Settings
-from shardctl.maxtext.stacks import Layer, Stack, unrolled
+from shardctl.maxtext.stacks import Kinds, Layer, Stack, unrolled
 
 _OWN_KEYS = {
     "use_qk_norm",
@@ -29,14 +29,10 @@ def _small(arch: Arch) -> SmallGemma:
     return arch.small_gemma
 
 
-def _is_global(arch: Arch, index: int) -> bool:
-    return index in _small(arch).global_layers
-
-
 def layer(arch: Arch, index: int) -> Arrays:
     small = _small(arch)
     sizes = arch.attention
-    if arch.global_attention and _is_global(arch, index):
+    if arch.global_attention and index in small.global_layers:
         sizes = arch.global_attention
     borrows = index >= small.first_borrower
     for array in gemma.attention_half(arch, sizes):
@@ -69,21 +65,13 @@ class _Unscanned(Stack):
         if _small(arch).input_width and _small(arch).input_vocab:
             yield from under("per_layer_embedder", _embedder(arch))
 
-    def kinds(self, arch: Arch, layer: Layer) -> dict[str, Arrays]:
-        """The last of each kind, which is the widest."""
-        return {
-            kind: layer(arch, max(indices)) for kind, indices in self._layers_by_kind(arch).items()
-        }
-
-    def census(self, arch: Arch) -> dict[str, int]:
-        return {kind: len(indices) for kind, indices in self._layers_by_kind(arch).items()}
-
-    def _layers_by_kind(self, arch: Arch) -> dict[str, list[int]]:
-        kinds: dict[str, list[int]] = {}
+    def kinds(self, arch: Arch, layer: Layer) -> Kinds:
+        """The last of each kind stands for it, since it is the widest."""
+        indices: dict[str, list[int]] = {}
         for index in range(arch.layers):
-            kind = "global_layers" if _is_global(arch, index) else "local_layers"
-            kinds.setdefault(kind, []).append(index)
-        return kinds
+            kind = "global_layers" if index in _small(arch).global_layers else "local_layers"
+            indices.setdefault(kind, []).append(index)
+        return {kind: (len(found), layer(arch, found[-1])) for kind, found in indices.items()}
 
 
 def _adjust(arch: Arch, settings: Settings) -> Arch:

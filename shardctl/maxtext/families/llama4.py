@@ -28,8 +28,8 @@ def layer(arch: Arch, index: int) -> Arrays:
 
 class _Stack(Cycles):
     def scan(self, arch: Arch, layer: Layer) -> Arrays:
-        turn = side_by_side(arch, layer, arch.cycle)
-        return copies(arch, "layers", arch.layers // arch.cycle, turn)
+        cycle = side_by_side(arch, layer, arch.cycle)
+        return copies(arch, "layers", arch.layers // arch.cycle, cycle)
 
     def unit(self, arch: Arch, layer: Layer) -> Arrays:
         # These layers are not told their place: scanned, all have experts, and otherwise none.

@@ -10,7 +10,7 @@ from shardctl.core.dump import Dump
 from shardctl.core.framework import Launch
 from shardctl.maxtext.config.refusals import needs_to_be_absolute
 from shardctl.maxtext.framework import MaxText
-from shardctl.maxtext.settings import BOOLEANS, Settings
+from shardctl.maxtext.settings import BOOLEANS, Changes, Settings
 
 if TYPE_CHECKING:
     from shardctl.core.checkpoint import Cause, Checkpoint, Pairing, RestoreRequest
@@ -18,16 +18,7 @@ if TYPE_CHECKING:
 PARAMETERS = "load_parameters_path"
 FULL_STATE = "load_full_state_path"
 
-
-def _restore_request(
-    path: str, at: Origin | None, is_whole_state: bool, is_resume: bool = False
-) -> "RestoreRequest":
-    from shardctl.core.checkpoint import RestoreRequest  # most launches name no checkpoint
-
-    return RestoreRequest(path, at, is_whole_state, is_resume)
-
-
-Reload = Callable[[Mapping[str, object]], Launch]  # builds the launch again, with settings on top
+Reload = Callable[[Changes], Launch]  # builds the launch again, with settings on top
 
 
 class LoadedConfig(NamedTuple):
@@ -84,11 +75,8 @@ class ConfiguredMaxText(MaxText):
             folder = os.path.join(run, "checkpoints")
         if not folder:
             return []
-        return [
-            _restore_request(
-                folder, settings.origin("run_name"), is_whole_state=True, is_resume=True
-            )
-        ]
+        at = settings.origin("run_name")
+        return [_restore_request(folder, at, is_whole_state=True, is_resume=True)]
 
     def pair(self, dump: Dump, request: "RestoreRequest", checkpoint: "Checkpoint") -> "Pairing":
         from shardctl.maxtext.restore import pairing
@@ -107,7 +95,7 @@ class ConfiguredMaxText(MaxText):
     def guess_settings(self, cause: "Cause") -> Mapping[str, str]:
         from shardctl.maxtext.restore import pairing
 
-        return pairing.guess_settings(cause, self._settings)
+        return self._settings.fix(pairing.guess_settings(cause)).settings
 
     def models_like(self, pairing: "Pairing") -> list[Mapping[str, str]]:
         from shardctl.maxtext.restore.pairing import models_like
@@ -121,3 +109,11 @@ class ConfiguredMaxText(MaxText):
             return self._config.reload(settings)
         except ShardctlError:
             return None
+
+
+def _restore_request(
+    path: str, at: Origin | None, is_whole_state: bool, is_resume: bool = False
+) -> "RestoreRequest":
+    from shardctl.core.checkpoint import RestoreRequest  # most launches name no checkpoint
+
+    return RestoreRequest(path, at, is_whole_state, is_resume)

@@ -22,10 +22,34 @@ from shardctl.maxtext.config.derive import derive_family, has_router_bias_buffer
 from shardctl.maxtext.settings import Settings
 
 _ITEM = "items"
-# These keep the router's bias apart from the parameters.
 _STARTS_AFRESH = re.compile(r"lora_[ab]|_(scale|amax_history)$")  # adapters, and fp8's scales
 _SKIPS_SPIKES = "skip_step_on_spikes=true"
 _PADDED_WITH_ZEROS = ("mlp_moe", "mlp_moe_out", "activation_mlp")
+
+_EMBEDDING = "params/token_embedder/embedding"
+_SIZES = {
+    "vocab": "vocab_size",
+    "embed": "base_emb_dim",
+    "norm": "base_emb_dim",
+    "mlp": "base_mlp_dim",
+    "mlp_moe": "base_moe_mlp_dim",
+    "q_heads": "base_num_query_heads",
+    "heads": "base_num_query_heads",
+    "kv_heads": "base_num_kv_heads",
+    "kv": "head_dim",
+    "kv_head_dim": "head_dim",
+    "exp": "num_experts",
+}
+# A part of a path, the key that decides whether it is there, and its values with and without.
+_PARTS = [
+    (r"/logits_dense/", "logits_via_embedding", "false", "true"),
+    (r"/qkv_proj/", "fused_qkv", "true", "false"),
+    (r"/mlp/wi/", "fused_mlp", "true", "false"),
+    (r"/mtp_block/", "mtp_num_layers", "1", "0"),
+    (r"/query_norm/", "use_qk_norm", "true", "false"),
+    (r"/query/bias$", "attention_bias", "true", "false"),
+    (r"/gate/bias$", "routed_bias", "true", "false"),
+]
 
 
 def pair_for_trainer(
@@ -37,7 +61,7 @@ def pair_for_trainer(
     if obstacle is not None:
         return obstacle
 
-    weights = _weights(checkpoint)
+    weights = _arrays_under(checkpoint, ("params", "params"))
     if not weights:
         message = "the checkpoint has nothing under params/params, where the trainer looks"
         advice = "what generate_param_only_checkpoint writes is for decoding; load its source"
@@ -53,12 +77,9 @@ def pair_for_from_pretrained(dump: Dump, checkpoint: Checkpoint, settings: Setti
     obstacle = obstacle or _wrong_level(checkpoint, takes_step_folder=False)
     if obstacle is not None:
         return obstacle
-    if any(array.keys[0] == "base" for array in checkpoint.arrays):  # RL saves its wrapper
-        inner = [
-            each._replace(keys=each.keys[1:])
-            for each in checkpoint.arrays
-            if each.keys[0] == "base"
-        ]
+    wrapped = [array for array in checkpoint.arrays if array.keys[0] == "base"]
+    if wrapped:  # RL saves its wrapper
+        inner = [array._replace(keys=array.keys[1:]) for array in wrapped]
         checkpoint = checkpoint._replace(arrays=inner)
     stored = {array.path: array for array in state_of(checkpoint) if array.path.startswith(PARAMS)}
     return Pairing(_parameters(dump), _drop_reinitialized(stored), stretch=_stretch)
@@ -85,9 +106,8 @@ def _wrong_level(checkpoint: Checkpoint, takes_step_folder: bool) -> Pairing | N
     item = _ITEM if _ITEM in checkpoint.items else next(iter(checkpoint.items), "")
     advice = f"name {checkpoint.location}/{item}".rstrip("/")
     if checkpoint.level != "step":
-        return _failing(
-            "this folder holds the steps, and MaxText does not look for the newest", advice
-        )
+        message = "this folder holds the steps, and MaxText does not look for the newest"
+        return _failing(message, advice)
     if takes_step_folder and item == _ITEM:
         return None
     return _failing("this is the folder of a step, and the loader wants that of its arrays", advice)
@@ -108,10 +128,6 @@ def _arrays_under(checkpoint: Checkpoint, prefix: Keys) -> dict[str, Array]:
         if stored.keys[: len(prefix)] == prefix and "rngs" not in stored.keys:
             arrays.append(to_array(stored, ("params", *stored.keys[len(prefix) :])))
     return {array.path: array for array in arrays}
-
-
-def _weights(checkpoint: Checkpoint) -> dict[str, Array]:
-    return _arrays_under(checkpoint, ("params", "params"))
 
 
 def _apart(checkpoint: Checkpoint) -> dict[str, Array]:
@@ -187,26 +203,20 @@ def _optimizer_mismatch(
         return Diagnostic(message, "name it in load_parameters_path")
     if not stored_slots:
         message = "the checkpoint has no optimizer state, so the optimizer starts afresh"
-        return Diagnostic(
-            message, "name it in load_parameters_path, if that is meant", severity="warning"
-        )
+        advice = "name it in load_parameters_path, if that is meant"
+        return Diagnostic(message, advice, severity="warning")
 
     theirs = _optimizer_of(stored_slots)
     ours = _optimizer_of(slots)
     advice = f"set {theirs}; or {only_the_weights}"
     if _SKIPS_SPIKES in ours and _SKIPS_SPIKES not in theirs:
         advice = f"set {theirs} skip_step_on_spikes=false; or {only_the_weights}"
+    message = f"the checkpoint was trained with {theirs}, and this run has {ours}"
     if _containers_clash(slots, stored_slots, checkpoint):
-        return Diagnostic(
-            f"the checkpoint was trained with {theirs}, and this run has {ours}", advice
-        )
-    if theirs != ours and set(slots).isdisjoint(
-        path for path in stored_slots if stored[path].shape
-    ):
-        message = (
-            f"the checkpoint was trained with {theirs}, and this run has {ours}, "
-            "so the step is restored and the optimizer starts afresh"
-        )
+        return Diagnostic(message, advice)
+    shares_moments = any(stored[path].shape for path in stored_slots if path in wanted)
+    if theirs != ours and not shares_moments:
+        message += ", so the step is restored and the optimizer starts afresh"
         return Diagnostic(message, advice, severity="warning")
     return None
 
@@ -217,7 +227,7 @@ def _optimizer_of(paths: Iterable[str]) -> str:
     name = "sgd"
     if "/muon/" in text:
         name = "muon"
-    elif re.search(r"/0/nu/", text):
+    elif "/0/nu/" in text:
         name = "adamw"
     elif "/nu/" in text:
         name = "adam_pax"
@@ -270,40 +280,7 @@ def _stretch(wanted: Array, stored: Array) -> Stretch:
     return outcome
 
 
-_EMBEDDING = "params/token_embedder/embedding"
-_SIZES = {
-    "vocab": "vocab_size",
-    "embed": "base_emb_dim",
-    "norm": "base_emb_dim",
-    "mlp": "base_mlp_dim",
-    "mlp_moe": "base_moe_mlp_dim",
-    "q_heads": "base_num_query_heads",
-    "heads": "base_num_query_heads",
-    "kv_heads": "base_num_kv_heads",
-    "kv": "head_dim",
-    "kv_head_dim": "head_dim",
-    "exp": "num_experts",
-}
-# A part of a path, the key that decides whether it is there, and its values with and without.
-_PARTS = [
-    (r"/logits_dense/", "logits_via_embedding", "false", "true"),
-    (r"/qkv_proj/", "fused_qkv", "true", "false"),
-    (r"/mlp/wi/", "fused_mlp", "true", "false"),
-    (r"/mtp_block/", "mtp_num_layers", "1", "0"),
-    (r"/query_norm/", "use_qk_norm", "true", "false"),
-    (r"/query/bias$", "attention_bias", "true", "false"),
-    (r"/gate/bias$", "routed_bias", "true", "false"),
-]
-
-
-def guess_settings(cause: Cause, settings: Settings) -> Mapping[str, str]:
-    guessed = _guessed(cause)
-    if settings.model_sets_any(guessed) and not settings.flag("override_model_config"):
-        guessed["override_model_config"] = "true"
-    return guessed
-
-
-def _guessed(cause: Cause) -> dict[str, str]:
+def guess_settings(cause: Cause) -> dict[str, str]:
     if cause.kind in ("stacked", "unstacked"):
         return {"scan_layers": str(cause.kind == "stacked").lower()}
     if cause.kind == "order":

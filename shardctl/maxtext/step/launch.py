@@ -1,29 +1,56 @@
-"""One launch on one mesh, as each of MaxText's conditions looks at it."""
+"""One launch on one mesh: its batch, its activations, and how a condition reports on it."""
 
 import math
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from itertools import takewhile
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from shardctl.core.arrays import Array
-from shardctl.core.diagnostics import Diagnostic, Fix, Origin, distinct_origins
+from shardctl.core.arrays import BATCH as BATCH_PATH
+from shardctl.core.arrays import Array, Arrays, Role, under
+from shardctl.core.diagnostics import Diagnostic, Origin, distinct_origins
 from shardctl.core.dump import Dump
 from shardctl.core.mesh import Mesh
 from shardctl.core.rules import Axes, Name, Spec, resolve
-from shardctl.core.wording import parse_dtype
-from shardctl.maxtext.arch import Tokens
+from shardctl.io import fields
+from shardctl.maxtext.arch import Arch, Tokens
+from shardctl.maxtext.blocks import (
+    BATCH,
+    EMBED,
+    LENGTH,
+    LOSS_BATCH,
+    SHARD_MAP,
+    activation,
+    per_token,
+)
 from shardctl.maxtext.config.mesh import written_size
 from shardctl.maxtext.family import Model
 from shardctl.maxtext.keys import NETWORKS, parallelism_key
-from shardctl.maxtext.step.arrays import derive_batch
+from shardctl.maxtext.settings import Changes, Settings
 from shardctl.maxtext.step.rule_editor import RuleEditor
 
 LANES = 128  # of a TPU's vector registers
 STRATEGIES = ("all_gather", "ring", "ulysses", "usp")
 ULYSSES_AXIS = "context_usp_ulysses"
+DOT_PRODUCT = {"attention": "dot_product"}  # the way out of any attention kernel's conditions
 
-Changes = Mapping[str, object]
+_MOST_DECIMALS = 5  # beyond these a batch size is no longer something that one would type
+
+_VOCAB = "activation_vocab"
+
+
+class Batch(NamedTuple):
+    per_device: float
+    length: int
+    accumulation: int
+    loaded: int  # the rows of the step's input
+    micro: int  # of one forward pass, which the step cuts out of them
+    microbatches: int  # that a pipeline cuts those into; 1 without one
+
+    @property
+    def rows(self) -> int:
+        """What one layer sees."""
+        return self.micro // self.microbatches
 
 
 class MaxTextLaunch:
@@ -37,10 +64,13 @@ class MaxTextLaunch:
         self.changed = model.changed
         self.dump = dump
         self.editor = editor
+        self.topology = dump.topology
         self.mesh = dump.mesh
         self.rules = dump.layout.rules or ()
         self.is_on_tpu = dump.topology.chip.platform == "tpu"
-        self.batch = derive_batch(model.settings, model.arch, dump.mesh.devices)
+        self.is_before_hopper = dump.topology.chip.name.startswith("A100")
+        self.has_experts = model.arch.experts.number > 1
+        self.batch = _derive_batch(model.settings, model.arch, dump.mesh.devices)
         self.activations: Mapping[str, Array] = {}
         self._is_as_configured = dump.mesh == configured
 
@@ -80,11 +110,6 @@ class MaxTextLaunch:
         segments = self.settings.integer("max_segments_per_seq", least=-1)
         is_packed = segments > 1 or (segments <= 0 and self.packs_real_data)
         return self.arch.latent is None and not (is_packed and self.is_before_hopper)
-
-    @cached_property
-    def is_before_hopper(self) -> bool:
-        assert self.dump.topology is not None
-        return self.dump.topology.chip.name.startswith("A100")
 
     @cached_property
     def packs_real_data(self) -> bool:
@@ -132,6 +157,10 @@ class MaxTextLaunch:
                 return axes[0]
         return self.settings.choice("context_sharding", ("context", "expert"))
 
+    @property
+    def context_ways(self) -> int:
+        return self.mesh.ways([self.context_axis])
+
     @cached_property
     def splits_length_twice(self) -> bool:
         """The compiler then all-gathers sequences, at places that no rule foretells."""
@@ -150,7 +179,7 @@ class MaxTextLaunch:
         return Tokens(
             rows=rows,
             length=self.batch.length,
-            dtype=parse_dtype(self.settings.text("dtype"), self.settings.origin("dtype")),
+            dtype=self.settings.dtype("dtype"),
             is_explicit=self.is_explicit,
             uses_splash=self.uses_splash,
             splits_keys=self.strategy != "all_gather",
@@ -199,6 +228,11 @@ class MaxTextLaunch:
     def paths(self, ending: str) -> tuple[str, ...]:
         return tuple(path for path in self.activations if path.endswith(ending))
 
+    def find(self, ending: str) -> Array | None:
+        """The first activation whose path ends so."""
+        paths = self.paths(ending)
+        return self.activations[paths[0]] if paths else None
+
     def names(self, array: Array) -> list[str]:
         return [name for name in array.logical or () if isinstance(name, str)]
 
@@ -214,12 +248,6 @@ class MaxTextLaunch:
         for axis in axes:
             keys += [parallelism_key(network, axis) for network in NETWORKS]
         return tuple(self.settings.origin(key) for key in keys if self.settings.is_changed(key))
-
-    def remedy(self, changes: Changes) -> Fix:
-        typed = {key: _typed(value) for key, value in changes.items()}
-        if self.settings.model_sets_any(changes):
-            typed["override_model_config"] = "true"
-        return Fix(typed)
 
     def fault(
         self,
@@ -238,12 +266,12 @@ class MaxTextLaunch:
 
         `names` are the logical names whose rules have a part in the fault.
         """
-        remedies = [self.remedy(change) for change in changes]
+        fixes = [self.settings.fix(change) for change in changes]
         origins = []
         for name in dict.fromkeys(names):
             restoring = self.editor.restoring(self.rules, name)
             if restoring:
-                remedies.insert(0, restoring)
+                fixes.insert(0, restoring)
             origins += [rule.origin for rule in self.rules if rule.name == name and rule.is_edited]
         blamed = list(keys)
         for change in changes:
@@ -252,7 +280,7 @@ class MaxTextLaunch:
             message,
             code=code,
             cause=cause,
-            fixes=tuple(remedies),
+            fixes=tuple(fixes),
             axes_to_shrink=self.mesh.splitting(axes),
             axes_to_grow=wanted_axes,
             paths=paths,
@@ -261,20 +289,76 @@ class MaxTextLaunch:
         )
 
 
+def _derive_batch(settings: Settings, arch: Arch, devices: int) -> Batch:
+    per_device = settings.number("per_device_batch_size")
+    accumulation = settings.integer("gradient_accumulation_steps")
+    expansion = settings.factor("expansion_factor_real_data") or 1
+    # A device loads at least one row, even where it trains on less.
+    if per_device < 1:
+        loaded = int(devices * expansion * accumulation)
+    else:
+        loaded = int(devices * per_device * expansion) * accumulation
+    return Batch(
+        per_device=per_device,
+        length=settings.integer("max_target_length"),
+        accumulation=accumulation,
+        loaded=loaded,
+        micro=min(int(devices * per_device), loaded // accumulation),
+        microbatches=_microbatches(settings, arch),
+    )
+
+
+def _microbatches(settings: Settings, arch: Arch) -> int:
+    if arch.pipeline is None:
+        return 1
+    key = "num_pipeline_microbatches"
+    if settings.integer(key, least=-1) != -1:
+        return settings.integer(key)
+    if settings.flag("pipeline_delay_activation_forwarding"):
+        return 2 * arch.pipeline.stages
+    return arch.pipeline.stages
+
+
 def _before_fsdp(axes: Axes) -> Axes:
     """The axes that follow an FSDP axis in a rule serve as FSDP too."""
     return tuple(takewhile(lambda axis: axis not in ("fsdp", "fsdp_transpose"), axes))
 
 
-def _typed(value: object) -> str:
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    return str(value)
+def step_arrays(launch: MaxTextLaunch) -> Arrays:
+    """The input, the activations of one layer of each kind, and those of the loss."""
+    tokens = launch.tokens
+    key = "input_data_sharding_logical_axes"
+    names = fields.logical_names(launch.settings.items(key), launch.settings.origin(key))
+    loaded = (launch.batch.loaded, tokens.length)
+    yield Array(BATCH_PATH, loaded, "int32", names, role=Role.INPUT, must_divide="jit")
+
+    arch = launch.arch._replace(tokens=tokens)
+    if arch.pipeline:
+        shape = (arch.pipeline.stages, tokens.rows, tokens.length, arch.embed)
+        names = ("activation_stage", BATCH, LENGTH, EMBED)
+        yield from activation(arch, "pipeline/buffer", shape, names, SHARD_MAP)
+    for kind, (_, arrays) in launch.family.layer_kinds(arch).items():
+        yield from under(kind, (array for array in arrays if array.is_step_array))
+    yield from _loss(launch)
 
 
-_MOST_DECIMALS = 5  # beyond these a batch size is no longer something that one would type
+def _loss(launch: MaxTextLaunch) -> Arrays:
+    """In auto mode whole logits are left to the compiler, unless something else reads them."""
+    settings = launch.settings
+    batch = launch.batch
+    arch = launch.arch._replace(tokens=launch.tokens._replace(rows=batch.micro))
+    vocab = (arch.vocab,)
+    tiles = settings.integer("num_vocab_tiling")
+    if tiles > 1:
+        shape = (batch.micro * batch.length // tiles, arch.vocab)
+        tile_names = (f"{LOSS_BATCH}_sequence", _VOCAB)
+        yield from activation(arch, "tile/logits", shape, tile_names, dtype="float32")
+    elif settings.flag("lm_head_fsdp_as_vocab_tp"):
+        names = (f"{LOSS_BATCH}_no_fsdp", LENGTH, f"{_VOCAB}_fsdp")
+        yield from per_token(arch, "logits", vocab, names, dtype="float32")
+    elif launch.is_explicit or arch.predicted_tokens:
+        yield from per_token(arch, "logits", vocab, (LOSS_BATCH, LENGTH, _VOCAB), dtype="float32")
+    yield from per_token(arch, "loss", (), (LOSS_BATCH, LENGTH), dtype="float32")
 
 
 def round_up(number: int, multiple: int) -> int:

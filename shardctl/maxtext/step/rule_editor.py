@@ -32,7 +32,7 @@ class RuleEditor:
             return apply_rule_edits(rules_of(presets.rule_set(rule_set)), self._settings)
         if rule_set:
             return self._settings.rules  # one of the user's own has nothing to be compared with
-        rules = rules_of(presets.rule_set("base"))
+        rules = rules_of(presets.base())
         model = self._settings.model
         if model is not None and model.get("override_logical_axis_rules"):
             rules = ()
@@ -74,8 +74,6 @@ class RuleEditor:
         if not self._can_edit:
             return None
         written = ",".join(str(rule).replace(", ", ",") for rule in typed)
-        settings = {RULES: f"[{written}]"}
-        if self._settings.model_sets_any([RULES]):
-            settings["override_model_config"] = "true"
         rules = merge_rules(self._settings.inherited_rules, typed)
-        return Fix(settings, rules=apply_rule_edits(rules, self._settings))
+        fix = self._settings.fix({RULES: f"[{written}]"})
+        return fix._replace(rules=apply_rule_edits(rules, self._settings))

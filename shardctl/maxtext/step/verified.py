@@ -1,4 +1,4 @@
-"""The settings that the built-in engine has been held against. It vouches for no others.
+"""The settings on which the built-in engine agrees with MaxText. It vouches for no others.
 
 MaxText has far more ways to fail than could be copied. A key joins these lists once random
 launches that have it agree with the real MaxText: see docs/launches.md.
@@ -69,7 +69,7 @@ _COMPARED = """
     quantization_local_shard_count quantize_router_proj lora.*
 """.split()  # noqa: SIM905
 
-# The engine reads these for the state, and has not been held against their step.
+# The engine reads these for the state. Their step has not been compared with MaxText's.
 _STATE_ONLY = (
     "enable_diloco",
     "use_batch_split_schedule",
@@ -142,13 +142,14 @@ def _combinations(launch: MaxTextLaunch) -> Iterator[tuple[str, str]]:
     """Of settings that are known one by one. Each with the key to point at."""
     settings = launch.settings
     is_zero1 = settings.flag("shard_optimizer_over_data")
+    has_lora = settings.flag("lora.enable_lora")
 
     hardware = settings.text("hardware")
     if hardware == "cpu" or (launch.is_on_tpu and hardware != "tpu"):
         yield "hardware", f"hardware={hardware} on these chips"
     if is_zero1 and settings.flag("skip_step_on_spikes"):
         yield "skip_step_on_spikes", "skip_step_on_spikes under ZeRO-1"
-    if is_zero1 and settings.flag("lora.enable_lora"):
+    if is_zero1 and has_lora:
         yield "lora.enable_lora", "LoRA under ZeRO-1"
     if is_zero1 and jobs.TRAITS[launch.job].uses_tunix:
         yield "shard_optimizer_over_data", f"ZeRO-1 in {jobs.TRAITS[launch.job].title}"
@@ -157,7 +158,7 @@ def _combinations(launch: MaxTextLaunch) -> Iterator[tuple[str, str]]:
         yield "lora.enable_lora", "LoRA in this model with a weight_dtype other than dtype"
     if launch.is_explicit and settings.text("opt_type") == "muon":
         yield "opt_type", "muon in explicit mode"
-    if launch.is_explicit and launch.arch.experts.number > 1 and launch.expert_path == "dense":
+    if launch.is_explicit and launch.has_experts and launch.expert_path == "dense":
         yield "sparse_matmul", "dense MoE dispatch in explicit mode"
     is_aqt = settings.text("quantization") and not settings.flag("use_qwix_quantization")
     if launch.is_explicit and is_aqt:
@@ -170,9 +171,7 @@ def _combinations(launch: MaxTextLaunch) -> Iterator[tuple[str, str]]:
         yield "fused_qkv", "fused_qkv in this model"
 
     key = "parameter_memory_host_offload"
-    if settings.flag(key) and (
-        launch.arch.pipeline or is_zero1 or settings.flag("lora.enable_lora")
-    ):
+    if settings.flag(key) and (launch.arch.pipeline or is_zero1 or has_lora):
         yield key, f"{key} with a pipeline, ZeRO-1 or LoRA"
     if settings.text("quantization") and settings.text("dtype") == "float16":
         yield "dtype", "quantization in float16"
@@ -196,8 +195,7 @@ def _combinations(launch: MaxTextLaunch) -> Iterator[tuple[str, str]]:
     key = "eval_per_device_batch_size"
     batch = settings.factor(key)
     if batch and settings.integer("eval_interval", least=-1) > 0:
-        is_smaller = (
-            batch.is_integer() and batch <= launch.batch.per_device and not launch.arch.pipeline
-        )
-        if batch != launch.batch.per_device and not is_smaller:
+        trained = launch.batch.per_device
+        is_smaller = batch.is_integer() and batch <= trained and not launch.arch.pipeline
+        if batch != trained and not is_smaller:
             yield key, f"the evaluation step of {key}={batch:g}"

@@ -1,7 +1,7 @@
 """What MaxText launches without a word, and `sharding_tolerance`, with which it refuses some."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from shardctl.core.arrays import BATCH, Array, is_per_layer, title_of
@@ -15,9 +15,24 @@ from shardctl.maxtext.step.conditions import gpu_kernels, splash
 from shardctl.maxtext.step.launch import MaxTextLaunch, other_layer_batches, round_up
 from shardctl.maxtext.step.rule_editor import alternatives
 
-_COPIED = "copied-activation"
+_REPLICATED = "copied-activation"
 _LEAST_COST = MIB
-_MEANT_TO_COPY = ("stage", "diloco")  # each has other layers, or another model
+_MEANT_TO_REPLICATE = ("stage", "diloco")  # each has other layers, or another model
+
+_TOLERANCE = "sharding_tolerance"
+_TARGET_AXES = (
+    "fsdp", "fsdp_transpose", "sequence", "context", "context_usp_ulysses",
+    "context_autoregressive", "tensor", "tensor_sequence", "stage", "expert",
+)  # fmt: skip
+
+
+class Weights(NamedTuple):
+    """The parameters whose specs name the same mesh axes, whatever their sizes are."""
+
+    axes: frozenset[str]
+    values: int
+    nbytes: int
+    arrays: list[Array]
 
 
 def faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
@@ -27,9 +42,9 @@ def faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
         return
     yield from splash.wrong_results(launch)
     yield from gpu_kernels.wrong_results(launch)
-    yield from _copied_by_rules(launch)
-    yield from _copied_for_experts(launch)
-    yield from _copied_for_attention(launch)
+    yield from _replicated_by_rules(launch)
+    yield from _replicated_for_experts(launch)
+    yield from _replicated_for_attention(launch)
     yield from _idle_axes(launch)
 
 
@@ -68,7 +83,7 @@ def _misspelt_names(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
         )
 
 
-def _copied_by_rules(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+def _replicated_by_rules(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     """MaxText's own rules show what could be split, and what a kernel needs replicated."""
     names: dict[str, None] = {}
     for array in launch.activations.values():
@@ -81,21 +96,23 @@ def _copied_by_rules(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
         own = [rule for rule in launch.rules if rule.name == name]
         if any(rule.is_edited and not set(rule.axes) <= set(launch.mesh.sizes) for rule in own):
             continue  # the unknown axis is the finding
-        fault = _copied_by_rule(launch, name, own, stock)
-        if fault:
-            yield fault
+        yield from _replicated_by_rule(launch, name, own, stock)
 
 
-def _copied_by_rule(
+def _replicated_by_rule(
     launch: MaxTextLaunch, name: str, own: list[Rule], stock: list[Rule]
-) -> Diagnostic | None:
+) -> Iterator[Diagnostic]:
     restoring = launch.editor.restoring(launch.rules, name)
     rules = restoring.rules if restoring else merge_rules(launch.rules, stock)
     layout = launch.dump.layout._replace(rules=rules, path_rules=())
     better = place(launch.activations.values(), layout, launch.mesh)
-    costs = _costs(launch.activations, better)
+    costs = {}
+    for path, array in launch.activations.items():
+        cost = array.device_bytes - better[path].device_bytes
+        if cost >= _LEAST_COST:
+            costs[path] = cost
     if not costs:
-        return None
+        return
     residuals = [path for path in costs if path.endswith("/residual")]
     path = max(residuals or costs, key=costs.__getitem__)
     array = launch.activations[path]
@@ -106,9 +123,9 @@ def _copied_by_rule(
         f"although {launch.spell(lost)} could split it; {_cost(path, costs[path])}"
     )
     origins = [rule.origin for rule in own] or launch.origins(["logical_axis_rules"])
-    return Diagnostic(
+    yield Diagnostic(
         message,
-        code=_COPIED,
+        code=_REPLICATED,
         cause=f"copied by {name}",
         fixes=(restoring,) if restoring else (),
         paths=(path, *(other for other in costs if other != path)),
@@ -118,22 +135,13 @@ def _copied_by_rule(
     )
 
 
-def _costs(placed: Mapping[str, Array], better: Mapping[str, Array]) -> dict[str, int]:
-    costs = {}
-    for path, array in placed.items():
-        cost = array.device_bytes - better[path].device_bytes
-        if cost >= _LEAST_COST:
-            costs[path] = cost
-    return costs
-
-
 def _cost(path: str, count: int) -> str:
     if is_per_layer(path):
         return f"that costs each device {size(count)} a layer"
     return f"that costs each device {size(count)}"
 
 
-def _copied_for_experts(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+def _replicated_for_experts(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     """With no expert axis, MaxText takes every axis off a batch that does not divide."""
     paths = launch.paths("/tokens")
     tokens = launch.tokens
@@ -150,11 +158,13 @@ def _copied_for_experts(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
         f"so every device runs all of them through the experts; {_cost(paths[0], cost)}"
     )
     changes = other_layer_batches(launch, ways)
-    fault = launch.fault(_COPIED, "copied for experts", message, *changes, axes=axes, paths=paths)
+    fault = launch.fault(
+        _REPLICATED, "copied for experts", message, *changes, axes=axes, paths=paths
+    )
     yield fault._replace(bytes_per_device=cost)
 
 
-def _copied_for_attention(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+def _replicated_for_attention(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     """The compiler cannot split a GPU's flash kernel, and MaxText does not."""
     better = gpu_kernels.sharded_attention(launch)
     paths = launch.paths("/query")
@@ -171,13 +181,13 @@ def _copied_for_attention(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
         f"attention={launch.settings.text('attention')} is not split over GPUs, so each gathers "
         f"the whole batch and repeats the others' work; for its inputs {_cost(paths[0], cost)}"
     )
-    fault = launch.fault(_COPIED, "copied for attention", message, better, paths=paths)
+    fault = launch.fault(_REPLICATED, "copied for attention", message, better, paths=paths)
     yield fault._replace(bytes_per_device=cost)
 
 
 def _idle_axes(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     """An axis that MaxText's own rules give no activation, such as one that is for decoding."""
-    used = set(_MEANT_TO_COPY)
+    used = set(_MEANT_TO_REPLICATE)
     for rule in (*launch.rules, *launch.editor.stock):
         if rule.name.startswith("activation"):
             used.update(rule.axes)
@@ -191,24 +201,10 @@ def _idle_axes(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
             f"no rule splits an activation over {axis}={count}, so those devices repeat each "
             f"other's work; for {title_of(array.path)} alone {_cost(array.path, cost)}"
         )
-        fault = launch.fault(_COPIED, f"idle {axis}", message, axes=(axis,), paths=(array.path,))
+        fault = launch.fault(
+            _REPLICATED, f"idle {axis}", message, axes=(axis,), paths=(array.path,)
+        )
         yield fault._replace(bytes_per_device=cost)
-
-
-_KEY = "sharding_tolerance"
-_TARGET_AXES = (
-    "fsdp", "fsdp_transpose", "sequence", "context", "context_usp_ulysses",
-    "context_autoregressive", "tensor", "tensor_sequence", "stage", "expert",
-)  # fmt: skip
-
-
-class Weights(NamedTuple):
-    """The parameters whose specs name the same mesh axes, whatever their sizes are."""
-
-    axes: frozenset[str]
-    values: int
-    nbytes: int
-    arrays: list[Array]
 
 
 def group_by_axes(arrays: Iterable[Array]) -> list[Weights]:
@@ -236,7 +232,7 @@ def tolerance_faults(launch: MaxTextLaunch, weights: list[Weights]) -> Iterator[
     # MaxText divides values by bytes, so its 2% is 8% of float32 weights.
     unsharded = sum(group.values for group in short)
     measure = unsharded / sum(group.nbytes for group in weights)
-    tolerance = launch.settings.factor(_KEY)
+    tolerance = launch.settings.factor(_TOLERANCE)
     if measure <= tolerance:
         return
 
@@ -246,7 +242,7 @@ def tolerance_faults(launch: MaxTextLaunch, weights: list[Weights]) -> Iterator[
     message = (
         f"{share:.0%} of the weights are not split over every axis, most of them not over "
         f"{listed(missing, 'or')}; MaxText counts that as {measure:.2%}, "
-        f"and its {_KEY} is {tolerance:.2%}"
+        f"and its {_TOLERANCE} is {tolerance:.2%}"
     )
     names = []
     paths = []
@@ -255,7 +251,7 @@ def tolerance_faults(launch: MaxTextLaunch, weights: list[Weights]) -> Iterator[
             paths += [array.path for array in group.arrays]
             for array in group.arrays:
                 names += launch.names(array)
-    enough = {_KEY: math.ceil(measure * 100 + 1e-6) / 100}
+    enough = {_TOLERANCE: math.ceil(measure * 100 + 1e-6) / 100}
     yield launch.fault(
         "sharding-tolerance",
         "tolerance",

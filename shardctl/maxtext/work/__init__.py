@@ -1,25 +1,50 @@
 """What one of MaxText's training steps holds, multiplies and sends."""
 
-import math
 from collections.abc import Iterator
 from functools import partial
 
-from shardctl.core.arrays import Array
 from shardctl.core.rules import Axes
 from shardctl.core.step_cost import Amount, Split
-from shardctl.core.wording import nbytes, parse_dtype
-from shardctl.core.workload import Head, Itemsizes, Layer, Options, RematBlock, Weight, Workload
+from shardctl.core.wording import nbytes
+from shardctl.core.workload import Head, Itemsizes, Layer, Options, RematBlock, Workload
 from shardctl.maxtext import fp8, jobs, keys, lora
 from shardctl.maxtext.arch import Arch
+from shardctl.maxtext.blocks import LOSS_BATCH
 from shardctl.maxtext.state import ACCUMULATOR
 from shardctl.maxtext.step.conditions import gpu_kernels
 from shardctl.maxtext.step.launch import MaxTextLaunch
 from shardctl.maxtext.work import policies
-from shardctl.maxtext.work.arrays import LayerArrays, attention_span, axes_except, sorted_axes
-from shardctl.maxtext.work.layers import layer_of
+from shardctl.maxtext.work.arrays import LayerArrays, axes_except, sorted_axes
+from shardctl.maxtext.work.layers import layer_of, weight_of
 
 _ANY_ROWS = 2  # sizes are per sequence, and MaxText has other rules for a batch of one
-_LOSS_BATCH = "activation_embed_and_logits_batch"
+
+# Each of these holds memory of its own, or moves the peak, once it differs from its default.
+_NOT_COUNTED = (
+    "use_indexer",
+    "use_multimodal",
+    "enable_diloco",
+    "parameter_memory_host_offload",
+    "use_batch_split_schedule",
+    "te_moe_block",
+    "pipeline_fsdp_ag_once",
+    "pipeline_fsdp_ag_per_repeat",
+    "prefetch_fsdp_weights",
+    "save_fsdp_gathered_weights",
+    "expert_replicas_per_device",
+)
+_NOT_COUNTED_IN_A_CUSTOM_POLICY = ("gdn", "gdn_states", "ulysses_qkv", "moe_routed_output")
+_NEVER_COMPARED = (
+    "dtype",
+    "mtp_num_layers",
+    "custom_mesh_and_rule",
+    "trainable_parameters_mask",
+    "shard_mode",
+    "num_moe_token_chunks",
+    "ragged_buffer_factor",
+    "num_layers_per_pipeline_stage",
+)
+_COMPARED_CHIPS = ("v4", "v5e", "v5p", "v6e", "tpu7x", "H100")
 
 
 def workload_of(launch: MaxTextLaunch) -> Workload:
@@ -53,8 +78,8 @@ def workload_of(launch: MaxTextLaunch) -> Workload:
         context_parallel_settings=gpu_kernels.context_parallel_settings(launch),
         copied_if_offloaded=_copied_if_offloaded(launch),
         adapters=_adapters(launch),
-        missing=tuple(missing(launch)),
-        uncalibrated=tuple(uncalibrated(launch)),
+        missing=tuple(_missing(launch)),
+        uncalibrated=tuple(_uncalibrated(launch)),
     )
 
 
@@ -67,7 +92,7 @@ def _adapters(launch: MaxTextLaunch) -> int:
 def _copied_if_offloaded(launch: MaxTextLaunch) -> tuple[str, ...]:
     if not launch.is_on_tpu or not launch.family.may_copy_offloads:
         return ()
-    if launch.arch.experts.number > 1 and launch.expert_path == "capacity":
+    if launch.has_experts and launch.expert_path == "capacity":
         return ("out_proj", "mlpwi_0", "mlpwi_1")
     return ("out_proj",)
 
@@ -75,12 +100,11 @@ def _copied_if_offloaded(launch: MaxTextLaunch) -> tuple[str, ...]:
 def _itemsizes(launch: MaxTextLaunch) -> Itemsizes:
     settings = launch.settings
     weight = nbytes(1, launch.arch.dtype)
-    gradient = nbytes(1, parse_dtype(settings.text("grad_dtype"), settings.origin("grad_dtype")))
+    gradient = nbytes(1, settings.dtype("grad_dtype"))
     if lora.freezes_weights(settings, launch.job):  # a frozen weight has none
         gradient = 0
-    return Itemsizes(
-        weight, nbytes(1, launch.tokens.dtype), min(gradient, weight), _accumulator(launch, weight)
-    )
+    activation = nbytes(1, launch.tokens.dtype)
+    return Itemsizes(weight, activation, min(gradient, weight), _accumulator(launch, weight))
 
 
 def _accumulator(launch: MaxTextLaunch, weight: int) -> int:
@@ -92,27 +116,28 @@ def _accumulator(launch: MaxTextLaunch, weight: int) -> int:
     return nbytes(1, "float32")
 
 
+def _census(launch: MaxTextLaunch) -> dict[str, int]:
+    return {kind: count for kind, (count, _) in launch.family.layer_kinds(launch.arch).items()}
+
+
 def _layers(launch: MaxTextLaunch, arch: Arch, microbatches: int) -> dict[str, Layer]:
     layers = {}
-    for kind, arrays in launch.family.stack.kinds(arch, launch.family.layer).items():
-        layers[kind] = layer_of(
-            LayerArrays(launch, arch, arrays, microbatches, attention_span(launch, kind))
-        )
+    for kind, (_, arrays) in launch.family.layer_kinds(arch).items():
+        layers[kind] = layer_of(LayerArrays(launch, arch, kind, arrays, microbatches))
     return layers
 
 
 def _remat_blocks(launch: MaxTextLaunch, arch: Arch) -> Iterator[RematBlock]:
     stack = launch.family.stack
     layers = _layers(launch, arch, microbatches=1)
-    counts = stack.census(arch)
+    counts = _census(launch)
     last = list(counts)[-1]
     if arch.predicted_tokens:
         yield _each_alone(layers[last], arch.predicted_tokens, is_scanned=False)
     if arch.pipeline:
         yield _pipelined(launch, arch, last)
-        counts[last] = max(
-            counts[last] - arch.pipeline.layers * stack.depth(arch) // arch.layers, 0
-        )
+        in_pipeline = arch.pipeline.layers * stack.depth(arch) // arch.layers
+        counts[last] = max(counts[last] - in_pipeline, 0)
 
     together = stack.recomputed_together(arch) if arch.scan else 1
     if together == 1:
@@ -170,20 +195,13 @@ def _head(launch: MaxTextLaunch, itemsizes: Itemsizes) -> Head:
     arch = launch.arch
     embedding = launch.dump.arrays["params/token_embedder/embedding"]
     projection = launch.dump.arrays.get("params/decoder/logits_dense/kernel", embedding)
-    rows = sorted_axes(launch.first_rule(_LOSS_BATCH))
+    rows = sorted_axes(launch.first_rule(LOSS_BATCH))
     length = axes_except(launch.first_rule("activation_length"), rows)
     vocabulary = axes_except(launch.first_rule("activation_vocab"), (*rows, *length))
 
     def per_token(whole: float, axes: Axes, row_axes: Axes = rows) -> Amount:
         split = Split(axes_except((*length, *axes), rows), row_axes)
         return Amount.of(whole * launch.batch.length * (1 + arch.predicted_tokens), split)
-
-    def weight(array: Array) -> Weight:
-        used = tuple(sorted(set(vocabulary).intersection(array.axes)))
-        stored = sorted_axes(array.axes)
-        return Weight(
-            math.prod(array.shape or ()), stored, used, axes_except((*rows, *length), used)
-        )
 
     logit_size = 4 if launch.settings.flag("logits_dot_in_fp32") else itemsizes.activation
     logits = per_token(arch.vocab * logit_size, vocabulary)
@@ -197,8 +215,8 @@ def _head(launch: MaxTextLaunch, itemsizes: Itemsizes) -> Head:
         regathered=Amount.of(sequence, Split(embed_axes, rows=(), needless=length)),
         copied_logits=as_made - logits,
         flops=per_token(2 * arch.embed * arch.vocab, vocabulary),
-        weight=weight(projection),
-        others=[] if arch.tied else [weight(embedding)],
+        weight=weight_of(projection, vocabulary, (*rows, *length)),
+        others=[] if arch.tied else [weight_of(embedding, vocabulary, (*rows, *length))],
     )
 
 
@@ -207,7 +225,7 @@ def _model_flops(launch: MaxTextLaunch, arch: Arch) -> float:
     tokens = arch.tokens
     assert tokens is not None
     ideal = arch._replace(tokens=tokens._replace(expert_path="sparse"))
-    counts = launch.family.stack.census(arch)
+    counts = _census(launch)
     counts[list(counts)[-1]] += arch.predicted_tokens
     forward = 2.0 * arch.embed * arch.vocab * (1 + arch.predicted_tokens)
     layers = _layers(launch, ideal, microbatches=1)
@@ -217,34 +235,6 @@ def _model_flops(launch: MaxTextLaunch, arch: Arch) -> float:
     return 3 * forward
 
 
-# Each of these holds memory of its own, or moves the peak, once it differs from its default.
-_NOT_COUNTED = (
-    "use_indexer",
-    "use_multimodal",
-    "enable_diloco",
-    "parameter_memory_host_offload",
-    "use_batch_split_schedule",
-    "te_moe_block",
-    "pipeline_fsdp_ag_once",
-    "pipeline_fsdp_ag_per_repeat",
-    "prefetch_fsdp_weights",
-    "save_fsdp_gathered_weights",
-    "expert_replicas_per_device",
-)
-_NOT_COUNTED_IN_A_CUSTOM_POLICY = ("gdn", "gdn_states", "ulysses_qkv", "moe_routed_output")
-_NEVER_COMPARED = (
-    "dtype",
-    "mtp_num_layers",
-    "custom_mesh_and_rule",
-    "trainable_parameters_mask",
-    "shard_mode",
-    "num_moe_token_chunks",
-    "ragged_buffer_factor",
-    "num_layers_per_pipeline_stage",
-)
-_COMPARED_CHIPS = ("v4", "v5e", "v5p", "v6e", "tpu7x", "H100")
-
-
 def _changed(launch: MaxTextLaunch, names: tuple[str, ...]) -> Iterator[str]:
     for key in names:
         value = launch.settings.value(key)
@@ -252,7 +242,7 @@ def _changed(launch: MaxTextLaunch, names: tuple[str, ...]) -> Iterator[str]:
             yield f"{key}={str(value).lower()}"
 
 
-def missing(launch: MaxTextLaunch) -> Iterator[str]:
+def _missing(launch: MaxTextLaunch) -> Iterator[str]:
     yield from _changed(launch, _NOT_COUNTED)
     yield from jobs.TRAITS[launch.job].not_counted
     if launch.splits_length_twice:
@@ -261,10 +251,9 @@ def missing(launch: MaxTextLaunch) -> Iterator[str]:
         yield from _changed(launch, _NOT_COUNTED_IN_A_CUSTOM_POLICY)
 
 
-def uncalibrated(launch: MaxTextLaunch) -> Iterator[str]:
-    topology = launch.dump.topology
-    if topology and topology.chip.name not in _COMPARED_CHIPS:
-        yield topology.chip.name
+def _uncalibrated(launch: MaxTextLaunch) -> Iterator[str]:
+    if launch.topology.chip.name not in _COMPARED_CHIPS:
+        yield launch.topology.chip.name
     if not launch.family.is_calibrated:
         yield f"the {launch.family.name} family"
     if lora.freezes_weights(launch.settings, launch.job):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
-from shardctl.core.arrays import Array
+from shardctl.core.arrays import Array, Arrays
 from shardctl.core.dump import place
 from shardctl.core.rules import Axes
 from shardctl.core.step_cost import Amount, Split
@@ -17,11 +17,13 @@ _LOCAL_SHARES = {"local_layers": 1.0, "global_layers": 0.0}
 
 
 class AttentionSpan(NamedTuple):
+    """How many keys a query meets, on average."""
+
     keys: float  # that the mask leaves it
     visited: float  # in the blocks that the kernel works through
 
 
-def attention_span(launch: MaxTextLaunch, kind: str) -> AttentionSpan:
+def _attention_span(launch: MaxTextLaunch, kind: str) -> AttentionSpan:
     length = launch.batch.length
     window = min(launch.window_size, length)
     local = window - window**2 / (2 * length)
@@ -45,31 +47,12 @@ def attention_span(launch: MaxTextLaunch, kind: str) -> AttentionSpan:
     return AttentionSpan(keys, local_share * nearby + (1 - local_share) * everywhere)
 
 
-# The name by which a policy keeps the result of a projection.
-RESULTS = {
-    "query": ("query_proj",),
-    "key": ("key_proj",),
-    "value": ("value_proj",),
-    "qkv_proj": ("qkv_proj", "query_proj"),
-    "wq_a": ("query_wa_proj",),
-    "wq_b": ("query_proj",),
-    "wkv_a": ("kv_wa_proj",),
-    "wkv_b": ("key_proj",),
-    "out": ("out_proj",),
-    "wi": ("mlpwi",),
-    "wi_0": ("mlpwi_0",),
-    "wi_1": ("mlpwi_1",),
-}
-CONTEXT = ("context", "attention_out")
-ROUTED = ("wi", "wi_0", "wi_1", "wo")  # a dense layer's weights end in `kernel`
-
-
 def leaf_of(array: Array) -> str:
     return array.path.rpartition("/")[2]
 
 
 def sorted_axes(axes: Iterable[str]) -> Axes:
-    """Equal sets of axes must be equal keys."""
+    """Each axis once and in order, so that equal sets of axes compare equal."""
     return tuple(sorted(set(axes)))
 
 
@@ -83,7 +66,7 @@ def axes_named(array: Array, *words: str) -> Axes:
     for index, splitting in enumerate(array.spec or ()):
         if any(word in array.name_of(index) for word in words):
             axes += splitting
-    return tuple(sorted(set(axes)))
+    return sorted_axes(axes)
 
 
 def row_axes(array: Array) -> Axes:
@@ -105,12 +88,7 @@ def has_length(array: Array) -> bool:
 
 class LayerArrays:
     def __init__(
-        self,
-        launch: MaxTextLaunch,
-        arch: Arch,
-        arrays: Iterable[Array],
-        microbatches: int,
-        span: AttentionSpan,
+        self, launch: MaxTextLaunch, arch: Arch, kind: str, arrays: Arrays, microbatches: int
     ) -> None:
         assert arch.tokens is not None
         self.launch = launch
@@ -118,7 +96,7 @@ class LayerArrays:
         self.arch = arch
         self.tokens = arch.tokens
         self.microbatches = microbatches
-        self.span = span
+        self.span = _attention_span(launch, kind)
         layout = launch.dump.layout._replace(path_rules=(), zero1=False)
         # The first residual is for a layer that leaves its own to the compiler.
         placed = place([*residual(arch), *arrays], layout, launch.mesh).values()
@@ -138,9 +116,8 @@ class LayerArrays:
 
     def size(self, array: Array) -> Amount:
         rows = row_axes(array)
-        return self.per_sequence(
-            self.bytes_per_sequence(array), rows, axes_except(array.axes, rows)
-        )
+        whole = self.bytes_per_sequence(array)
+        return self.per_sequence(whole, rows, axes_except(array.axes, rows))
 
     def per_token(self, whole: float, like: Array, axes: Iterable[str] = ()) -> Amount:
         """For tokens that are split as those of this array are."""

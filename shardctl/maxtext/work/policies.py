@@ -14,7 +14,7 @@ _INPUT = frozenset({LAYER_INPUT})
 _SEPARATE_QKV = frozenset({"query_proj", "key_proj", "value_proj"})
 _QKV = _SEPARATE_QKV | {"qkv_proj"}
 _ATTENTION = _QKV | {"out_proj"}
-_PRODUCTS = _ATTENTION | {"mlpwi", "mlpwi_0", "mlpwi_1", "mlpwo"}
+_MATMULS = _ATTENTION | {"mlpwi", "mlpwi_0", "mlpwi_1", "mlpwo"}
 _KEPT = {
     "full": _NOTHING,
     "save_out_proj": frozenset({"out_proj"}),
@@ -22,13 +22,13 @@ _KEPT = {
     "save_dot_except_mlp": _ATTENTION,
     "save_dot_except_mlpwi": _ATTENTION | {"mlpwo"},
     "save_dot_with_context_except_mlp": _ATTENTION | {"context"},
-    "minimal": _PRODUCTS,
-    "minimal_with_quantization": _PRODUCTS,
-    "minimal_with_context": _PRODUCTS | {"context"},
-    "minimal_flash": _PRODUCTS | {"context"},
-    "minimal_with_context_and_quantization": _PRODUCTS | {"context"},
+    "minimal": _MATMULS,
+    "minimal_with_quantization": _MATMULS,
+    "minimal_with_context": _MATMULS | {"context"},
+    "minimal_flash": _MATMULS | {"context"},
+    "minimal_with_context_and_quantization": _MATMULS | {"context"},
 }
-_OFFLOADED = {"qkv_proj_offloaded": _SEPARATE_QKV, "minimal_offloaded": _PRODUCTS}
+_OFFLOADED = {"qkv_proj_offloaded": _SEPARATE_QKV, "minimal_offloaded": _MATMULS}
 
 
 def _named(name: str) -> Policy:

@@ -1,5 +1,8 @@
 """MaxText's own conditions on a launch, beyond "this array must divide". One topic to a module."""
 
+from collections.abc import Iterator
+
+from shardctl.core.diagnostics import Diagnostic
 from shardctl.maxtext.step.conditions import (
     batch,
     context,
@@ -9,16 +12,9 @@ from shardctl.maxtext.step.conditions import (
     settings,
     splash,
 )
+from shardctl.maxtext.step.launch import MaxTextLaunch
 
-CONDITIONS = (
-    settings.faults,
-    settings.pair_faults,
-    batch.faults,
-    batch.pipeline_faults,
-    context.faults,
-    splash.faults,
-    gpu_kernels.faults,
-    experts.faults,
-    experts.tile_faults,
-    explicit.faults,
-)
+
+def faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+    for topic in (settings, batch, context, splash, gpu_kernels, experts, explicit):
+        yield from topic.faults(launch)

@@ -11,8 +11,8 @@ from shardctl.core.rules import Axes
 from shardctl.core.wording import plural
 from shardctl.maxtext.arch import Pipeline
 from shardctl.maxtext.blocks import EXPLICIT_MODE
+from shardctl.maxtext.settings import Changes
 from shardctl.maxtext.step.launch import (
-    Changes,
     MaxTextLaunch,
     other_batches,
     other_layer_batches,
@@ -23,11 +23,17 @@ from shardctl.maxtext.step.launch import (
 CODE = "batch-size"
 _SIZE = "per_device_batch_size"
 
+_PIPELINE = "pipeline"
+_COUNT = "num_pipeline_microbatches"
+_DELAY = "pipeline_delay_activation_forwarding"
+_PREFETCH = "pipeline_fsdp_ag_per_repeat"
+
 
 def faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     yield from _vocabulary_tiles(launch)
     yield from _ramp_up(launch)
     yield from _splash_batch(launch)
+    yield from _pipeline(launch)
 
 
 def _vocabulary_tiles(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
@@ -37,16 +43,18 @@ def _vocabulary_tiles(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     tokens = batch.per_device * batch.length
     if tokens % tiles == 0:
         return
-    product = f"{_SIZE} × max_target_length is {batch.per_device:g} × {batch.length} = {tokens:g}"
+    arithmetic = (
+        f"{_SIZE} × max_target_length is {batch.per_device:g} × {batch.length} = {tokens:g}"
+    )
     changes: list[Changes] = []
     if tokens.is_integer():
-        message = f"{product}, which does not divide into {tiles} vocabulary tiles"
+        message = f"{arithmetic}, which does not divide into {tiles} vocabulary tiles"
         counts = divisors(int(tokens))
         more = [count for count in counts if tiles < count <= 2 * tiles]
         fewer = [count for count in counts if count < tiles]
         changes += [{"num_vocab_tiling": count} for count in (*more[:1], fewer[-1])]
     else:
-        message = f"{product}, and MaxText needs a whole number of tokens per device"
+        message = f"{arithmetic}, and MaxText needs a whole number of tokens per device"
         changes += other_layer_batches(launch, launch.ways("activation_batch"))
         changes.append({_SIZE: math.ceil(batch.per_device)})
     keys = [_SIZE, "max_target_length", "num_vocab_tiling"]
@@ -94,13 +102,7 @@ def _splash_batch(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     )
 
 
-PIPELINE_CODE = "pipeline"
-_COUNT = "num_pipeline_microbatches"
-_DELAY = "pipeline_delay_activation_forwarding"
-_PREFETCH = "pipeline_fsdp_ag_per_repeat"
-
-
-def pipeline_faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+def _pipeline(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     pipeline = launch.arch.pipeline
     if pipeline is None:
         return
@@ -108,9 +110,7 @@ def pipeline_faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
         message = "a pipeline needs a stage axis, which this mesh does not have"
         without = {"ici_pipeline_parallelism": 1, "dcn_pipeline_parallelism": 1}
         changes = {key: size for key, size in without.items() if launch.settings.is_changed(key)}
-        yield launch.fault(
-            PIPELINE_CODE, "stage axis", message, changes, keys=["custom_mesh_and_rule"]
-        )
+        yield launch.fault(_PIPELINE, "stage axis", message, changes, keys=["custom_mesh_and_rule"])
         return
     yield from _microbatches(launch, pipeline)
     yield from _prefetch(launch, pipeline)
@@ -118,14 +118,13 @@ def pipeline_faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
 
 
 def _microbatches(launch: MaxTextLaunch, pipeline: Pipeline) -> Iterator[Diagnostic]:
-    refuse = partial(launch.fault, PIPELINE_CODE)
+    refuse = partial(launch.fault, _PIPELINE)
     count = launch.batch.microbatches
     stages = pipeline.stages
     least = 2 * stages if launch.settings.flag(_DELAY) else stages
     if count % stages:
-        message = (
-            f"{plural(count, 'microbatch', 'microbatches')} cannot be shared by {stages} stages"
-        )
+        microbatches = plural(count, "microbatch", "microbatches")
+        message = f"{microbatches} cannot be shared by {stages} stages"
         more = max(round_up(count, stages), least)
         yield refuse("microbatches by stages", message, {_COUNT: more}, {_COUNT: least})
     elif count < least:
@@ -153,7 +152,7 @@ def _prefetch(launch: MaxTextLaunch, pipeline: Pipeline) -> Iterator[Diagnostic]
     else:
         return
     message = f"MaxText refuses {_PREFETCH} with {obstacle}"
-    yield launch.fault(PIPELINE_CODE, "prefetch", message, {_PREFETCH: False})
+    yield launch.fault(_PIPELINE, "prefetch", message, {_PREFETCH: False})
 
 
 def _remat(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
@@ -161,10 +160,10 @@ def _remat(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     policy = settings.text("remat_policy")
     full = {"remat_policy": "full"}
     if not policy:
-        yield launch.fault(PIPELINE_CODE, "remat", "a pipeline cannot have remat_policy=none", full)
+        yield launch.fault(_PIPELINE, "remat", "a pipeline cannot have remat_policy=none", full)
     elif policy.endswith("_offloaded") and settings.flag("set_remat_policy_on_pipeline_iterations"):
         message = f"MaxText crashes on a pipeline with remat_policy={policy}, since it offloads"
-        yield launch.fault(PIPELINE_CODE, "remat", message, full)
+        yield launch.fault(_PIPELINE, "remat", message, full)
 
 
 def explain_uneven(
@@ -179,9 +178,9 @@ def explain_uneven(
     if name.endswith("batch_sequence"):
         changes.append({"num_vocab_tiling": 1})
     elif "batch" in name:
-        keys = ["per_device_batch_size", "num_pipeline_microbatches", "expansion_factor_real_data"]
-        message += f" ({_where_rows_come_from(launch, array, dimension)})"
-        changes += _batches(launch, array, dimension, ways)
+        keys = [_SIZE, _COUNT, "expansion_factor_real_data"]
+        source, changes = _explain_rows(launch, array, dimension, ways)
+        message += f" ({source})"
         wanted_axes = ("tensor",)  # its devices share their sequences
     elif "length" in name:
         changes += other_lengths(launch, ways)
@@ -201,24 +200,20 @@ def explain_uneven(
     )._replace(bytes_per_device=fault.bytes_per_device)
 
 
-def _is_microbatched(launch: MaxTextLaunch, array: Array, dimension: int) -> bool:
-    return launch.batch.microbatches > 1 and (array.shape or ())[dimension] == launch.batch.rows
-
-
-def _where_rows_come_from(launch: MaxTextLaunch, array: Array, dimension: int) -> str:
+def _explain_rows(
+    launch: MaxTextLaunch, array: Array, dimension: int, ways: int
+) -> tuple[str, list[Changes]]:
+    """Where an array's rows come from, and the settings that would make them divide."""
     batch = launch.batch
-    product = f"per_device_batch_size={batch.per_device:g} on {launch.mesh.devices:,} devices"
+    source = f"{_SIZE}={batch.per_device:g} on {launch.mesh.devices:,} devices"
+    is_microbatched = batch.microbatches > 1 and (array.shape or ())[dimension] == batch.rows
     if array.path == BATCH and batch.loaded != batch.micro:
-        return f"as loaded for {product}"
-    if _is_microbatched(launch, array, dimension):
-        return f"{product}, in {batch.microbatches} microbatches"
-    return product
-
-
-def _batches(launch: MaxTextLaunch, array: Array, dimension: int, ways: int) -> list[Changes]:
-    if _is_microbatched(launch, array, dimension):
-        return other_layer_batches(launch, ways)
+        source = f"as loaded for {source}"
+    elif is_microbatched:
+        source += f", in {batch.microbatches} microbatches"
+    if is_microbatched:
+        return source, other_layer_batches(launch, ways)
     changes = other_batches(launch, ways)
     if launch.settings.factor("expansion_factor_real_data"):
         changes.append({"expansion_factor_real_data": -1})
-    return changes
+    return source, changes

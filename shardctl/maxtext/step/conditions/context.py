@@ -6,7 +6,8 @@ from shardctl.core.arrays import BATCH
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.rules import Axes
 from shardctl.maxtext.config import refusals
-from shardctl.maxtext.step.launch import ULYSSES_AXIS, Changes, MaxTextLaunch, other_lengths
+from shardctl.maxtext.settings import Changes
+from shardctl.maxtext.step.launch import ULYSSES_AXIS, MaxTextLaunch, other_lengths
 
 CODE = "context-parallelism"
 _STRATEGY = "context_parallel_strategy"
@@ -24,9 +25,7 @@ def faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     if launch.strategy == "all_gather":
         return
     if not launch.is_on_tpu:
-        if (
-            launch.strategy != "ring"
-        ):  # a GPU's ring is Transformer Engine's, with its own conditions
+        if launch.strategy != "ring":  # a GPU's is Transformer Engine's, with its own conditions
             yield _refusal(launch, "platform", "runs on TPUs only")
         return
     obstacle = _model_obstacle(launch)
@@ -67,7 +66,7 @@ def _refusal(
 def _load_balance(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     """Each device takes one chunk from the start of the sequence, and one from its end."""
     axes = (launch.context_axis,)
-    size = launch.mesh.ways(axes)
+    size = launch.context_ways
     if size == 1 or not launch.settings.flag(_BALANCE):
         return
     if launch.strategy == "ulysses":
@@ -113,9 +112,7 @@ def _kernel(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
         yield _refusal(launch, "kernel", problem, tokamax)
     if settings.flag("enable_dropout") and settings.factor("dropout_rate"):
         yield _refusal(launch, "dropout", "cannot have dropout", {"enable_dropout": False})
-    if launch.strategy != "ring":
-        return
-    if launch.arch.latent and settings.flag("packing"):
+    if launch.strategy == "ring" and launch.arch.latent and settings.flag("packing"):
         problem = "cannot pack sequences with latent attention"
         yield _refusal(launch, "packing", problem, {"packing": False})
 
@@ -153,12 +150,12 @@ def _length(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
 
 def _heads(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     """Ulysses trades the split of the sequence for one of the heads that a device has."""
-    queries = launch.paths("splash/query")
-    if launch.strategy == "ring" or not queries:
+    query = launch.find("splash/query")
+    if launch.strategy == "ring" or query is None:
         return
     axis = ULYSSES_AXIS if launch.strategy == "usp" else "context"
     size = launch.mesh.sizes[axis]
-    head_axes = launch.splits(launch.activations[queries[0]])[1]
+    head_axes = launch.splits(query)[1]
     ways = launch.mesh.ways(head_axes)
     attention = launch.arch.attention
     heads, odd_heads = divmod(attention.heads, ways)
@@ -177,10 +174,9 @@ def _heads(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
 
 
 def _specs(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
-    queries = launch.paths("splash/query")
-    if not queries:
+    query = launch.find("splash/query")
+    if query is None:
         return
-    query = launch.activations[queries[0]]
     _, _, length_axes, head_dim_axes = launch.splits(query)
     names = (*launch.names(query), "activation_kv_length")
     wanted = _sequence_axes(launch)

@@ -8,7 +8,13 @@ from typing import NamedTuple
 
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.mesh import divisors
-from shardctl.maxtext.step.launch import LANES, MaxTextLaunch, other_layer_batches, other_lengths
+from shardctl.maxtext.step.launch import (
+    LANES,
+    MaxTextLaunch,
+    other_layer_batches,
+    other_lengths,
+    round_up,
+)
 
 CODE = "experts"
 _NEED_AN_EXPERT_AXIS = ("use_ring_of_experts", "use_ragged_sort", "use_random_routing")
@@ -21,6 +27,17 @@ _NOT_WITH_TP_AS_EP = (
 _NO_RULE_SET = "leave custom_mesh_and_rule out"
 _CHUNKS = "num_moe_token_chunks"
 
+_PADDED_TO = "wi_tile_fwd_batch_seq"  # every matmul's rows are, whatever its own tile
+_TOKAMAX_ROWS = 1024
+# Along these a matmul's operand has a scale for each channel.
+_SCALED = ("wi_tile_fwd_mlp_dim", "wo_tile_fwd_embed_dim")
+
+
+class _Tile(NamedTuple):
+    key: str
+    length: int
+    whole: int  # the dimension that it cuts
+
 
 def faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     yield from _missing_expert_axis(launch)
@@ -29,6 +46,13 @@ def faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     yield from _no_rows(launch)
     if launch.settings.text("custom_mesh_and_rule") == "tp-as-ep":
         yield from _tp_as_ep(launch)
+    kernel = _kernel(launch)
+    if kernel == "tokamax" and launch.topology.chip.name == "v4":
+        message = "use_tokamax_gmm has no kernel for a v4"
+        yield launch.fault(CODE, "tokamax", message, {"use_tokamax_gmm": False})
+    if kernel == "megablox":
+        yield from _lane_alignment_faults(launch)
+        yield from _quantized(launch)
 
 
 def _missing_expert_axis(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
@@ -70,11 +94,7 @@ def _capacity(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
 
 
 def _no_rows(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
-    if (
-        launch.batch.micro == 0
-        and launch.arch.experts.number > 1
-        and launch.expert_path == "sparse"
-    ):
+    if launch.batch.micro == 0 and launch.has_experts and launch.expert_path == "sparse":
         message = "the batch is less than one sequence, and the experts crash on no tokens"
         changes = other_layer_batches(launch, launch.ways("activation_batch"))
         yield launch.fault(CODE, "no rows", message, *changes)
@@ -102,28 +122,6 @@ def _tp_as_ep(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
         yield refuse("tp-as-ep mesh", message)
 
 
-_PADDED_TO = "wi_tile_fwd_batch_seq"  # every matmul's rows are, whatever its own tile
-_TOKAMAX_ROWS = 1024
-# Along these a matmul's operand has a scale for each channel.
-_SCALED = ("wi_tile_fwd_mlp_dim", "wo_tile_fwd_embed_dim")
-
-
-class _Tile(NamedTuple):
-    key: str
-    length: int
-    whole: int  # the dimension that it cuts
-
-
-def tile_faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
-    kernel = _kernel(launch)
-    if kernel == "tokamax" and launch.dump.topology and launch.dump.topology.chip.name == "v4":
-        message = "use_tokamax_gmm has no kernel for a v4"
-        yield launch.fault(CODE, "tokamax", message, {"use_tokamax_gmm": False})
-    if kernel == "megablox":
-        yield from _lane_alignment_faults(launch)
-        yield from _quantized(launch)
-
-
 def tile_doubts(launch: MaxTextLaunch) -> Iterator[tuple[str, str]]:
     """Tiles that may not divide what they cut. Each with the key to point at."""
     kernel = _kernel(launch)
@@ -131,7 +129,7 @@ def tile_doubts(launch: MaxTextLaunch) -> Iterator[tuple[str, str]]:
         return
     settings = launch.settings
     padded_to = settings.integer(_PADDED_TO)
-    keys = [f"{weight}_tile_{stage}_batch_seq" for weight, stage in _products(launch)]
+    keys = [f"{weight}_tile_{stage}_batch_seq" for weight, stage in _matmuls(launch)]
     for key in keys if kernel == "megablox" else [_PADDED_TO]:
         tile = settings.integer(key) if kernel == "megablox" else _TOKAMAX_ROWS
         if padded_to % tile and _least_rows(launch) % math.lcm(tile, padded_to):
@@ -144,36 +142,36 @@ def tile_doubts(launch: MaxTextLaunch) -> Iterator[tuple[str, str]]:
 
 
 def _kernel(launch: MaxTextLaunch) -> str:
-    if not (launch.is_on_tpu and launch.arch.experts.number > 1 and launch.expert_path == "sparse"):
+    if not (launch.is_on_tpu and launch.has_experts and launch.expert_path == "sparse"):
         return ""
     if launch.settings.flag("use_tokamax_gmm"):
         return "tokamax"
     return "megablox" if launch.settings.flag("megablox") else ""
 
 
-def _products(launch: MaxTextLaunch) -> list[tuple[str, str]]:
-    """Under LoRA the experts are frozen, and nothing computes their gradient."""
-    stages = (
-        ["fwd", "dlhs"] if launch.settings.flag("lora.enable_lora") else ["fwd", "dlhs", "drhs"]
-    )
-    return list(product(("wi", "wo"), stages))
+def _matmuls(launch: MaxTextLaunch) -> list[tuple[str, str]]:
+    """The weight and the pass of each grouped matmul, as the keys of its tiles spell them."""
+    passes = ["fwd", "dlhs"]
+    if not launch.settings.flag("lora.enable_lora"):  # frozen experts have no gradient
+        passes.append("drhs")
+    return list(product(("wi", "wo"), passes))
 
 
 def _least_rows(launch: MaxTextLaunch) -> float:
     """A device's routed tokens are a multiple of this, whichever axes split them."""
     routed = launch.batch.micro * launch.batch.length * launch.arch.experts.per_token
     parts = launch.mesh.devices * launch.batch.microbatches // launch.mesh.ways(["stage", "tensor"])
-    return routed / (parts * launch.settings.integer("num_moe_token_chunks"))
+    return routed / (parts * launch.settings.integer(_CHUNKS))
 
 
 def _tiles(launch: MaxTextLaunch) -> list[_Tile]:
-    paths = launch.paths("/gathered_wo")
-    if not paths:
+    gathered = launch.find("/gathered_wo")
+    if gathered is None:
         return []
-    _, width, embed = launch.activations[paths[0]].shard_shape or ()
+    _, width, embed = gathered.shard_shape or ()
     tiles = []
     for dimension, whole in (("mlp", width), ("embed", embed)):
-        for weight, stage in _products(launch):
+        for weight, stage in _matmuls(launch):
             key = f"{weight}_tile_{stage}_{dimension}_dim"
             tiles.append(_Tile(key, launch.settings.integer(key), whole))
     return tiles
@@ -182,7 +180,7 @@ def _tiles(launch: MaxTextLaunch) -> list[_Tile]:
 def _dividing(tile: _Tile) -> int:
     if tile.whole % LANES:
         return tile.whole
-    return math.gcd(tile.whole, math.ceil(tile.length / LANES) * LANES)
+    return math.gcd(tile.whole, round_up(tile.length, LANES))
 
 
 def _lane_alignment_faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
@@ -194,7 +192,7 @@ def _lane_alignment_faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     if wrong:
         first = wrong[0]
         message = f"{first.key}={first.length} is no multiple of {LANES}, nor the whole dimension"
-        changes = {tile.key: math.ceil(tile.length / LANES) * LANES for tile in wrong}
+        changes = {tile.key: round_up(tile.length, LANES) for tile in wrong}
         yield launch.fault(CODE, "lanes", message, changes)
 
 

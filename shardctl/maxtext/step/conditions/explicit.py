@@ -1,16 +1,17 @@
 """shard_mode=explicit, in which shardings are types, and two that meet must agree."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from shardctl.core.arrays import BATCH as BATCH_PATH
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.rules import Axes, Spec
-from shardctl.maxtext.blocks import ATTENTION_INPUT, BATCH, EMBED, LENGTH, RESIDUAL
+from shardctl.maxtext.blocks import ATTENTION_INPUT, BATCH, EMBED, LENGTH, LOSS_BATCH, RESIDUAL
 from shardctl.maxtext.family import GROUPED_ATTENTION
-from shardctl.maxtext.step.launch import ULYSSES_AXIS, Changes, MaxTextLaunch
+from shardctl.maxtext.settings import Changes
+from shardctl.maxtext.step.launch import ULYSSES_AXIS, MaxTextLaunch
 
 CODE = "explicit-mode"
-_EMBEDDED = ("activation_embed_and_logits_batch", LENGTH, EMBED)
+_EMBEDDED = (LOSS_BATCH, LENGTH, EMBED)
 
 
 def faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
@@ -22,8 +23,8 @@ def faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     yield from _carry(launch)
     yield from _reordering(launch)
     yield from _projections(launch)
-    yield from _rotation(launch)
-    yield from _plain_attention(launch)
+    yield from _rope(launch)
+    yield from _dot_product_attention(launch)
     yield from _attention(launch)
     yield from _zero1(launch)
     yield from _experts(launch)
@@ -35,7 +36,7 @@ def _refusal(
     problem: str,
     *changes: Changes,
     axes: Axes = (),
-    names: tuple[str, ...] = (),
+    names: Iterable[str] = (),
 ) -> Diagnostic:
     """Auto mode is always a way out."""
     message = f"explicit mode {problem}"
@@ -72,7 +73,7 @@ def _carry(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
 
 def _reordering(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     """Load balancing cuts the batch's length into two halves of one chunk for each device."""
-    size = launch.mesh.ways([launch.context_axis])
+    size = launch.context_ways
     key = "context_parallel_load_balance"
     if size == 1 or not launch.settings.flag(key) or not launch.activations:
         return
@@ -80,9 +81,7 @@ def _reordering(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     length_axes = launch.splits(batch)[1]
     if size % launch.mesh.ways(length_axes):
         problem = f"cannot balance the load of a sequence that {launch.spell(length_axes)} splits"
-        yield _refusal(
-            launch, "reordering", problem, {key: False}, names=tuple(launch.names(batch))
-        )
+        yield _refusal(launch, "reordering", problem, {key: False}, names=launch.names(batch))
 
 
 def _projections(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
@@ -98,7 +97,7 @@ def _projections(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
         yield _refusal(launch, "prediction", problem, axes=embed_axes)
 
 
-def _rotation(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+def _rope(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     """Queries are split like the attention's input, and their positions like the batch."""
     if not launch.family.reads_all(GROUPED_ATTENTION) or not launch.activations:
         return
@@ -120,40 +119,26 @@ def _rotation(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
         return
 
 
-def _plain_attention(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+def _dot_product_attention(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     """Its scores have the sequence twice, and one axis cannot split both."""
-    is_plain = launch.settings.text("attention") == "dot_product"
-    if not (is_plain or (launch.is_on_tpu and not launch.uses_splash)):
+    is_dot_product = launch.settings.text("attention") == "dot_product"
+    if not (is_dot_product or (launch.is_on_tpu and not launch.uses_splash)):
         return
-    for path in launch.paths("/output")[:1]:
-        query = launch.activations[path.replace("/output", "/query")]
-        _, length_axes, _, head_dim_axes = launch.splits(query)
-        if not length_axes and launch.settings.flag("context_parallel_load_balance"):
-            length_axes = launch.mesh.splitting([launch.context_axis])  # the mask's positions
-        if length_axes:
-            problem = "cannot run dot_product attention on a sequence split over "
-            problem += launch.spell(length_axes)
-        elif head_dim_axes:
-            problem = (
-                f"cannot run dot_product attention on heads cut by {launch.spell(head_dim_axes)}"
-            )
-        else:
-            return
-        yield _refusal(
-            launch, "plain attention", problem, axes=length_axes, names=tuple(launch.names(query))
-        )
-
-
-def _zero1(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
-    """An update cannot be added to a weight whose dimension `data` has joined another axis in."""
-    if not launch.dump.layout.zero1 or launch.mesh.ways(["data"]) == 1:
+    output = launch.find("/output")
+    if output is None:
         return
-    axes = launch.axes("embed")
-    if launch.arch.experts.number > 1:
-        axes = axes or launch.axes("exp")
-    if axes:
-        problem = f"cannot have ZeRO-1 on weights that {launch.spell(axes)} splits too"
-        yield _refusal(launch, "zero1", problem, axes=axes)
+    query = launch.activations[output.path.replace("/output", "/query")]
+    _, length_axes, _, head_dim_axes = launch.splits(query)
+    if not length_axes and launch.settings.flag("context_parallel_load_balance"):
+        length_axes = launch.mesh.splitting([launch.context_axis])  # the mask's positions
+    if length_axes:
+        operand = f"a sequence split over {launch.spell(length_axes)}"
+    elif head_dim_axes:
+        operand = f"heads cut by {launch.spell(head_dim_axes)}"
+    else:
+        return
+    problem = f"cannot run dot_product attention on {operand}"
+    yield _refusal(launch, "plain attention", problem, axes=length_axes, names=launch.names(query))
 
 
 def _attention(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
@@ -168,9 +153,21 @@ def _attention(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
         yield _refusal(launch, "linear attention", problem, axes=sequence_axes)
 
 
+def _zero1(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+    """An update cannot be added to a weight whose dimension `data` has joined another axis in."""
+    if not launch.dump.layout.zero1 or launch.mesh.ways(["data"]) == 1:
+        return
+    axes = launch.axes("embed")
+    if launch.has_experts:
+        axes = axes or launch.axes("exp")
+    if axes:
+        problem = f"cannot have ZeRO-1 on weights that {launch.spell(axes)} splits too"
+        yield _refusal(launch, "zero1", problem, axes=axes)
+
+
 def _experts(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
-    """Only the sparse path says how each matmul is split."""
-    if launch.arch.experts.number == 1 or launch.expert_path == "sparse":
+    """Only sparse MoE dispatch says how each matmul is split."""
+    if not launch.has_experts or launch.expert_path == "sparse":
         return
     if launch.arch.delta_net or launch.mesh.devices > 1:
         problem = "cannot run experts with sparse_matmul=false"

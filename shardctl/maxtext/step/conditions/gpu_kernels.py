@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from shardctl.core.arrays import Array
 from shardctl.core.diagnostics import Diagnostic
-from shardctl.maxtext.step.launch import Changes, MaxTextLaunch
+from shardctl.maxtext.settings import Changes
+from shardctl.maxtext.step.launch import DOT_PRODUCT, MaxTextLaunch
 
 _SETTING = "refused-setting"
 _CONTEXT = "context-parallelism"
@@ -15,7 +16,6 @@ _CUDNN_DTYPES = ("bfloat16", "float16")
 _HEAD_MULTIPLE = 8
 _WIDEST_HEAD = 256
 _WIDEST_HEAD_BEFORE_HOPPER = 128
-_PLAIN = {"attention": "dot_product"}
 _UNPACKED = {"packing": False}
 _BALANCED_RING = {"context_parallel_strategy": "ring", "context_parallel_load_balance": True}
 
@@ -23,55 +23,55 @@ _BALANCED_RING = {"context_parallel_strategy": "ring", "context_parallel_load_ba
 def faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     if launch.is_on_tpu:
         return
-    yield from _sinks(launch)
-    if launch.uses_triton:
-        yield from _triton(launch)
+    kernel = launch.settings.text("attention")
+    if launch.arch.attention.sinks and (launch.uses_triton or kernel == "cudnn_flash_jax"):
+        message = f"on a GPU, attention={kernel} cannot have this model's attention sinks"
+        yield launch.fault(_SETTING, "sinks", message, _split_kernel(launch), DOT_PRODUCT)
+    if launch.uses_triton and _caps_scores(launch):
+        message = f"on a GPU, attention={kernel} has no gradient for attn_logits_soft_cap"
+        yield launch.fault(_SETTING, "soft cap", message, DOT_PRODUCT)
     elif launch.uses_transformer_engine:
         yield from _transformer_engine(launch)
-    elif launch.uses_cudnn_through_jax and _context_ways(launch) == 1:
+    elif launch.uses_cudnn_through_jax and launch.context_ways == 1:
         yield from _cudnn_through_jax(launch)
 
 
 def wrong_results(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
-    through_jax = launch.uses_cudnn_through_jax and _context_ways(launch) == 1
+    through_jax = launch.uses_cudnn_through_jax and launch.context_ways == 1
     if _caps_scores(launch) and (launch.uses_transformer_engine or through_jax):
         message = (
             f"attention={launch.settings.text('attention')} would compute wrong results in "
             "silence, because it leaves out attn_logits_soft_cap"
         )
-        yield launch.fault("attention-kernel", "uncapped scores", message, _PLAIN)
+        yield launch.fault("attention-kernel", "uncapped scores", message, DOT_PRODUCT)
 
 
 def sharded_attention(launch: MaxTextLaunch) -> dict[str, str]:
     """The settings for attention that is split over the devices, where the launch's is not."""
     if not launch.uses_triton or launch.mesh.devices == 1:
         return {}
-    return dict(launch.remedy(_split_kernel(launch)).settings)
+    return dict(launch.settings.fix(_split_kernel(launch)).settings)
 
 
 def context_parallel_settings(launch: MaxTextLaunch) -> dict[str, str]:
     """The settings without which no mesh with a context axis launches."""
     if not launch.uses_transformer_engine or not launch.settings.flag("packing"):
         return {}
-    return dict(launch.remedy(_balanced_ring_settings(launch)).settings)
+    return dict(launch.settings.fix(_balanced_ring_settings(launch)).settings)
 
 
 def _split_kernel(launch: MaxTextLaunch) -> Changes:
     latent = launch.arch.latent
     if _caps_scores(launch) or (latent and latent.indexer):  # cuDNN would leave these out
-        return _PLAIN
+        return DOT_PRODUCT
     changes: dict[str, object] = {"attention": "cudnn_flash_te"}
     if not launch.settings.flag("packing"):
         return changes
     if _lacks_segments(launch):
         changes[_SEGMENTS] = _USUAL_SEGMENTS
-    if _context_ways(launch) > 1:
+    if launch.context_ways > 1:
         changes |= _balanced_ring_settings(launch)
     return changes
-
-
-def _context_ways(launch: MaxTextLaunch) -> int:
-    return launch.mesh.ways((launch.context_axis,))
 
 
 def _caps_scores(launch: MaxTextLaunch) -> bool:
@@ -90,20 +90,6 @@ def _balanced_ring_settings(launch: MaxTextLaunch) -> Changes:
     return changes
 
 
-def _sinks(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
-    kernel = launch.settings.text("attention")
-    if launch.arch.attention.sinks and (launch.uses_triton or kernel == "cudnn_flash_jax"):
-        message = f"on a GPU, attention={kernel} cannot have this model's attention sinks"
-        yield launch.fault(_SETTING, "sinks", message, _split_kernel(launch), _PLAIN)
-
-
-def _triton(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
-    if _caps_scores(launch):
-        kernel = launch.settings.text("attention")
-        message = f"on a GPU, attention={kernel} has no gradient for attn_logits_soft_cap"
-        yield launch.fault(_SETTING, "soft cap", message, _PLAIN)
-
-
 def _missing_segments(launch: MaxTextLaunch) -> Diagnostic:
     kernel = launch.settings.text("attention")
     message = f"attention={kernel} can pack sequences only with a {_SEGMENTS}"
@@ -116,7 +102,7 @@ def _transformer_engine(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     is_tested = settings.text("hardware") != "gpu_multiprocess"
     if is_tested and settings.flag("packing") and _lacks_segments(launch):
         yield _missing_segments(launch)
-    if _context_ways(launch) == 1:
+    if launch.context_ways == 1:
         return
 
     axes = (launch.context_axis,)
@@ -124,11 +110,11 @@ def _transformer_engine(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     if launch.arch.attention.sinks or launch.window == "chunked":
         part = "attention sinks" if launch.arch.attention.sinks else "chunked attention"
         message = f"{cannot} run a model with {part}"
-        yield launch.fault(_CONTEXT, "cudnn's model", message, _PLAIN, axes=axes)
+        yield launch.fault(_CONTEXT, "cudnn's model", message, DOT_PRODUCT, axes=axes)
         return
     if launch.window == "sliding" and not launch.packs_real_data:
         message = f"{cannot} slide a window, unless it packs data that is not synthetic"
-        yield launch.fault(_CONTEXT, "cudnn's window", message, _PLAIN, axes=axes)
+        yield launch.fault(_CONTEXT, "cudnn's window", message, DOT_PRODUCT, axes=axes)
         return
 
     ring = _balanced_ring_settings(launch)
@@ -147,7 +133,7 @@ def _cudnn_through_jax(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
         obstacle = cudnn_obstacle(launch, launch.activations[path])
         if obstacle:
             message = f"attention=cudnn_flash_jax cannot have {obstacle}"
-            changes = [_PLAIN]
+            changes = [DOT_PRODUCT]
             if launch.tokens.dtype not in _CUDNN_DTYPES:
                 changes.insert(0, {"dtype": "bfloat16"})
             yield launch.fault(_SETTING, "cudnn's inputs", message, *changes, paths=(path,))

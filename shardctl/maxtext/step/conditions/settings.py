@@ -4,15 +4,18 @@ from collections.abc import Iterator
 from functools import partial
 
 from shardctl.core.diagnostics import Diagnostic
-from shardctl.core.wording import did_you_mean, nearest, parse_dtype
+from shardctl.core.wording import did_you_mean, nearest
 from shardctl.maxtext import jobs, lora, presets
 from shardctl.maxtext.fp8 import WITH_HISTORIES
 from shardctl.maxtext.keys import RELEASE, REMAT_POLICIES
-from shardctl.maxtext.step.launch import Changes, MaxTextLaunch
+from shardctl.maxtext.settings import Changes
+from shardctl.maxtext.step.launch import DOT_PRODUCT, MaxTextLaunch
 
 CODE = "refused-setting"
 _GPU_KERNELS = ("cudnn_flash_te", "cudnn_flash_jax")
 _KERNELS = ("autoselected", "dot_product", "flash", *_GPU_KERNELS)
+
+_WINDOW_KEYS = {"chunk": "chunk_attn_window_size", "local_sliding": "sliding_window_size"}
 
 
 def faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
@@ -23,6 +26,10 @@ def faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     yield from _checkpoints(launch)
     if lora.is_applied(launch.settings, launch.job):
         yield from _adapters(launch)
+    yield from _attention(launch)
+    yield from _quantization(launch)
+    yield from _experts(launch)
+    yield from _remat(launch)
 
 
 def _unknown_values(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
@@ -36,7 +43,7 @@ def _unknown_values(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
 
     # MaxText's schema takes any text for these three.
     written = settings.text("mu_dtype")
-    meant = written and parse_dtype(written, settings.origin("mu_dtype"))
+    meant = written and settings.dtype("mu_dtype")
     if meant != written:
         message = f"MaxText does not know the spelling mu_dtype={written}"
         yield launch.fault(CODE, "mu_dtype", message, {"mu_dtype": meant})
@@ -86,29 +93,27 @@ def _kernel(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     settings = launch.settings
     refuse = partial(launch.fault, CODE)
     kernel = settings.text("attention")
-    plain = {"attention": "dot_product"}
     # JAX's cuDNN kernel gives way to dot_product where it cannot serve.
     gives_way = launch.arch.latent is not None or launch.ways("activation_q_length") > 1
     needs_cudnn = kernel == "cudnn_flash_te" or (kernel == "cudnn_flash_jax" and not gives_way)
     if launch.is_on_tpu and needs_cudnn:
         message = f"attention={kernel} is a GPU kernel, and this is a TPU"
-        yield refuse("gpu kernel", message, {"attention": "flash"}, plain)
+        yield refuse("gpu kernel", message, {"attention": "flash"}, DOT_PRODUCT)
 
     latent = launch.arch.latent
     is_tokamax = kernel == "flash" and settings.flag("use_tokamax_splash")
     if latent and latent.indexer and kernel != "dot_product" and not is_tokamax:
         message = f"sparse attention (use_indexer) cannot run with attention={kernel} alone"
         tokamax = {"attention": "flash", "use_tokamax_splash": True}
-        choices = [tokamax, plain] if launch.is_on_tpu else [plain]
+        choices = [tokamax, DOT_PRODUCT] if launch.is_on_tpu else [DOT_PRODUCT]
         yield refuse("indexer", message, *choices)
 
 
 def _checkpoints(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     settings = launch.settings
     needs_a_teacher = launch.job == "distill" and not settings.path("offline_data_dir")
-    if needs_a_teacher and not jobs.overrides_of(settings, jobs.TEACHER).get(
-        "load_parameters_path"
-    ):
+    teacher = jobs.overrides_of(settings, jobs.TEACHER)
+    if needs_a_teacher and not teacher.get("load_parameters_path"):
         advice = f"set {jobs.TEACHER}.load_parameters_path"
         yield launch.fault(CODE, "no teacher", "the teacher has no checkpoint", advice=advice)
     if not settings.path("load_full_state_path"):
@@ -125,10 +130,9 @@ def _adapters(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     settings = launch.settings
     if not settings.integer("lora.lora_rank", least=0):
         message = "LoRA needs a lora.lora_rank above 0"
-        yield launch.fault(
-            CODE, "rank", message, keys=["lora.enable_lora"], advice="set it, as to 16"
-        )
-    elif not lora.adapts_any(launch.dump.arrays.values(), settings):
+        advice = "set it, as to 16"
+        yield launch.fault(CODE, "rank", message, keys=["lora.enable_lora"], advice=advice)
+    elif not any(lora.adapted(launch.dump.arrays.values(), settings)):
         key = "lora.lora_module_path"
         message = f"{key} matches no module of this model, which MaxText refuses"
         advice = "write a pattern such as decoder/layers/self_attention/(query|key|value|out)"
@@ -143,26 +147,6 @@ def _adapters(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
         yield launch.fault(CODE, "carry", message, *changes, keys=["lora.enable_lora"])
 
 
-_WINDOW_KEYS = {"chunk": "chunk_attn_window_size", "local_sliding": "sliding_window_size"}
-_ONLY_UNDER_QWIX = ("int4",)
-
-
-def pair_faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
-    yield from _attention(launch)
-    yield from _quantization(launch)
-    yield from _experts(launch)
-    yield from _remat(launch)
-
-
-def _remat(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
-    offloads_inputs = launch.settings.text("decoder_layer_input") == "offload"
-    if launch.family.offloads_scanned_inputs or not launch.arch.scan or not launch.is_on_tpu:
-        return
-    if offloads_inputs and launch.settings.text("remat_policy") == "custom":
-        message = f"the compiler cannot offload the inputs of scanned {launch.family.name} layers"
-        yield launch.fault(CODE, "offload", message, {"decoder_layer_input": "device"})
-
-
 def _attention(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     settings = launch.settings
     arch = launch.arch
@@ -173,11 +157,8 @@ def _attention(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
         message = f"attention_type={kind} needs a {key}"
         yield refuse("window", message, {"attention_type": "global"}, advice=f"set {key}")
     key = "sliding_window_size"
-    if (
-        launch.window == "sliding"
-        and settings.is_changed(key)
-        and not settings.integer(key, least=0)
-    ):
+    has_own_window = launch.window == "sliding" and settings.is_changed(key)
+    if has_own_window and not settings.integer(key, least=0):
         message = f"the sliding layers of this model need a {key} above 0"
         yield refuse("no window", message, keys=[key], advice=f"leave {key} as the model has it")
     key = "qk_rope_head_dim" if arch.latent else "head_dim"
@@ -205,7 +186,7 @@ def _quantization(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
         return
     written = f"quantization={quantization}"
     uses_qwix = settings.flag("use_qwix_quantization")
-    if quantization in _ONLY_UNDER_QWIX and not uses_qwix:
+    if quantization == "int4" and not uses_qwix:
         yield refuse("qwix", f"{written} needs Qwix", {"use_qwix_quantization": True})
     if uses_qwix and settings.flag("float32_gate_logits") and settings.flag("quantize_router_proj"):
         message = f"{written} would quantize the router, which float32_gate_logits keeps in float32"
@@ -224,7 +205,7 @@ def _experts(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     if settings.flag("routed_bias") and settings.factor(key) and launch.arch.latent is None:
         message = f"MaxText refuses {key} for the {launch.family.name} block"
         yield launch.fault(CODE, key, message, {key: 0})
-    if launch.arch.experts.number == 1 or not settings.flag("te_moe_block"):
+    if not launch.has_experts or not settings.flag("te_moe_block"):
         return
     without = {"te_moe_block": False}
     if launch.is_on_tpu:
@@ -232,3 +213,12 @@ def _experts(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     elif not (settings.flag("sparse_matmul") and settings.flag("prefuse_moe_weights")):
         message = "te_moe_block needs sparse_matmul=true and prefuse_moe_weights=true"
         yield launch.fault(CODE, "te", message, without)
+
+
+def _remat(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+    offloads_inputs = launch.settings.text("decoder_layer_input") == "offload"
+    if launch.family.offloads_scanned_inputs or not launch.arch.scan or not launch.is_on_tpu:
+        return
+    if offloads_inputs and launch.settings.text("remat_policy") == "custom":
+        message = f"the compiler cannot offload the inputs of scanned {launch.family.name} layers"
+        yield launch.fault(CODE, "offload", message, {"decoder_layer_input": "device"})

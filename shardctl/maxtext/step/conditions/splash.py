@@ -7,10 +7,20 @@ from typing import NamedTuple
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.mesh import divisors
 from shardctl.core.wording import plural
-from shardctl.maxtext.step.launch import LANES, ULYSSES_AXIS, Changes, MaxTextLaunch, other_lengths
+from shardctl.maxtext.settings import Changes
+from shardctl.maxtext.step.launch import (
+    DOT_PRODUCT,
+    LANES,
+    ULYSSES_AXIS,
+    MaxTextLaunch,
+    other_lengths,
+)
 
 CODE = "attention-kernel"
 _SUBLANES = 8
+
+_CLOSED = "closed"
+_OPEN = "open"
 
 
 class _Pass(NamedTuple):
@@ -43,6 +53,13 @@ class _BadBlock(NamedTuple):
     changes: dict[str, int] | None  # None where no block size would do
 
 
+class _Mask(NamedTuple):
+    length: int
+    window: int
+    is_chunked: bool  # the window starts at a multiple of its size, and does not slide
+    balanced_over: int  # the devices among which load balancing deals the queries; else 1
+
+
 def faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     queries = launch.paths("splash/query")
     if not queries:
@@ -53,6 +70,23 @@ def faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
         return
     block_faults = list(_blocks(launch, queries))
     yield from block_faults or _stored_mask(launch, queries)
+
+
+def wrong_results(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+    """Under shard_map a device sees only its shard, and the kernel takes that for the whole."""
+    key = launch.find("splash/key")
+    if key is None:
+        return
+    _, _, length, head_dim = launch.splits(key)
+    if head_dim:
+        problem = f"each head is split over {launch.spell(head_dim)}"
+    elif length and not launch.tokens.splits_keys:
+        problem = f"the keys' length is split over {launch.spell(length)}"
+    else:
+        return
+    message = f"flash attention would compute wrong results in silence, because {problem}"
+    names = launch.names(key)
+    yield launch.fault(CODE, "split keys", message, DOT_PRODUCT, paths=(key.path,), names=names)
 
 
 def _mismatched_specs(launch: MaxTextLaunch, path: str) -> Diagnostic | None:
@@ -95,7 +129,7 @@ def _mismatched_specs(launch: MaxTextLaunch, path: str) -> Diagnostic | None:
         CODE,
         "specs",
         f"flash attention's inputs do not line up: the rules split {problem}",
-        {"attention": "dot_product"},
+        DOT_PRODUCT,
         axes=(*length, *segment_length),
         paths=(path, key.path, segment_ids.path),
         names=names,
@@ -109,56 +143,6 @@ def _mask_blocks(launch: MaxTextLaunch) -> int:
     if length % (block * launch.ways("activation_q_length")):
         return 0
     return length // block
-
-
-def _stored_mask(launch: MaxTextLaunch, queries: tuple[str, ...]) -> Iterator[Diagnostic]:
-    """MaxText splits all of tokamax's mask like the queries, even its list of distinct blocks."""
-    settings = launch.settings
-    axes = launch.axes("activation_q_length")
-    ways = launch.mesh.ways(axes)
-    is_stored = launch.window and settings.flag("use_tokamax_splash")
-    if not is_stored or launch.tokens.splits_keys or ways == 1 or launch.batch.length % (2 * ways):
-        return
-    is_chunked = launch.window == "chunked"
-    mask = Mask(
-        length=launch.batch.length,
-        window=launch.window_size,
-        is_chunked=is_chunked,
-        balanced_over=ways if settings.flag("context_parallel_load_balance") else 1,
-    )
-    for keys in _PASSES[:2]:
-        if not is_chunked:
-            keys = _sliding_window_pass(launch, keys)
-        query_block = min(settings.integer(keys.query), mask.length)
-        key_block = min(settings.integer(keys.key), mask.length)
-        count = stored_blocks(mask, query_block, key_block)
-        if count % ways == 0:
-            continue
-        message = (
-            f"tokamax stores {plural(count, 'block')} of the {launch.window} attention mask, "
-            f"and MaxText splits them over {launch.spell(axes)}"
-        )
-        without = {"use_tokamax_splash": False}
-        yield launch.fault(CODE, "stored mask", message, without, axes=axes, paths=queries)
-        return
-
-
-def wrong_results(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
-    """Under shard_map a device sees only its shard, and the kernel takes that for the whole."""
-    for path in launch.paths("splash/key")[:1]:
-        key = launch.activations[path]
-        _, _, length, head_dim = launch.splits(key)
-        if head_dim:
-            problem = f"each head is split over {launch.spell(head_dim)}"
-        elif length and not launch.tokens.splits_keys:
-            problem = f"the keys' length is split over {launch.spell(length)}"
-        else:
-            return
-        message = f"flash attention would compute wrong results in silence, because {problem}"
-        plain = {"attention": "dot_product"}
-        yield launch.fault(
-            CODE, "split keys", message, plain, paths=(path,), names=launch.names(key)
-        )
 
 
 def _lengths(launch: MaxTextLaunch) -> _Lengths:
@@ -196,7 +180,7 @@ def _blocks(launch: MaxTextLaunch, queries: tuple[str, ...]) -> Iterator[Diagnos
     if not any(settings.is_changed(key) for key in blocks):
         # A few more tokens are a smaller change than three or more block sizes.
         changes = [*other_lengths(launch, LANES), *changes]
-    changes.append({"attention": "dot_product"})
+    changes.append(DOT_PRODUCT)
     axes = launch.axes("activation_q_length")
     keys = ["max_target_length", *blocks]
     yield launch.fault(
@@ -265,19 +249,40 @@ def _largest_block(length: int, most: int) -> int | None:
     return max(block for block in blocks if block <= max(most, LANES))
 
 
-_CLOSED = "closed"
-_OPEN = "open"
-
-
-class Mask(NamedTuple):
-    length: int
-    window: int
-    is_chunked: bool  # the window starts at a multiple of its size, and does not slide
-    balanced_over: int  # the devices among which load balancing deals the queries; else 1
+def _stored_mask(launch: MaxTextLaunch, queries: tuple[str, ...]) -> Iterator[Diagnostic]:
+    """MaxText splits all of tokamax's mask like the queries, even its list of distinct blocks."""
+    settings = launch.settings
+    axes = launch.axes("activation_q_length")
+    ways = launch.mesh.ways(axes)
+    is_stored = launch.window and settings.flag("use_tokamax_splash")
+    if not is_stored or launch.tokens.splits_keys or ways == 1 or launch.batch.length % (2 * ways):
+        return
+    is_chunked = launch.window == "chunked"
+    mask = _Mask(
+        length=launch.batch.length,
+        window=launch.window_size,
+        is_chunked=is_chunked,
+        balanced_over=ways if settings.flag("context_parallel_load_balance") else 1,
+    )
+    for keys in _PASSES[:2]:
+        if not is_chunked:
+            keys = _sliding_window_pass(launch, keys)
+        query_block = min(settings.integer(keys.query), mask.length)
+        key_block = min(settings.integer(keys.key), mask.length)
+        count = _stored_blocks(mask, query_block, key_block)
+        if count % ways == 0:
+            continue
+        message = (
+            f"tokamax stores {plural(count, 'block')} of the {launch.window} attention mask, "
+            f"and MaxText splits them over {launch.spell(axes)}"
+        )
+        without = {"use_tokamax_splash": False}
+        yield launch.fault(CODE, "stored mask", message, without, axes=axes, paths=queries)
+        return
 
 
 @cache
-def stored_blocks(mask: Mask, query_block: int, key_block: int) -> int:
+def _stored_blocks(mask: _Mask, query_block: int, key_block: int) -> int:
     patterns = set()
     for runs in _query_blocks(mask, query_block):
         for start in range(0, mask.length, key_block):
@@ -288,7 +293,7 @@ def stored_blocks(mask: Mask, query_block: int, key_block: int) -> int:
     return len(patterns)
 
 
-def _query_blocks(mask: Mask, size: int) -> Iterator[list[range]]:
+def _query_blocks(mask: _Mask, size: int) -> Iterator[list[range]]:
     """Each block's positions. Under load balancing they can be from two places."""
     chunk = mask.length // (2 * mask.balanced_over)
     for device in range(mask.balanced_over):
@@ -302,13 +307,13 @@ def _query_blocks(mask: Mask, size: int) -> Iterator[list[range]]:
             yield [run for run in runs if run]
 
 
-def _first_key(mask: Mask, query: int) -> int:
+def _first_key(mask: _Mask, query: int) -> int:
     if mask.is_chunked:
         return query - query % mask.window
     return query - mask.window + 1
 
 
-def _pattern(mask: Mask, queries: range, keys: range) -> Hashable:
+def _pattern(mask: _Mask, queries: range, keys: range) -> Hashable:
     """The same value for two pieces of the mask that look alike."""
     if keys[0] > queries[-1] or keys[-1] < _first_key(mask, queries[0]):
         return _CLOSED
