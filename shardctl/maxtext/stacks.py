@@ -33,7 +33,7 @@ class Stack:
 
     def kinds(self, arch: Arch, layer: Layer) -> Kinds:
         """Layers are of one kind if they have the same activations."""
-        sparse = arch.experts.layers
+        sparse = arch.experts.layers.intersection(range(arch.layers))
         dense = set(range(arch.layers)) - sparse
         if not (sparse and dense):
             return {"layers": (self.depth(arch), layer(arch, 0))}
