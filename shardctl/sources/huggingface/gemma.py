@@ -3,11 +3,24 @@
 from typing import Any
 
 from shardctl.core.diagnostics import Diagnostic, ShardctlError
+from shardctl.io import fields
+from shardctl.io.documents import Table
 from shardctl.maxtext.arch import Arch
-from shardctl.sources.huggingface.translator import WINDOW, Translator, defaults
+from shardctl.sources.huggingface.translator import WINDOW, Config, Translator, defaults
 
 _GEMMA = {"head_dim": 256, "tie_word_embeddings": True, "attention_bias": False}
+_SINCE_GEMMA2 = defaults(
+    vocab=256000,
+    hidden=2304,
+    intermediate=9216,
+    layers=26,
+    heads=8,
+    num_key_value_heads=4,
+    sliding_window=4096,
+    **_GEMMA,
+)
 _POST_NORMS = ("use_post_attn_norm", "use_post_ffw_norm")
+_PER_LAYER = {"head_dim", "num_key_value_heads"}
 _CYCLE = 6
 
 
@@ -30,17 +43,7 @@ class Gemma2(Translator):
     block = "gemma2"
     attention_keys = WINDOW | {"attn_logits_soft_cap": "attn_logit_softcapping"}
     switches = _POST_NORMS
-    defaults = defaults(
-        vocab=256000,
-        hidden=2304,
-        intermediate=9216,
-        layers=26,
-        heads=8,
-        num_key_value_heads=4,
-        sliding_window=4096,
-        attn_logit_softcapping=50.0,
-        **_GEMMA,
-    )
+    defaults = _SINCE_GEMMA2 | {"attn_logit_softcapping": 50.0}
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"base_num_decoder_layers": (self.config.layers + 1) // 2}
@@ -67,18 +70,9 @@ class Gemma2(Translator):
 
 class Gemma3(Translator):
     block = "gemma3"
-    attention_keys = WINDOW | {"attn_logits_soft_cap": "attn_logit_softcapping"}
+    attention_keys = Gemma2.attention_keys
     switches = _POST_NORMS
-    defaults = defaults(
-        vocab=262208,
-        hidden=2304,
-        intermediate=9216,
-        layers=26,
-        heads=8,
-        num_key_value_heads=4,
-        sliding_window=4096,
-        **_GEMMA,
-    )
+    defaults = _SINCE_GEMMA2 | {"vocab_size": 262208}
 
 
 class Gemma4(Translator):
@@ -87,23 +81,18 @@ class Gemma4(Translator):
     block = "gemma4"
     attention_keys = WINDOW
     switches = _POST_NORMS
-    defaults = defaults(
-        vocab=262144,
-        hidden=2304,
-        intermediate=9216,
-        layers=30,
-        heads=8,
-        num_key_value_heads=4,
-        sliding_window=512,
-        global_head_dim=512,
-        attention_k_eq_v=False,
-        hidden_size_per_layer_input=256,
-        vocab_size_per_layer_input=262144,
-        num_kv_shared_layers=0,
-        use_double_wide_mlp=False,
-        enable_moe_block=False,
-        **_GEMMA,
-    )
+    defaults = _SINCE_GEMMA2 | {
+        "vocab_size": 262144,
+        "num_hidden_layers": 30,
+        "sliding_window": 512,
+        "global_head_dim": 512,
+        "attention_k_eq_v": False,
+        "hidden_size_per_layer_input": 256,
+        "vocab_size_per_layer_input": 262144,
+        "num_kv_shared_layers": 0,
+        "use_double_wide_mlp": False,
+        "enable_moe_block": False,
+    }
 
     def settings(self) -> dict[str, Any]:
         config = self.config
@@ -172,10 +161,25 @@ class Gemma4(Translator):
         """A config that transformers has saved again has them layer by layer."""
         config = self.config
         if "per_layer_config" in config.table:
-            own = config.common_to_layers("per_layer_config", self._global_layers())
+            own = self._global_overrides()
             kv_heads = own.size("num_key_value_heads", if_null=self.kv_heads())
             return kv_heads, own.size("head_dim", if_null=self.head_dim())
         kv_heads = self.kv_heads()
         if config.flag("attention_k_eq_v"):
             kv_heads = config.size("num_global_key_value_heads", if_null=kv_heads)
         return kv_heads, config.size("global_head_dim")
+
+    def _global_overrides(self) -> Config:
+        """Read `per_layer_config`, which must give the global layers alone the same sizes."""
+        key = "per_layer_config"
+        table = self.config.table
+        written = table[key] or {}
+        if not isinstance(written, dict):
+            raise fields.expected(f"a mapping for {key}", written, table.origin(key), "{}")
+        own: Any = next(iter(written.values()), {})
+        numbers = {str(number).lstrip("0") or "0" for number in written}
+        is_for_those = not written or numbers == set(map(str, self._global_layers()))
+        is_alike = all(values == own for values in written.values())
+        if not (is_for_those and is_alike and isinstance(own, dict) and set(own) <= _PER_LAYER):
+            raise self.config.not_built_in(key, "layers of one kind that differ in size")
+        return Config(Table(table.file, own), {})

@@ -29,16 +29,7 @@ class Mistral(Translator):
 
 class Mixtral(Translator):
     block = "mixtral"
-    defaults = defaults(
-        vocab=32000,
-        hidden=4096,
-        intermediate=14336,
-        layers=32,
-        heads=32,
-        num_key_value_heads=8,
-        num_local_experts=8,
-        num_experts_per_tok=2,
-    )
+    defaults = Mistral.defaults | {"num_local_experts": 8, "num_experts_per_tok": 2}
 
 
 class GptOss(Translator):

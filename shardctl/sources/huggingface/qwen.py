@@ -25,16 +25,7 @@ class Qwen2(Translator):
 class Qwen3(Translator):
     block = "qwen3"
     switches = ("use_qk_norm",)
-    defaults = defaults(
-        vocab=151936,
-        hidden=4096,
-        intermediate=22016,
-        layers=32,
-        heads=32,
-        num_key_value_heads=32,
-        head_dim=128,
-        attention_bias=False,
-    )
+    defaults = Qwen2.defaults | {"head_dim": 128, "attention_bias": False}
 
 
 class Qwen3Moe(Translator):
@@ -61,19 +52,14 @@ class Qwen3Moe(Translator):
 
 
 class Qwen3VlMoe(Qwen3Moe):
-    defaults = defaults(
-        vocab=151936,
-        hidden=2048,
-        intermediate=5632,
-        layers=24,
-        heads=16,
-        num_key_value_heads=16,
-        num_local_experts=60,
-        num_experts_per_tok=4,
-        moe_intermediate_size=1408,
-        decoder_sparse_step=1,
-        attention_bias=False,
-    )
+    defaults = Qwen3Moe.defaults | {
+        "intermediate_size": 5632,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "num_local_experts": 60,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 1408,
+    }
 
 
 class Qwen35(Translator):
@@ -138,20 +124,14 @@ class Qwen35Moe(Qwen35):
 
 class Qwen3Next(Qwen35Moe):
     block = "qwen3_next"
-    defaults = defaults(
-        vocab=151936,
-        hidden=2048,
-        intermediate=5632,
-        layers=48,
-        heads=16,
-        num_key_value_heads=2,
-        num_local_experts=512,
-        num_experts_per_tok=10,
-        moe_intermediate_size=512,
-        shared_expert_intermediate_size=512,
-        decoder_sparse_step=1,
-        **_HYBRID,
-    )
+    defaults = Qwen35Moe.defaults | {
+        "vocab_size": 151936,
+        "intermediate_size": 5632,
+        "num_hidden_layers": 48,
+        "num_local_experts": 512,
+        "num_experts_per_tok": 10,
+        "decoder_sparse_step": 1,
+    }
 
     def settings(self) -> dict[str, Any]:
         if self.config.size("decoder_sparse_step") > 1:

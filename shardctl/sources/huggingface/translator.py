@@ -1,4 +1,4 @@
-"""What the model types have in common on their way to MaxText's settings."""
+"""Translates a Hugging Face config into MaxText's settings. Each model type is a subclass."""
 
 import math
 from collections.abc import Mapping
@@ -16,10 +16,13 @@ _OTHER_SPELLINGS = {
     "num_attention_heads": ["n_head"],
     "max_position_embeddings": ["n_positions"],
 }
-_PER_LAYER = {"head_dim", "num_key_value_heads"}
+
+WINDOW = {"sliding_window_size": "sliding_window"}
 
 
 class Config:
+    """A config.json, read key by key with its model type's defaults."""
+
     def __init__(self, table: Table, defaults: Mapping[str, Any]) -> None:
         self.table = table
         self.defaults = defaults
@@ -70,13 +73,10 @@ class Config:
         written = self.value(key) or []
         if not isinstance(written, list):
             raise fields.expected(f"a list for {key}", written, at, "[0, 1]")
-        found: set[int] = set()
-        for index in written:
-            found.update(fields.shape([index], at))
-        return frozenset(found)
+        return frozenset(fields.shape([index], at)[0] for index in written)
 
     def layers_of_kind(self, key: str, kind: str) -> frozenset[int] | None:
-        """From a list that names the kind of each layer. None where the config has none."""
+        """Find these layers in a list that names each layer's kind. None if there is no list."""
         written = self.value(key)
         if written is None:
             return None
@@ -88,19 +88,6 @@ class Config:
             )
         return frozenset(index for index, entry in enumerate(written) if entry == kind)
 
-    def common_to_layers(self, key: str, layers: frozenset[int]) -> "Config":
-        """From a mapping of layers to their own values, where only these have any, and the same."""
-        written = self.value(key) or {}
-        if not isinstance(written, dict):
-            raise fields.expected(f"a mapping for {key}", written, self.table.origin(key), "{}")
-        own: Any = next(iter(written.values()), {})
-        numbers = {str(number).lstrip("0") or "0" for number in written}
-        is_for_those = not written or numbers == set(map(str, layers))
-        is_alike = all(values == own for values in written.values())
-        if not (is_for_those and is_alike and isinstance(own, dict) and set(own) <= _PER_LAYER):
-            raise self.not_built_in(key, "layers of one kind that differ in size")
-        return Config(Table(self.table.file, own), {})
-
     def not_built_in(self, key: str, what: str) -> ShardctlError:
         return ShardctlError(
             f"{key} asks for {what}, which MaxText does not build",
@@ -109,12 +96,10 @@ class Config:
         )
 
 
-WINDOW = {"sliding_window_size": "sliding_window"}
-
-
 def defaults(
     vocab: int, hidden: int, intermediate: int, layers: int, heads: int, **others: Any
 ) -> dict[str, Any]:
+    """Spell a model type's defaults with transformers' keys."""
     return {
         "vocab_size": vocab,
         "hidden_size": hidden,
@@ -162,7 +147,7 @@ class Translator:
         return settings
 
     def adjust(self, arch: Arch) -> Arch:
-        """For what MaxText has no key for."""
+        """Change the architecture where MaxText has no setting for what the config says."""
         if self.config.flag("attention_bias"):
             arch = arch._replace(attention=arch.attention._replace(qkv_bias=True, out_bias=True))
         sparse = self.sparse_layers()
@@ -192,11 +177,11 @@ class Translator:
         return self.config.size("hidden_size") // self.config.size("num_attention_heads")
 
     def cycle(self) -> int:
-        """Shortened where the layers are no whole number of cycles."""
+        """The layers in one cycle, shortened where the model is no whole number of cycles."""
         return math.gcd(self.cycle_length, self.config.layers)
 
     def sparse_layers(self) -> frozenset[int] | None:
-        """Those with experts, in a model type that lets the config choose them."""
+        """The MoE layers, in a model type that lets the config choose them."""
         return None
 
     def _cycles_are_alike(self) -> bool:
