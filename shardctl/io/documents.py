@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -43,8 +44,9 @@ class Items(list[Any]):
 
     __slots__ = ("lines", "meaning")
 
-    def __init__(self) -> None:
-        self.lines: list[int] = []
+    def __init__(self, values: Iterable[Any], lines: list[int]) -> None:
+        super().__init__(values)
+        self.lines = lines
         self.meaning: Any = None  # what a reader has made of it, for the next case of a matrix
 
 
@@ -54,17 +56,13 @@ def item_origin(items: list[Any], index: int, whole: Origin) -> Origin:
     return whole
 
 
-def read_document(path: str) -> Any:
-    """The parsed file. Do not change it: callers share it for as long as the file is the same."""
-    if path == STDIN or not os.path.isfile(path):
-        return parse_document(read_text(path), label(path))
-    if os.path.getsize(path) > _LARGEST_CACHED_BYTES:
-        return parse_document(read_text(path), path)
-    return _parse_once(read_text(path), path)
-
-
 def read_table(path: str, what: str) -> Table:
-    document = read_document(path)
+    """Parse a file. Do not change the result: callers share it while the file stays the same."""
+    text = read_text(path)
+    if path != STDIN and os.path.isfile(path) and os.path.getsize(path) <= _LARGEST_CACHED_BYTES:
+        document = _parse_once(text, path)
+    else:
+        document = parse_document(text, label(path))
     if not isinstance(document, Table):
         message = f"this is not {what}: it has no keys at the top level"
         raise ShardctlError(message, at=Origin(label(path)))
@@ -92,18 +90,6 @@ def _parse(text: str, file: str) -> Any:
         if re.match(_STARTS_AS_ONLY_JSON_DOES, text) and not is_named_yaml:
             raise
         return parse_yaml(text, file)
-
-
-def _duplicate(key: str, at: Origin, first_line: int | None = None) -> ShardctlError:
-    message = f"duplicate key {key!r}"
-    if first_line:
-        message += f", here and on line {first_line}"
-    return ShardctlError(message, at=at, help="remove the one that is not meant")
-
-
-def _too_deep(at: Origin) -> ShardctlError:
-    message = f"values are nested more than {NESTING} deep"
-    return ShardctlError(message, at=at, help="flatten the file")
 
 
 def _parse_json(text: str, file: str) -> Any:
@@ -158,7 +144,7 @@ class _LineFinder:
         self._line = 1
 
     def line_of(self, piece: str) -> int:
-        """0 if it is not found."""
+        """Return the line of the piece's next occurrence, or 0."""
         found = self._text.find(piece, self._position, self._position + _FARTHEST_KEY)
         if found < 0:
             return 0
@@ -175,11 +161,8 @@ def _find_lines(document: Table, text: str) -> None:
         if key == "arrays" and isinstance(value, Table):
             value.lines = {path: finder.line_of(f'"{path}"') for path in value}
         elif key == "rules" and _is_list_of_rules(value):
-            rules = Items()
-            for rule in value:
-                rules.append(rule)
-                rules.lines.append(finder.line_of(f'  ["{rule[0]}"'))  # as a dump indents it
-            document[key] = rules
+            starts = [f'  ["{rule[0]}"' for rule in value]  # as a dump indents them
+            document[key] = Items(value, [finder.line_of(start) for start in starts])
 
 
 def _is_list_of_rules(value: Any) -> bool:
@@ -253,10 +236,7 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
         if isinstance(node, yaml.ScalarNode):
             return node.value
         if isinstance(node, yaml.SequenceNode):
-            items = Items()
-            items.extend(self.construct_sequence(node))
-            items.lines = [_line(child) for child in node.value]
-            return items
+            return Items(self.construct_sequence(node), [_line(child) for child in node.value])
         self.flatten_mapping(node)  # applies `<<`
         table = Table(self._file)
         for key, value in node.value:
@@ -317,3 +297,15 @@ def _invalid_yaml(error: yaml.MarkedYAMLError, text: str, file: str) -> Shardctl
         if mark.line < len(lines) and "\t" in lines[mark.line]:
             advice = "indent with spaces, not tabs"
     return ShardctlError(f"invalid YAML: {error.problem}", at=at, help=syntax_advice(text, advice))
+
+
+def _duplicate(key: str, at: Origin, first_line: int | None = None) -> ShardctlError:
+    message = f"duplicate key {key!r}"
+    if first_line:
+        message += f", here and on line {first_line}"
+    return ShardctlError(message, at=at, help="remove the one that is not meant")
+
+
+def _too_deep(at: Origin) -> ShardctlError:
+    message = f"values are nested more than {NESTING} deep"
+    return ShardctlError(message, at=at, help="flatten the file")

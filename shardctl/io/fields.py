@@ -1,7 +1,8 @@
 """The values that several kinds of file share: names, shapes, specs and rules."""
 
+import math
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardctl.core import limits
 from shardctl.core.arrays import Shape
@@ -12,14 +13,6 @@ from shardctl.io.documents import Table, item_origin
 
 _LONGEST_SHOWN = 60
 _WHOLE_NUMBER = r"\s*[-+]?\d{1,18}(_\d+){0,5}\s*"  # 8192 or 8_192
-
-
-class _WrittenRule(NamedTuple):
-    """A rule of either kind, before its value has been read."""
-
-    name: str
-    value: Any
-    origin: Origin
 
 
 def shown(value: Any) -> str:
@@ -45,7 +38,7 @@ def unknown_key(key: str, allowed: list[str], at: Origin) -> ShardctlError:
 
 
 def only_keys(table: dict[str, Any], allowed: list[str], at: Origin) -> None:
-    """For hand-written files, where a misspelt key would be dropped in silence."""
+    """Refuse any other key, since a misspelt one would be dropped in silence."""
     for key in table:
         if key in allowed:
             continue
@@ -104,10 +97,7 @@ def shape(value: Any, at: Origin) -> Shape:
 
 
 def require_possible(sizes: Shape, at: Origin | None) -> None:
-    elements = 1
-    for size in sizes:
-        if size != 0:  # an empty dimension must not excuse a huge one
-            elements *= size
+    elements = math.prod(filter(None, sizes))  # an empty dimension must not excuse a huge one
     limits.require_within(elements, limits.ELEMENTS, "values in one array", at)
 
 
@@ -136,66 +126,43 @@ def logical_names(value: Any, at: Origin | None) -> Names | None:
             dimensions.append(entry[0])
         else:
             dimensions.append(entry)
-    _refuse_repeats(all_names, at)
-    if not dimensions:
-        return None
-    return tuple(dimensions)
-
-
-def _refuse_repeats(all_names: list[str], at: Origin | None) -> None:
     for logical_name in all_names:
         if all_names.count(logical_name) > 1:
-            raise ShardctlError(
-                f"two dimensions are called {logical_name}",
-                at=at,
-                help="Flax refuses that; rename one of them",
-            )
+            message = f"two dimensions are called {logical_name}"
+            raise ShardctlError(message, at=at, help="Flax refuses that; rename one of them")
+    return tuple(dimensions) or None
 
 
 def rules(value: Any, at: Origin) -> tuple[Rule, ...]:
-    found = []
-    for written in _written_rules(value, at, example="[embed, [fsdp, context]]"):
-        mesh_axes = axes(written.value, written.origin)
-        found.append(Rule(written.name, mesh_axes, written.origin))
-    return tuple(found)
+    written = _written_rules(value, at, example="[embed, [fsdp, context]]")
+    return tuple(Rule(key, axes(entry, origin), origin) for key, entry, origin in written)
 
 
 def path_rules(value: Any, at: Origin) -> tuple[PathRule, ...]:
     found = []
-    for written in _written_rules(value, at, example="['kernel$', [null, tensor]]"):
-        pattern = regex(written.name, written.origin).pattern
-        found.append(PathRule(pattern, spec(written.value, written.origin), written.origin))
+    for pattern, entry, origin in _written_rules(value, at, example="['kernel$', [null, tensor]]"):
+        found.append(PathRule(regex(pattern, origin).pattern, spec(entry, origin), origin))
     return tuple(found)
 
 
-def _written_rules(value: Any, at: Origin, example: str) -> list[_WrittenRule]:
-    """Rules are written as a list of pairs, or as a mapping."""
+def _written_rules(value: Any, at: Origin, example: str) -> list[tuple[str, Any, Origin]]:
+    """Read each rule's name, unread value and origin from a list of pairs or from a mapping."""
     if isinstance(value, dict | list):
         limits.require_within(len(value), limits.RULES, "rules", at)
+    found = []
     if isinstance(value, Table):
-        return _rules_in_mapping(value, at)
-    if isinstance(value, list):
-        return _rules_in_list(value, at, example)
-    raise expected("a list of rules", value, at, f"[{example}]")
-
-
-def _rules_in_mapping(table: Table, at: Origin) -> list[_WrittenRule]:
-    found = []
-    for key, value in table.items():
-        origin = table.origin(key) if at.line else at  # a command line has no lines
-        found.append(_WrittenRule(name(key, at), value, origin))
-    return found
-
-
-def _rules_in_list(pairs: list[Any], at: Origin, example: str) -> list[_WrittenRule]:
-    found = []
-    for index, pair in enumerate(pairs):
-        origin = item_origin(pairs, index, at)
-        if not isinstance(pair, list) or len(pair) != 2:
-            advice = f"write it as {example}"
-            raise ShardctlError("a rule is a list of two items", at=origin, help=advice)
-        key, value = pair
-        found.append(_WrittenRule(name(key, origin), value, origin))
+        for key in value:
+            origin = value.origin(key) if at.line else at  # a command line has no lines
+            found.append((name(key, at), value[key], origin))
+    elif isinstance(value, list):
+        for index, pair in enumerate(value):
+            origin = item_origin(value, index, at)
+            if not isinstance(pair, list) or len(pair) != 2:
+                advice = f"write it as {example}"
+                raise ShardctlError("a rule is a list of two items", at=origin, help=advice)
+            found.append((name(pair[0], origin), pair[1], origin))
+    else:
+        raise expected("a list of rules", value, at, f"[{example}]")
     return found
 
 

@@ -28,7 +28,7 @@ def recording(earlier: Iterable[tuple[str, bool]] = ()) -> Iterator[dict[str, bo
 
 
 def once_a_run(look: Callable[..., Answer], *arguments: Hashable) -> Answer:
-    """For a look at many files, which each case of a matrix would otherwise repeat."""
+    """Cache a call that reads many files, which each case of a matrix would otherwise repeat."""
     answers = _answers.get()
     if answers is None:
         return look(*arguments)
@@ -57,12 +57,10 @@ def was_read(path: str | os.PathLike[str], besides_dumps: bool = False) -> bool:
     real_path = os.path.realpath(path)
     has_other_names = os.stat(path).st_nlink > 1
     for files in recordings:
-        names = [real_path]
+        names = files.keys() & {real_path}
         if has_other_names:
-            names = [name for name in files if _is_same_file(name, real_path)]
+            names = {name for name in files if _is_same_file(name, real_path)}
         for name in names:
-            if name not in files:
-                continue
             is_dump = files[name]
             if not (besides_dumps and is_dump):
                 return True

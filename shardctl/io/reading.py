@@ -13,12 +13,35 @@ from shardctl.core.limits import FILE_BYTES
 from shardctl.core.wording import did_you_mean, size
 from shardctl.io import inputs
 
+STDIN = "-"
+
+_MOST_SIBLINGS = 5000  # that are searched for a similar name
+_NOT_FOR_CHECKPOINTS = "for a checkpoint, name its folder or its .safetensors file"
+
+_GZIP_START = b"\x1f\x8b"
+_DOS_END_OF_FILE = "\x1a"
+
+_NO_BREAK_SPACE = r"(?m)^[^#\n]*\u00a0"  # outside a comment
+_CODE_FENCE = r"(?m)^```"
+_JAVASCRIPT_COMMENT = r"(?m)^ *(//|/\*)"
+_CONFLICT_MARKER = r"(?m)^<{7}( |$)"
+
+_ADVICE_FOR_SLIPS = {
+    _CODE_FENCE: "remove the ``` lines around it",
+    _NO_BREAK_SPACE: "replace the no-break space on line {line} with a plain one",
+    _JAVASCRIPT_COMMENT: "remove the comment on line {line}",
+}
+
 
 def expanded(path: str) -> str:
     """The path with `~` replaced, since no shell does that in a file or after `--output=`."""
     if path.startswith("~") and not os.path.lexists(path):
         return os.path.expanduser(path)
     return path
+
+
+def is_remote(path: str) -> bool:
+    return re.match(r"[a-z][a-z0-9]+://", path) is not None
 
 
 def working_folder() -> Path | None:
@@ -49,57 +72,23 @@ def within_repository(file: str) -> str | None:
     return real_path.relative_to(root.resolve()).as_posix()
 
 
-STDIN = "-"
-
-_MOST_SIBLINGS = 5000  # that are searched for a similar name
-_NOT_FOR_CHECKPOINTS = "for a checkpoint, name its folder or its .safetensors file"
-
-_GZIP_START = b"\x1f\x8b"
-_DOS_END_OF_FILE = "\x1a"
-
-_NO_BREAK_SPACE = r"(?m)^[^#\n]*\u00a0"  # outside a comment
-_CODE_FENCE = r"(?m)^```"
-_JAVASCRIPT_COMMENT = r"(?m)^ *(//|/\*)"
-_CONFLICT_MARKER = r"(?m)^<{7}( |$)"
-
-_ADVICE_FOR_SLIPS = {
-    _CODE_FENCE: "remove the ``` lines around it",
-    _NO_BREAK_SPACE: "replace the no-break space on line {line} with a plain one",
-    _JAVASCRIPT_COMMENT: "remove the comment on line {line}",
-}
-
-
 def label(path: str) -> str:
+    """Name an input for a message."""
     if path == STDIN:
         return "standard input"
     return path
 
 
-def line_at(text: str, position: int) -> int:
-    return text.count("\n", 0, position) + 1
-
-
 def read_text(path: str, errors: str = "strict") -> str:
-    """`errors` is that of `bytes.decode`."""
+    """Read a file or standard input, gzipped or not. `errors` is as for `bytes.decode`."""
     at = Origin(label(path))
     try:
-        return to_text(_read_bytes(path, at), at, errors)
+        return _decode(_read_bytes(path, at), at, errors)
     except FileNotFoundError:
         raise no_such_file(path) from None
     except (OSError, ValueError) as error:
         reason = str(getattr(error, "strerror", error)).lower()
         raise ShardctlError(f"cannot read: {reason}", at=at) from None
-
-
-def no_such_file(path: str) -> ShardctlError:
-    from pathlib import Path
-
-    try:
-        siblings = [str(sibling) for sibling in Path(path).parent.iterdir()]
-    except (OSError, ValueError):
-        siblings = []
-    advice = did_you_mean(path, siblings[:_MOST_SIBLINGS], "check the path")
-    return ShardctlError("no such file", at=Origin(path), help=advice)
 
 
 def _read_bytes(path: str, at: Origin) -> bytes:
@@ -122,7 +111,7 @@ def _read_within_limit(file: BinaryIO | io.BufferedIOBase, at: Origin) -> bytes:
     return data
 
 
-def to_text(data: bytes, at: Origin, errors: str = "strict") -> str:
+def _decode(data: bytes, at: Origin, errors: str = "strict") -> str:
     if data.startswith(_GZIP_START):
         data = _gunzip(data, at)
     try:
@@ -167,6 +156,15 @@ def _refuse_unusable(text: str, at: Origin) -> None:
         )
 
 
+def no_such_file(path: str) -> ShardctlError:
+    try:
+        siblings = [str(sibling) for sibling in Path(path).parent.iterdir()]
+    except (OSError, ValueError):
+        siblings = []
+    advice = did_you_mean(path, siblings[:_MOST_SIBLINGS], "check the path")
+    return ShardctlError("no such file", at=Origin(path), help=advice)
+
+
 def syntax_advice(text: str, otherwise: str) -> str:
     """For a file that does not parse: what pasting or typing usually does to one."""
     for pattern, advice in _ADVICE_FOR_SLIPS.items():
@@ -174,3 +172,7 @@ def syntax_advice(text: str, otherwise: str) -> str:
         if slip:
             return advice.format(line=line_at(text, slip.end()))
     return otherwise
+
+
+def line_at(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1

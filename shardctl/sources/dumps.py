@@ -1,5 +1,6 @@
 """Reads shardctl's own dumps."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from shardctl.core.arrays import BATCH, Array, Role
@@ -17,10 +18,6 @@ from shardctl.sources.source import Found, Given, Placing
 
 class NewerFormat(ShardctlError):
     """A later shardctl wrote this dump, so it must be left as it is."""
-
-
-def is_stored(document: Table) -> bool:
-    return str(document.get("format")).startswith("shardctl")
 
 
 def read(given: Given) -> Found:
@@ -69,9 +66,8 @@ def _activations(document: Table, dump: Dump) -> dict[str, Array]:
         role = Role.INPUT if array.path == BATCH else Role.ACTIVATION
         arrays.append(array._replace(role=role))
     placed = place(arrays, layout, dump.mesh)
-    for array in arrays:
-        if array.spec is not None and array.spec != placed[array.path].spec:
-            placed |= place([array._replace(declared=array.spec)], layout, dump.mesh)
+    for array in _overruling(arrays, placed):
+        placed |= place([array], layout, dump.mesh)
     return placed
 
 
@@ -115,11 +111,7 @@ def _array(entry: Any, at: Origin) -> Array:
 
 def _keep_stored_specs(dump: Dump, stored: list[Array]) -> Dump:
     """The stored spec is the record. Where the rules do not lead to it, it was given outright."""
-    outright = []
-    for array in stored:
-        if array.spec is not None and array.spec != dump.arrays[array.path].spec:
-            outright.append(array._replace(declared=array.spec))
-    kept = place(outright, dump.layout, dump.mesh)
+    kept = place(_overruling(stored, dump.arrays), dump.layout, dump.mesh)
     overruled = []
     for path, array in kept.items():
         if array.logical and dump.layout.rules and array.spec != dump.arrays[path].spec:
@@ -133,3 +125,12 @@ def _keep_stored_specs(dump: Dump, stored: list[Array]) -> Dump:
     )
     advice = "to apply other rules, use --rules"
     return dump.noting(Diagnostic.note(message, overruled[0].origin, advice))
+
+
+def _overruling(stored: list[Array], placed: Mapping[str, Array]) -> list[Array]:
+    """Find the arrays whose stored spec is not what the rules gave, and declare it outright."""
+    found = []
+    for array in stored:
+        if array.spec is not None and array.spec != placed[array.path].spec:
+            found.append(array._replace(declared=array.spec))
+    return found

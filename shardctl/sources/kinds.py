@@ -7,7 +7,7 @@ from shardctl.core.diagnostics import Origin, ShardctlError
 from shardctl.core.request import Request
 from shardctl.core.wording import did_you_mean
 from shardctl.io.documents import Table, read_table
-from shardctl.io.reading import STDIN, no_such_file
+from shardctl.io.reading import STDIN, is_remote, no_such_file
 from shardctl.maxtext import keys, presets
 from shardctl.maxtext.goldens import LOGICAL, NAMED
 
@@ -56,7 +56,7 @@ def is_hub_repository(request: Request) -> bool:
 def is_checkpoint(request: Request) -> bool:
     """A folder with a config.json stands for that config, whatever lies beside it."""
     model = request.model
-    if re.match(r"[a-z][a-z0-9]+://", model) or model.endswith(_SAFETENSORS):
+    if is_remote(model) or model.endswith(_SAFETENSORS):
         return True
     if not os.path.isdir(model):
         return False
@@ -97,12 +97,6 @@ def golden_files_in(folder: str) -> list[Table]:
     return [read_table(path, "a dump") for path in paths if os.path.exists(path)]
 
 
-def _is_an_interpreter(model: str) -> bool:
-    from shardctl.maxtext.commands import is_an_interpreter
-
-    return is_an_interpreter(model) and not os.path.exists(model)
-
-
 def document_at(model: str) -> Table:
     if os.path.isdir(model):
         return read_table(os.path.join(model, "config.json"), "a config")
@@ -115,6 +109,12 @@ def document_at(model: str) -> Table:
         message = "a Python file needs the name of a function"
         raise ShardctlError(message, help=f"write {model}:NAME")
     return read_table(model, "a config or a dump")
+
+
+def _is_an_interpreter(model: str) -> bool:
+    from shardctl.maxtext.commands import is_an_interpreter
+
+    return is_an_interpreter(model) and not os.path.exists(model)
 
 
 def unknown_document(document: Table) -> ShardctlError:

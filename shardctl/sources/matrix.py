@@ -70,7 +70,10 @@ class _Matrix:
             if key not in _OPTIONS:
                 continue
             if _OPTIONS[key].kind == "switch":
-                options[key] = self._switch(key, value)
+                if not isinstance(value, bool):
+                    at = self.key_origin(key)
+                    raise fields.expected("true or false", value, at, f"{key} = true")
+                options[key] = value
             elif _OPTIONS[key].kind in ("count", "seconds"):
                 options[key] = self._count(key, value)
             else:
@@ -85,11 +88,6 @@ class _Matrix:
 
     def _text(self, key: str) -> str:
         return fields.name(self._table[key], self.key_origin(key))
-
-    def _switch(self, key: str, value: Any) -> bool:
-        if not isinstance(value, bool):
-            raise fields.expected("true or false", value, self.key_origin(key), f"{key} = true")
-        return value
 
     def _count(self, key: str, value: Any) -> int:
         if type(value) is not int or value < 1:
@@ -171,15 +169,12 @@ def _expand(matrix: _Matrix, folder: Path) -> list[Case]:
     for entry, topology, slices in itertools.product(models, topologies, slice_counts):
         model, *words = _words(entry, folder, models_at)
         own = [Argument.at(lines[entry], word) for word in words]
-        request = Request(model, _merge(own, overrides), topology, slices, **options)
+        # A model's own settings beat those of `set`, as its case's name says.
+        own_keys = {word.partition("=")[0] for word in own}
+        shared = [word for word in overrides if word.partition("=")[0] not in own_keys]
+        request = Request(model, (*own, *shared), topology, slices, **options)
         found.append(Case(prefix + _case_name(entry, topology, slices), request, lines[entry]))
     return found
-
-
-def _merge(own: Sequence[str], shared: Sequence[str]) -> tuple[str, ...]:
-    """Join a model's own settings and those of `set`. Its own win, as its case's name says."""
-    own_keys = {word.partition("=")[0] for word in own}
-    return (*own, *(word for word in shared if word.partition("=")[0] not in own_keys))
 
 
 def _words(model: str, folder: Path, at: Origin) -> list[str]:

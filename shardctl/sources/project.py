@@ -87,32 +87,26 @@ def _nearest_project() -> Project | None:
     if here is None:
         return None
     for folder in (here, *here.parents):
-        project = _project_in(folder)
-        if project is not None:
-            return project
+        for name in _FILE_NAMES:
+            if not os.path.isfile(folder / name):
+                continue
+            project = _read(Path(os.path.relpath(folder / name)))
+            if project is not None:
+                return project
         if os.path.exists(folder / ".git"):
             break
     return None
 
 
-def _project_in(folder: Path) -> Project | None:
-    for name in _FILE_NAMES:
-        if not os.path.isfile(folder / name):
-            continue
-        project = _read(Path(os.path.relpath(folder / name)))
-        if project is not None:
-            return project
-    return None
-
-
 def _read(file: Path) -> Project | None:
-    """None for a pyproject.toml that has no settings for shardctl."""
+    """Read a project's file. None for a pyproject.toml that has no settings for shardctl."""
     text = read_text(str(file), errors="replace")  # stored ones have comments in legacy code pages
     if file.name == _PYPROJECT and "shardctl" not in text:
         return None
     document = _parse_toml(text, str(file))
-    settings = _tool_table(document)
-    if settings is None:
+    tools = document.get("tool")
+    settings = tools.get("shardctl") if isinstance(tools, dict) else None
+    if not isinstance(settings, dict):
         if file.name == _PYPROJECT:
             return None
         settings = document
@@ -121,16 +115,6 @@ def _read(file: Path) -> Project | None:
     project = Project(file, settings, text)
     project.only_keys(settings, _KEYS)
     return project
-
-
-def _tool_table(document: dict[str, Any]) -> dict[str, Any] | None:
-    tools = document.get("tool")
-    if not isinstance(tools, dict):
-        return None
-    settings = tools.get("shardctl")
-    if not isinstance(settings, dict):
-        return None
-    return settings
 
 
 def _parse_toml(text: str, file: str) -> dict[str, Any]:

@@ -99,7 +99,7 @@ class _Tree:
     def files_under(self, path: str, followed_links: tuple[str, ...] = ()) -> dict[str, bytes]:
         """Each file's object, by the path that leads to it through `path`."""
         real_path = self._resolved(path)
-        if real_path is None or self._has_submodule(real_path):
+        if real_path is None or any(_is_within(each, real_path) for each in self._submodules):
             raise ShardctlError(
                 "this is or holds a submodule or a link that leaves the repository",
                 at=Origin(f"{self._revision}:{path}"),
@@ -118,10 +118,8 @@ class _Tree:
         return found
 
     def configs(self) -> dict[str, bytes]:
-        found = {}
-        for path, object_id in self._files.items():
-            if path.endswith(_YAML_ENDINGS):
-                found[path] = object_id
+        """Each YAML file's object, by its path and by that of any link to it."""
+        found = {path: self._files[path] for path in self._files if path.endswith(_YAML_ENDINGS)}
         for link in self._links:
             if not link.endswith(_YAML_ENDINGS):
                 continue
@@ -133,7 +131,7 @@ class _Tree:
     def _resolved(self, path: str) -> str | None:
         """None if a link on the way leads out of the repository, or round in a circle."""
         for _ in range(_MOST_LINKS):
-            link = self._symlink_in_path(path)
+            link = next((link for link in self._links if _is_within(path, link)), None)
             if link is None:
                 is_outside = path.startswith(("/", ".."))
                 return None if is_outside else path
@@ -141,15 +139,6 @@ class _Tree:
             linked = posixpath.join(posixpath.dirname(link), os.fsdecode(target))
             path = posixpath.normpath(linked + path.removeprefix(link))
         return None
-
-    def _symlink_in_path(self, path: str) -> str | None:
-        for link in self._links:
-            if _is_within(path, link):
-                return link
-        return None
-
-    def _has_submodule(self, folder: str) -> bool:
-        return any(_is_within(submodule, folder) for submodule in self._submodules)
 
 
 def _is_within(path: str, folder: str) -> bool:
@@ -178,7 +167,7 @@ def checked_out(side: str) -> Iterator[str]:
         files |= tree.configs()
 
     with tempfile.TemporaryDirectory() as scratch:
-        _copy_out(tree, _worth_copying(files, wanted), scratch)
+        _copy_out(tree, files, wanted, scratch)
         try:
             yield os.path.join(scratch, wanted)
         except ShardctlError as error:
@@ -188,18 +177,12 @@ def checked_out(side: str) -> Iterator[str]:
             raise
 
 
-def _worth_copying(files: dict[str, bytes], wanted: str) -> dict[str, bytes]:
-    """Configs and dumps, and the file that was asked for whatever its ending."""
-    kept = {}
-    for name, object_id in files.items():
-        if name == wanted or name.lower().endswith(_YAML_ENDINGS + DUMP_ENDINGS):
-            kept[name] = object_id
-    return kept
-
-
-def _copy_out(tree: _Tree, files: dict[str, bytes], folder: str) -> None:
-    contents = tree.contents(list(files.values()))
-    for name, data in zip(files, contents, strict=True):
+def _copy_out(tree: _Tree, files: dict[str, bytes], wanted: str, folder: str) -> None:
+    """Write the configs and dumps, and the file that was asked for whatever its ending."""
+    endings = _YAML_ENDINGS + DUMP_ENDINGS
+    names = [name for name in files if name == wanted or name.lower().endswith(endings)]
+    contents = tree.contents([files[name] for name in names])
+    for name, data in zip(names, contents, strict=True):
         if ".." in Path(name).parts:  # it would land outside the folder
             continue
         file = Path(folder, name)

@@ -23,13 +23,6 @@ def model(document: Table) -> str:
     return fields.name(name, document.origin("model"))
 
 
-def switch(table: dict[str, Any], key: str, at: Origin, default: bool = False) -> bool:
-    value = table.get(key, default)
-    if not isinstance(value, bool):
-        raise fields.expected(f"true or false for {key}", value, at, f"{key}: true")
-    return value
-
-
 def sizes(value: Any, at: Origin) -> dict[str, int]:
     if isinstance(value, str):
         return parse_sizes(value, at)
@@ -54,7 +47,7 @@ def topology(document: Table) -> Topology | None:
 
 
 def slices(document: Table) -> int:
-    """They may be written inside `topology`, or beside it."""
+    """Read the number of slices, which may be written inside `topology` or beside it."""
     at = document.origin("slices" if "slices" in document else "topology")
     counts = set()
     for table in (document.get("topology"), document):
@@ -78,6 +71,21 @@ def rules(document: Table, key: str = "rules") -> Layout:
     return Layout(rules=logical_rules, path_rules=path_rules)
 
 
+def read_rules(path: str) -> Layout:
+    """Read the `rules` and `path_rules` of a rules file, a MaxText config or a dump."""
+    document = read_table(path, "a rules file")
+    key = "rules" if "rules" in document else "logical_axis_rules"
+    if document.get(key) is None and document.get("path_rules") is None:
+        raise ShardctlError(
+            "the file has neither rules nor path_rules",
+            at=document.origin(),
+            help="write `rules: [[embed, fsdp]]` or `path_rules: [['kernel$', [null, tensor]]]`",
+        )
+    if key == "rules" and "arrays" not in document:
+        fields.only_keys(document, ["rules", "path_rules"], document.origin())
+    return rules(document, key)
+
+
 def layout_origin(document: Table) -> Origin:
     return document.origin("layout" if "layout" in document else "mesh")
 
@@ -90,7 +98,7 @@ def layout(document: Table) -> Layout:
         raise fields.expected("a mapping", section, at, example)
 
     def is_on(key: str) -> bool:
-        return switch(section, key, at) or switch(document, key, at)
+        return _switch(section, key, at) or _switch(document, key, at)
 
     def text(key: str) -> str:
         return fields.name(section[key], at) if section.get(key) else ""
@@ -121,7 +129,7 @@ def _mesh_plan(document: Table, section: dict[str, Any], at: Origin) -> MeshPlan
         plan = MeshPlan(ones | sizes(section["sizes"], at), None, at)
     else:
         plan = MeshPlan(whole, None, at)
-    return plan._replace(ignores_slices=switch(section, "ignores_slices", at))
+    return plan._replace(ignores_slices=_switch(section, "ignores_slices", at))
 
 
 def array_table(document: Table, key: str = "arrays") -> Table:
@@ -144,7 +152,7 @@ def array_fields(entry: Any, at: Origin) -> dict[str, Any]:
 
 
 def array(entry: dict[str, Any], at: Origin) -> Array:
-    """Without a path. What the entry leaves out is None."""
+    """Read an array, without its path. What the entry leaves out is None."""
     found = Array("", shape=None, dtype=None)
     if entry.get("shape") is not None:
         found = found._replace(shape=fields.shape(entry["shape"], at))
@@ -155,20 +163,12 @@ def array(entry: dict[str, Any], at: Origin) -> Array:
     if entry.get("spec") is not None:
         found = found._replace(spec=fields.spec(entry["spec"], at))
     return found._replace(
-        trainable=switch(entry, "trainable", at, default=True), host=switch(entry, "host", at)
+        trainable=_switch(entry, "trainable", at, default=True), host=_switch(entry, "host", at)
     )
 
 
-def read_rules(path: str) -> Layout:
-    """Its `rules` and `path_rules`. A MaxText config or a dump serves too."""
-    document = read_table(path, "a rules file")
-    key = "rules" if "rules" in document else "logical_axis_rules"
-    if document.get(key) is None and document.get("path_rules") is None:
-        raise ShardctlError(
-            "the file has neither rules nor path_rules",
-            at=document.origin(),
-            help="write `rules: [[embed, fsdp]]` or `path_rules: [['kernel$', [null, tensor]]]`",
-        )
-    if key == "rules" and "arrays" not in document:
-        fields.only_keys(document, ["rules", "path_rules"], document.origin())
-    return rules(document, key)
+def _switch(table: dict[str, Any], key: str, at: Origin, default: bool = False) -> bool:
+    value = table.get(key, default)
+    if not isinstance(value, bool):
+        raise fields.expected(f"true or false for {key}", value, at, f"{key}: true")
+    return value

@@ -17,7 +17,7 @@ from shardctl.core.dump import Dump
 from shardctl.io import inputs
 from shardctl.io.documents import read_table
 from shardctl.io.reading import repository_root
-from shardctl.sources import dumps, matrix, trees
+from shardctl.sources import dumps, kinds, matrix, trees
 from shardctl.sources.matrix import Case
 from shardctl.sources.project import Project, find_project
 
@@ -60,7 +60,7 @@ class Snapshots:
         return dumpfile.encode(dump, snapshot=name, config=Path(config).as_posix())
 
     def holds(self, file: Path, data: bytes) -> bool:
-        """The usual case, which needs no parsing."""
+        """Whether the file has exactly these bytes: the usual case, which needs no parsing."""
         inputs.remember(str(file), is_dump=True)
         try:
             return file.stat().st_size == len(data) and file.read_bytes() == data
@@ -75,7 +75,7 @@ class Snapshots:
         except OSError:
             pass  # reading it says why
         document = read_table(str(file), "a snapshot")
-        if not dumps.is_stored(document):
+        if not kinds.is_dump(document):
             advice = "run `shardctl verify --update`"
             raise ShardctlError("this is not a snapshot", at=document.origin(), help=advice)
         return dumps.read_stored(document)
@@ -144,12 +144,12 @@ class Snapshots:
 
 
 def _stamp_of(file: Path) -> _Stamp | None:
-    """None if the file is not a dump."""
+    """Read where a snapshot came from. None if the file is not a dump."""
     try:
         document = read_table(str(file), "a snapshot")
     except ShardctlError:
         return None
-    if not dumps.is_stored(document):
+    if not kinds.is_dump(document):
         return None
     case = str(document.get("snapshot", ""))
     config = document.get("config")

@@ -15,9 +15,8 @@ from shardctl.core.dump import Dump, shard_shape
 from shardctl.core.framework import Launch
 from shardctl.core.mesh import Mesh
 from shardctl.core.request import Request
-from shardctl.io.reading import expanded
-from shardctl.sources.checkpoints import Nothing, find
-from shardctl.sources.checkpoints.stores import is_remote
+from shardctl.io.reading import expanded, is_remote
+from shardctl.sources.checkpoints import NoFinishedStep, find
 
 
 class Summary(NamedTuple):
@@ -103,7 +102,7 @@ def _first_read(all_asked: list[RestoreRequest], launch: Launch, request: Reques
         try:
             checkpoint = find(expanded(asked.path), request)
         except NoCheckpoint as error:
-            if asked.is_resume and isinstance(error, Nothing):
+            if asked.is_resume and isinstance(error, NoFinishedStep):
                 continue
             message = f"{error.at or asked.path}: {error.message}"
             return Restore([_finding(Diagnostic(message, error.help), asked)], notes)

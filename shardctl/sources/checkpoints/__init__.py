@@ -14,10 +14,22 @@ from shardctl.core.dump import Layout, build
 from shardctl.core.mesh import Mesh, MeshPlan
 from shardctl.core.request import Request
 from shardctl.core.wording import listed, plural
-from shardctl.io.reading import no_such_file
+from shardctl.io.reading import is_remote, no_such_file
 from shardctl.sources.checkpoints import formats
-from shardctl.sources.checkpoints.stores import Store, is_remote, open_store
+from shardctl.sources.checkpoints.formats import joined
+from shardctl.sources.checkpoints.stores import Store, open_store
 from shardctl.sources.source import Found, Given, Placing
+
+_STEP = "_CHECKPOINT_METADATA"
+_COMMITTED = "commit_success.txt"
+_UNFINISHED = ".orbax-checkpoint-tmp"
+_STEP_NAME = re.compile(r"(?P<prefix>.*_)?(?P<number>\d+)")
+_RUN_SUBFOLDER = "checkpoints"
+_BUCKET_SECONDS = 60
+
+
+class NoFinishedStep(NoCheckpoint):
+    """There is no finished step, as in the folder of a run that has not saved one."""
 
 
 def read(given: Given) -> Found:
@@ -44,40 +56,23 @@ def read(given: Given) -> Found:
     return Found(dump, Placing.IF_ASKED)
 
 
-_STEP = "_CHECKPOINT_METADATA"
-_COMMITTED = "commit_success.txt"
-_UNFINISHED = ".orbax-checkpoint-tmp"
-_STEP_NAME = re.compile(r"(?P<prefix>.*_)?(?P<number>\d+)")
-_OF_A_RUN = "checkpoints"
-_BUCKET_SECONDS = 60
-
-
-class Nothing(NoCheckpoint):
-    """There is no finished step, as in the folder of a run that has not saved one."""
-
-
 def find(path: str, request: Request) -> Checkpoint:
+    """Read the checkpoint at a path, or the newest finished one under it."""
     seconds = request.timeout
     if request.timeout == Request._field_defaults["timeout"]:
         seconds = _BUCKET_SECONDS
     path = path.rstrip("/") or "/"
     folder, _, name = path.rpartition("/")
-    if name.endswith((formats.ENDING, formats.INDEX_ENDING)):
-        return formats.read_safetensors(
-            open_store(folder or os.path.dirname(path), seconds), [name], folder
-        )
+    if name.endswith((formats.SAFETENSORS, formats.SAFETENSORS_INDEX)):
+        store = open_store(folder or os.path.dirname(path), seconds)
+        return formats.read_safetensors(store, [name], folder)
     if not is_remote(path) and not os.path.exists(path):
         raise no_such_file(path)
     if not is_remote(path) and not os.path.isdir(path):
         raise NoCheckpoint("this file is no checkpoint", at=Origin(path), help="name its folder")
     if _UNFINISHED in "/".join(path.split("/")[-2:]):
         raise _unfinished(path)
-    return _Finder(open_store(path, seconds), path).anything()
-
-
-def _unfinished(path: str) -> NoCheckpoint:
-    message = "this checkpoint is unfinished: it is still being written, or its job has died"
-    return NoCheckpoint(message, at=Origin(path), help="use an earlier step")
+    return _Finder(open_store(path, seconds), path).find()
 
 
 class _Finder:
@@ -86,24 +81,24 @@ class _Finder:
         self._path = path
 
     def _shown(self, folder: str) -> str:
-        return formats.joined(self._path, folder)
+        return joined(self._path, folder)
 
     def _has(self, folder: str, name: str) -> bool:
-        return self._store.read(formats.joined(folder, name)) is not None
+        return self._store.read(joined(folder, name)) is not None
 
-    def anything(self) -> Checkpoint:
+    def find(self) -> Checkpoint:
         # Files are asked for by name first, since a bucket can list only all that is below.
         found = self._item() or self._step("")
         if found is not None:
             return found
         names = self._store.names("")
-        indexes = [name for name in names if name.endswith(formats.INDEX_ENDING)]
-        files = indexes[:1] or [name for name in names if name.endswith(formats.ENDING)]
+        indexes = [name for name in names if name.endswith(formats.SAFETENSORS_INDEX)]
+        files = indexes[:1] or [name for name in names if name.endswith(formats.SAFETENSORS)]
         if files:
             formats.require_all_parts(files, self._path)
             return formats.read_safetensors(self._store, files, self._path)
-        if _OF_A_RUN in names:
-            return self._newest(_OF_A_RUN, "run")
+        if _RUN_SUBFOLDER in names:
+            return self._newest(_RUN_SUBFOLDER, "run")
         return self._newest("", "root")
 
     def _item(self) -> Checkpoint | None:
@@ -120,10 +115,10 @@ class _Finder:
         if not is_finished:
             raise _unfinished(self._path)
         metadata = _step_metadata(self._store.read(_STEP) or step.read(_STEP), self._path)
-        return item._replace(custom=metadata.get("custom_metadata") or {})
+        return item._replace(custom=metadata["custom_metadata"])
 
     def _is_finished(self, folder: str) -> bool:
-        """In a bucket a step has its name from the start, and a marker once it is whole.
+        """In a bucket a step has its name from the start, and a marker once it is complete.
 
         On a disk an older Orbax writes no marker, so one is required only where others are near.
         """
@@ -131,18 +126,12 @@ class _Finder:
             return True
         if is_remote(self._path):
             return False
-        if any(
-            self._has(formats.joined(folder, item), _COMMITTED)
-            for item in self._store.names(folder)
-        ):
+        if any(self._has(joined(folder, item), _COMMITTED) for item in self._store.names(folder)):
             return False
         root, _, _ = folder.rpartition("/")
         store = self._store if folder else self._store.above()
         siblings = filter(_STEP_NAME.fullmatch, store.names(root))
-        return all(
-            store.read(formats.joined(formats.joined(root, name), _COMMITTED)) is None
-            for name in siblings
-        )
+        return all(store.read(joined(root, name, _COMMITTED)) is None for name in siblings)
 
     def _step(self, folder: str) -> Checkpoint | None:
         shown = self._shown(folder)
@@ -150,7 +139,7 @@ class _Finder:
         if found is not None:
             return found
 
-        content = self._store.read(formats.joined(folder, _STEP))
+        content = self._store.read(joined(folder, _STEP))
         metadata = _step_metadata(content, shown)
         names = metadata.get("item_handlers")
         if not isinstance(names, dict):
@@ -159,7 +148,7 @@ class _Finder:
         for name in sorted(names):
             if content is None and _STEP_NAME.fullmatch(name.partition(_UNFINISHED)[0]):
                 continue  # that is a step of a root
-            if item := self._item_at(formats.joined(folder, name)):
+            if item := self._item_at(joined(folder, name)):
                 items[name] = item
         if not items and folder and (item := self._item_at(folder)):  # it is a step and an item
             items[""] = item
@@ -167,32 +156,31 @@ class _Finder:
             return None
         if not self._is_finished(folder):
             raise _unfinished(shown)
-        return _join_items(items, shown)._replace(custom=metadata.get("custom_metadata") or {})
+        return _join_items(items, shown)._replace(custom=metadata["custom_metadata"])
 
     def _item_at(self, folder: str) -> Checkpoint | None:
         return formats.read_orbax_item(self._store, folder, self._shown(folder))
 
     def _newest(self, root: str, level: Level) -> Checkpoint:
         names = self._store.names(root)
-        folders = [formats.joined(root, name) for name in self._steps_newest_first(root, names)]
+        folders = [joined(root, name) for name in self._steps_newest_first(root, names)]
         finished = [folder for folder in folders if self._is_finished_step(folder)]
         if finished:
             found = self._step(finished[0])
             if found is None:
-                raise self._foreign(finished[0], self._store.names(finished[0]))
+                raise self._why_unreadable(finished[0], self._store.names(finished[0]))
             return found._replace(level=level, steps=len(finished))
         if any(_UNFINISHED in name for name in names) or folders:
             message = "no step here is finished: one is still being written, or its job has died"
-            raise Nothing(
-                message, at=Origin(self._shown(root)), help="wait for one, or name another"
-            )
-        raise self._foreign(root, names)
+            at = Origin(self._shown(root))
+            raise NoFinishedStep(message, at=at, help="wait for one, or name another")
+        raise self._why_unreadable(root, names)
 
     def _steps_newest_first(self, root: str, names: list[str]) -> list[str]:
         """A run's steps have one prefix or none, so a folder such as backup_20261229 is no step."""
         by_prefix: dict[str, list[tuple[int, str]]] = defaultdict(list)
         for match in filter(None, map(_STEP_NAME.fullmatch, names)):
-            if self._is_begun(formats.joined(root, match[0])):
+            if self._store.names(joined(root, match[0])):  # an empty folder is no step
                 by_prefix[match["prefix"] or ""].append((int(match["number"]), match[0]))
         if "" not in by_prefix and len(by_prefix) > 1:
             newest = listed((max(steps)[1] for steps in by_prefix.values()), "or")
@@ -204,18 +192,15 @@ class _Finder:
     def _is_finished_step(self, folder: str) -> bool:
         names = self._store.names(folder)
         if "gda" in names:
-            return formats.INDEX in names
+            return formats.AXLEARN_INDEX in names
         if is_remote(self._path):
             return _COMMITTED in names
         return self._is_finished(folder)
 
-    def _is_begun(self, folder: str) -> bool:
-        return bool(self._store.names(folder))
-
-    def _foreign(self, folder: str, names: list[str]) -> NoCheckpoint:
+    def _why_unreadable(self, folder: str, names: list[str]) -> NoCheckpoint:
         at = Origin(self._shown(folder))
         if not names:
-            return Nothing("there is nothing here", at=at, help="check the path")
+            return NoFinishedStep("there is nothing here", at=at, help="check the path")
         if "gda" in names:
             return _unfinished(self._shown(folder))
         if any(name.endswith((".bin", ".pt", ".pth", ".distcp")) for name in names):
@@ -225,18 +210,25 @@ class _Finder:
             message = "this is a msgpack checkpoint of Flax or an early Orbax, with no metadata"
             return NoCheckpoint(message, at=at, help="restore it, and save it again with Orbax")
         if not {_STEP, "manifest.ocdbt", "_sharding"}.isdisjoint(names):
-            message = f"this Orbax checkpoint has no {formats.ITEM} of any arrays"
+            message = f"this Orbax checkpoint has no {formats.ORBAX_METADATA} of any arrays"
             return NoCheckpoint(message, at=at, help="copy it again, with all its files")
         message = "this folder holds no Orbax, safetensors or AXLearn checkpoint"
-        return Nothing(message, at=at, help="name a step, or the folder that holds the steps")
+        return NoFinishedStep(
+            message, at=at, help="name a step, or the folder that holds the steps"
+        )
+
+
+def _unfinished(path: str) -> NoCheckpoint:
+    message = "this checkpoint is unfinished: it is still being written, or its job has died"
+    return NoCheckpoint(message, at=Origin(path), help="use an earlier step")
 
 
 def _step_metadata(content: bytes | None, shown: str) -> dict[str, Any]:
     if not content:
-        return {}
-    file = formats.joined(shown, _STEP)
-    with formats.understood(file):
-        metadata = dict(formats.parsed(content, file))
+        return {"custom_metadata": {}}
+    file = joined(shown, _STEP)
+    with formats.expecting_layout(file):
+        metadata = dict(formats.parse_json(content, file))
         metadata["custom_metadata"] = dict(metadata.get("custom_metadata") or {})
     return metadata
 

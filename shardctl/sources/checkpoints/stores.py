@@ -3,73 +3,53 @@
 import os
 import re
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any
 
 from shardctl.core.checkpoint import NoCheckpoint
 from shardctl.core.diagnostics import Origin, ShardctlError
 from shardctl.io import inputs
+from shardctl.io.reading import is_remote
 
 REMOTE = "gs://"
 _CACHE_BYTES = 2**28  # without it, each read of an OCDBT database fetches its index again
 _MOST_RETRIES = 2
 _STDERR = 2
+_DENIED = r"PERMISSION_DENIED|UNAUTHENTICATED|\b40[13]\b"
 
 
-class Store(Protocol):
-    """Its paths are relative to the folder that it was opened on, with `/` between their parts."""
-
-    def read(self, path: str, start: int = 0, end: int | None = None) -> bytes | None:
-        """None if there is no such file. Fewer bytes than asked for if it ends before."""
-
-    def names(self, folder: str) -> list[str]:
-        """Of the files and folders in it."""
-
-    def read_all(self, folder: str, paths: Sequence[str], in_ocdbt: bool) -> list[bytes | None]:
-        """Many small files of one item at once."""
-
-    def kvstore(self, folder: str, in_ocdbt: bool) -> Any:
-        """tensorstore's own view of an item."""
-
-    def above(self) -> "Store":
-        """The folder that holds this one."""
-
-    def wait(self, future: Any) -> Any:
-        """The result of something that tensorstore does."""
+class _EndsBefore(NoCheckpoint):
+    """A file ends before the bytes that were asked for."""
 
 
-def is_remote(path: str) -> bool:
-    return re.match(r"[a-z][a-z0-9]+://", path) is not None
+class Store(ABC):
+    """A folder. Paths are relative to it, with `/` between their parts."""
 
-
-def open_store(folder: str, seconds: float) -> Store:
-    if not is_remote(folder):
-        return _Disk(folder, seconds=0)
-    if not folder.startswith(REMOTE):
-        raise ShardctlError(
-            f"only local paths and {REMOTE} can be read",
-            at=Origin(folder),
-            help="mount it, or copy its metadata here",
-        )
-    return _Bucket(folder, seconds)
-
-
-class _Tensorstore:
     def __init__(self, folder: str, seconds: float) -> None:
         self._folder = folder
         self._seconds = seconds
         self._deadline = time.monotonic() + seconds
         self._opened: dict[tuple[str, bool], Any] = {}
 
-    def _base(self, folder: str) -> dict[str, Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def read(self, path: str, start: int = 0, end: int | None = None) -> bytes | None:
+        """None if there is no such file. Fewer bytes than asked for if it ends before."""
+
+    @abstractmethod
+    def names(self, folder: str) -> list[str]:
+        """List the files and folders in a folder."""
+
+    @abstractmethod
+    def _kvstore_spec(self, folder: str) -> dict[str, Any]: ...
 
     def kvstore(self, folder: str, in_ocdbt: bool) -> Any:
+        """Open an item with tensorstore."""
         import tensorstore
 
         if (folder, in_ocdbt) not in self._opened:
-            spec = self._base(folder)
+            spec = self._kvstore_spec(folder)
             if in_ocdbt:
                 cache = {"total_bytes_limit": _CACHE_BYTES}
                 spec = {"driver": "ocdbt", "base": spec, "cache_pool": cache}
@@ -80,7 +60,8 @@ class _Tensorstore:
             self._opened[folder, in_ocdbt] = self.wait(opening)
         return self._opened[folder, in_ocdbt]
 
-    def above(self) -> Store:
+    def above(self) -> "Store":
+        """Open the folder that holds this one."""
         if is_remote(self._folder):
             has_a_folder = "/" in self._folder.removeprefix(REMOTE)
             folder = self._folder.rpartition("/")[0] if has_a_folder else self._folder
@@ -89,11 +70,13 @@ class _Tensorstore:
         return open_store(folder, self._seconds)
 
     def read_all(self, folder: str, paths: Sequence[str], in_ocdbt: bool) -> list[bytes | None]:
+        """Read many small files of one item at once."""
         files = self.kvstore(folder, in_ocdbt)
         readings = [files.read(path, staleness_bound=0) for path in paths]
         return [_content(self.wait(reading)) for reading in readings]
 
     def wait(self, future: Any) -> Any:
+        """Return the result of a tensorstore future, within the time that is left."""
         try:
             if not self._seconds:
                 return future.result()
@@ -120,9 +103,7 @@ class _Tensorstore:
                 help="mount the bucket (gcsfuse) and name the checkpoint by its local path, "
                 "or set GOOGLE_APPLICATION_CREDENTIALS to a key",
             )
-        if re.search(r"PERMISSION_DENIED|UNAUTHENTICATED|\b40[13]\b", text) and is_remote(
-            self._folder
-        ):
+        if re.search(_DENIED, text) and is_remote(self._folder):
             advice = (
                 "run `gcloud auth application-default login`, and check who may read the bucket"
             )
@@ -140,18 +121,22 @@ class _Tensorstore:
         )
 
 
-class _EndsBefore(NoCheckpoint):
-    pass
+def open_store(folder: str, seconds: float) -> Store:
+    if not is_remote(folder):
+        return _Disk(folder, seconds=0)
+    if not folder.startswith(REMOTE):
+        raise ShardctlError(
+            f"only local paths and {REMOTE} can be read",
+            at=Origin(folder),
+            help="mount it, or copy its metadata here",
+        )
+    return _Bucket(folder, seconds)
 
 
-def _content(reading: Any) -> bytes | None:
-    return bytes(reading.value) if reading.state == "value" else None
-
-
-class _Disk(_Tensorstore):
+class _Disk(Store):
     """tensorstore takes 0.3 s to import, so it is used only for a database."""
 
-    def _base(self, folder: str) -> dict[str, Any]:
+    def _kvstore_spec(self, folder: str) -> dict[str, Any]:
         return {"driver": "file", "path": os.path.join(os.path.abspath(self._folder), folder, "")}
 
     def read(self, path: str, start: int = 0, end: int | None = None) -> bytes | None:
@@ -186,29 +171,12 @@ def _unreadable(path: str, error: Exception) -> ShardctlError:
     return ShardctlError(f"cannot read: {reason}", at=Origin(path), help="check its permissions")
 
 
-@contextmanager
-def _silence_tensorstore() -> Iterator[None]:
-    """On its first request tensorstore logs an error for each place that has no credentials."""
-    try:
-        kept = os.dup(_STDERR)
-    except OSError:  # the shell has closed it
-        yield
-        return
-    with open(os.devnull, "w") as nowhere:
-        os.dup2(nowhere.fileno(), _STDERR)
-    try:
-        yield
-    finally:
-        os.dup2(kept, _STDERR)
-        os.close(kept)
-
-
-class _Bucket(_Tensorstore):
+class _Bucket(Store):
     def __init__(self, folder: str, seconds: float) -> None:
         super().__init__(folder, seconds)
         self._listed: dict[str, list[str]] = {}
 
-    def _base(self, folder: str) -> dict[str, Any]:
+    def _kvstore_spec(self, folder: str) -> dict[str, Any]:
         bucket, _, within = self._folder.removeprefix(REMOTE).partition("/")
         path = "".join(f"{part}/" for part in f"{within}/{folder}".split("/") if part)
         retries = {"max_retries": _MOST_RETRIES}
@@ -239,3 +207,24 @@ class _Bucket(_Tensorstore):
             above = prefix
         below = (path[len(prefix) :] for path in self._listed[above] if path.startswith(prefix))
         return sorted({path.partition("/")[0] for path in below} - {""})
+
+
+@contextmanager
+def _silence_tensorstore() -> Iterator[None]:
+    """On its first request tensorstore logs an error for each place that has no credentials."""
+    try:
+        kept = os.dup(_STDERR)
+    except OSError:  # the shell has closed it
+        yield
+        return
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), _STDERR)
+    try:
+        yield
+    finally:
+        os.dup2(kept, _STDERR)
+        os.close(kept)
+
+
+def _content(reading: Any) -> bytes | None:
+    return bytes(reading.value) if reading.state == "value" else None
