@@ -1,6 +1,7 @@
 """Turns a fault into a finding with a fix that has been tried, and traces findings to causes."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from shardctl.checks.context import CheckContext
 from shardctl.checks.finding import CHECKS
@@ -10,6 +11,11 @@ from shardctl.core.rules import Rule
 from shardctl.search import verdict
 
 _MOST_SOLUTIONS_SEEN = 6  # in the search for a second one
+
+# Each can bring about those after it.
+WASTEFUL = ["shifted-names", "unknown-axis", "unused-rule", "blocked-rule", "no-rule", "replicated"]
+_CHAIN = [*WASTEFUL, "sharding-tolerance", "exceeds-memory", "tight-memory"]
+_MOST_TRIED = 4  # each try places every array again
 
 
 def from_fault(
@@ -25,15 +31,10 @@ def from_fault(
 
     # One that cannot fit is of no use beside one that can.
     fixes = [fix for fix in map(context.extend_to_fit, fixes) if fix] or fixes[:1]
-    return fault._replace(
-        help=_help(context, fault, fixes),
-        paths=fault.paths if context.dump.activations else _state_paths(context, fault.paths),
-        fixes=tuple(fixes),
-    )
-
-
-def _state_paths(context: CheckContext, paths: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(path for path in paths if path in context.dump.arrays)
+    paths = fault.paths
+    if not context.dump.activations:
+        paths = tuple(path for path in paths if path in context.dump.arrays)
+    return fault._replace(help=_help(context, fault, fixes), paths=paths, fixes=tuple(fixes))
 
 
 def _two_kinds(fixes: Iterator[Fix]) -> list[Fix]:
@@ -41,7 +42,7 @@ def _two_kinds(fixes: Iterator[Fix]) -> list[Fix]:
     first = next(fixes, None)
     if first is None:
         return []
-    for _, other in zip(range(_MOST_SOLUTIONS_SEEN), fixes, strict=False):
+    for other in islice(fixes, _MOST_SOLUTIONS_SEEN):
         if bool(other.mesh) != bool(first.mesh):
             return [first, other]
     return [first]
@@ -106,12 +107,6 @@ def wasteful(context: CheckContext, code: str) -> Iterator[Diagnostic]:
     for fault in context.waste:
         if fault.code == code:
             yield from_fault(context, fault, stops_the_launch=False)
-
-
-# Each can bring about those after it.
-WASTEFUL = ["shifted-names", "unknown-axis", "unused-rule", "blocked-rule", "no-rule", "replicated"]
-_CHAIN = [*WASTEFUL, "sharding-tolerance", "exceeds-memory", "tight-memory"]
-_MOST_TRIED = 4  # each try places every array again
 
 
 def traced_to_causes(context: CheckContext, findings: Sequence[Diagnostic]) -> list[Diagnostic]:

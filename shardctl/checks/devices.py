@@ -8,11 +8,7 @@ from shardctl.core.diagnostics import Diagnostic, Fix
 from shardctl.core.mesh import Mesh, physical_axes, unplaceable_axis
 from shardctl.core.topology import Topology
 from shardctl.core.wording import listed, plural
-from shardctl.search.meshes import (
-    is_tensor_axis,
-    needs_no_placing,
-    requested_mesh,
-)
+from shardctl.search.meshes import is_tensor_axis, needs_no_placing, requested_mesh
 
 
 @check("unplaceable", "error")
@@ -35,14 +31,11 @@ def unplaceable(context: CheckContext) -> Iterator[Diagnostic]:
     message = _why_unplaceable(axis, mesh.ici(axis), dump.topology)
     advice = "set allow_split_physical_axes=true"
     fix = Fix(splits_physical_axes=True)
-    completed = (
-        context.completed(fix)
-        if context.wants_advice and context.framework.has_train_step
-        else None
-    )
-    if completed:
-        advice = context.offer(completed)
-        fix = completed
+    if context.wants_advice and context.framework.has_train_step:
+        completed = context.completed(fix)
+        if completed:
+            advice = context.offer(completed)
+            fix = completed
     other = context.best_of(context.placeable(context.neighbours(list(mesh.active))))
     if other:
         advice = "; or ".join(dict.fromkeys([context.offer(other), advice]))
@@ -90,10 +83,8 @@ def slow_axis(context: CheckContext) -> Iterator[Diagnostic]:
         advice = context.offer(fix)
     else:
         order = sorted(mesh.sizes, key=is_tensor_axis)
-        other = requested_mesh(
-            context.launch, mesh._replace(sizes={name: mesh.sizes[name] for name in order})
-        )
-        fix = Fix(mesh=other)
+        reordered = mesh._replace(sizes={name: mesh.sizes[name] for name in order})
+        fix = Fix(mesh=requested_mesh(context.launch, reordered))
         devices = dump.topology.slice_devices
         advice = f"put {axis} last in the mesh, and keep it within {devices} devices"
     yield finding(message, advice, (), dump.layout.mesh_origin, fix=fix)

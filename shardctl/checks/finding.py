@@ -1,9 +1,8 @@
 """The register of checks, what they share in making a finding, and `--ignore`."""
 
 import inspect
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple, ParamSpec, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple, ParamSpec
 
 from shardctl.checks.context import CheckContext
 from shardctl.checks.fix import apply_fix
@@ -16,26 +15,11 @@ from shardctl.core.rules import Axes
 from shardctl.core.wording import MIB, did_you_mean
 from shardctl.search.meshes import holds_copies
 
-
-def finding(
-    message: str,
-    help: str,
-    arrays: Iterable[Array],
-    *origins: Origin | None,
-    cost: int = 0,
-    fix: Fix | None = None,
-) -> Diagnostic:
-    return Diagnostic(
-        message=message,
-        help=help,
-        paths=tuple(dict.fromkeys(array.path for array in arrays)),
-        origins=distinct_origins(*origins),
-        bytes_per_device=cost,
-        fixes=(fix,) if fix else (),
-    )
-
-
 Run = Callable[[CheckContext], Iterator[Diagnostic]]
+Arguments = ParamSpec("Arguments")
+
+LARGE = 32 * MIB
+LARGE_OVER_LAYERS = 128 * MIB
 
 
 class Check(NamedTuple):
@@ -69,15 +53,11 @@ def check(
     stops_a_launch: bool = True,
 ) -> Callable[[Run], Run]:
     def register(run: Run) -> Run:
-        CHECKS[code] = Check(
-            code, severity, inspect.cleandoc(run.__doc__ or ""), run, stops_a_launch
-        )
+        doc = inspect.cleandoc(run.__doc__ or "")
+        CHECKS[code] = Check(code, severity, doc, run, stops_a_launch)
         return run
 
     return register
-
-
-Arguments = ParamSpec("Arguments")
 
 
 def described(
@@ -96,15 +76,22 @@ def described(
     return register
 
 
-Key = TypeVar("Key", bound=Hashable)
-Item = TypeVar("Item")
-
-
-def group_by_cause(pairs: Iterable[tuple[Key, Item]]) -> Iterable[tuple[Key, list[Item]]]:
-    groups: dict[Key, list[Item]] = defaultdict(list)
-    for cause, item in pairs:
-        groups[cause].append(item)
-    return groups.items()
+def finding(
+    message: str,
+    help: str,
+    arrays: Iterable[Array],
+    *origins: Origin | None,
+    cost: int = 0,
+    fix: Fix | None = None,
+) -> Diagnostic:
+    return Diagnostic(
+        message=message,
+        help=help,
+        paths=tuple(dict.fromkeys(array.path for array in arrays)),
+        origins=distinct_origins(*origins),
+        bytes_per_device=cost,
+        fixes=(fix,) if fix else (),
+    )
 
 
 def source_of(array: Array, dimension: int | None = None) -> Origin | None:
@@ -125,17 +112,13 @@ def saving(dump: Dump, arrays: Iterable[Array], fix: Fix) -> int:
     return max(before - after, 0)
 
 
-LARGE = 32 * MIB
-LARGE_OVER_LAYERS = 128 * MIB
-
-
 class Dimension(NamedTuple):
     array: Array
     position: int
 
 
 def large_arrays(dump: Dump, suspects: Iterable[Array]) -> list[Array]:
-    """Those that are large alone, or together with their repeats in other layers."""
+    """Keep the arrays that are large alone, or together with their repeats in other layers."""
     on_device = (array for array in suspects if not array.host)
     large: list[Array] = []
     for row in fold.rows(dump, on_device, slots=False):
@@ -187,22 +170,18 @@ def ignoring(
 
 def _drop_matching(findings: list[Diagnostic], code: str, pattern: str) -> list[Diagnostic]:
     kept = []
-    for finding in findings:
-        if code not in (finding.code, "*"):
-            kept.append(finding)
+    for found in findings:
+        if code not in (found.code, "*"):
+            kept.append(found)
         elif pattern:
-            paths = _unmatched_paths(finding, pattern)
-            if paths or not finding.paths:
-                kept.append(finding._replace(paths=paths))
+            paths = _unmatched_paths(found.paths, pattern)
+            if paths or not found.paths:
+                kept.append(found._replace(paths=paths))
     return kept
 
 
-def _unmatched_paths(finding: Diagnostic, pattern: str) -> tuple[str, ...]:
+def _unmatched_paths(paths: Sequence[str], pattern: str) -> tuple[str, ...]:
     """A pattern that covers a parameter covers its optimizer slots."""
     matches = path_matcher(pattern)
-    owner = owners(finding.paths)
-    paths = []
-    for path in finding.paths:
-        if not matches(path) and not matches(owner.get(path, "")):
-            paths.append(path)
-    return tuple(paths)
+    owner = owners(paths)
+    return tuple(path for path in paths if not matches(path) and not matches(owner.get(path, "")))

@@ -11,7 +11,6 @@ from shardctl.checks.finding import (
     check,
     dividing_axes,
     finding,
-    group_by_cause,
     idle_axes,
     large_arrays,
     saving,
@@ -21,40 +20,15 @@ from shardctl.core import patterns
 from shardctl.core.arrays import Array, owners
 from shardctl.core.diagnostics import Diagnostic, Fix
 from shardctl.core.dump import Dump
-from shardctl.core.rules import Axes, Choice, PathRule, Rule, Spec, each_name, spell_spec
+from shardctl.core.rules import Axes, Choice, Names, PathRule, Rule, each_name, spell_spec
 from shardctl.core.wording import nearest, size
 
 _MOST_PATHS_COMPARED = 2000
 
-
-def _unsettled(dump: Dump, blocked: bool) -> Iterator[tuple[Array, Choice]]:
-    """The names of large arrays that no rule settled, while some axis replicates the array."""
-
-    def open_names(array: Array) -> list[Choice]:
-        rank = len(array.shape or ())
-        choices = []
-        for choice in array.choices:
-            if not choice.winner and bool(choice.blocked) == blocked and choice.dimension < rank:
-                choices.append(choice)
-        return choices
-
-    suspects = []
-    for array in dump.arrays.values():
-        if open_names(array) and idle_axes(dump, array, dump.mesh.sizes):
-            suspects.append(array)
-    for array in large_arrays(dump, suspects):
-        for choice in open_names(array):
-            yield array, choice
-
-
-def _adding(dump: Dump, rule: Rule) -> Fix:
-    rules = dump.layout.rules or ()
-    return Fix(rules=(*rules, rule))
-
-
-def _is_stack(name: str) -> bool:
-    """Whether this dimension counts layers or fused branches, which nobody means to split."""
-    return "layer" in name or name in ("num_activations", "circular_repeats", "qkv", "stack")
+_MOST_LAYERS = 512
+# One matmul of a layer makes such a dimension, and the next sums over it.
+_CONTRACTED = re.compile(r"(q_|query_)?heads|mlp|ffn|intermediate")
+_LAYER = re.compile(r".*\d+(?=/)|.*(?=/[^/]+/[^/]+$)")
 
 
 @check("no-rule", "warning")
@@ -82,7 +56,7 @@ def no_rule(context: CheckContext) -> Iterator[Diagnostic]:
         if not axes:
             continue
         rule = Rule(name, axes)
-        fix = _adding(dump, rule)
+        fix = _add_rule(dump, rule)
         cost = saving(dump, arrays, fix)
         message = (
             f"no rule mentions {name}, so that dimension is replicated; "
@@ -96,15 +70,42 @@ def no_rule(context: CheckContext) -> Iterator[Diagnostic]:
         yield finding(message, advice, arrays, at, arrays[0].origin, cost=cost, fix=fix)
 
 
+def _unsettled(dump: Dump, blocked: bool) -> Iterator[tuple[Array, Choice]]:
+    """The names of large arrays that no rule settled, while some axis replicates the array."""
+
+    def open_names(array: Array) -> list[Choice]:
+        rank = len(array.shape or ())
+        choices = []
+        for choice in array.choices:
+            if not choice.winner and bool(choice.blocked) == blocked and choice.dimension < rank:
+                choices.append(choice)
+        return choices
+
+    suspects = []
+    for array in dump.arrays.values():
+        if open_names(array) and idle_axes(dump, array, dump.mesh.sizes):
+            suspects.append(array)
+    for array in large_arrays(dump, suspects):
+        for choice in open_names(array):
+            yield array, choice
+
+
+def _add_rule(dump: Dump, rule: Rule) -> Fix:
+    rules = dump.layout.rules or ()
+    return Fix(rules=(*rules, rule))
+
+
+def _is_stack(name: str) -> bool:
+    """Whether this dimension counts layers or fused branches, which nobody means to split."""
+    return "layer" in name or name in ("num_activations", "circular_repeats", "qkv", "stack")
+
+
 def _similar_rule(name: str, rules: Sequence[Rule]) -> Rule | None:
-    """That of `embed` for `embed_attn`, or else that of the nearest name."""
+    """Find the rule of `embed` for `embed_attn`, or else that of the nearest name."""
     splitting = {rule.name for rule in rules if rule.axes}
     stems = [other for other in splitting if name.startswith(f"{other}_")]
     similar = [max(stems, key=len)] if stems else nearest(name, splitting, count=1)
-    for rule in rules:
-        if rule.name in similar:
-            return rule
-    return None
+    return next((rule for rule in rules if rule.name in similar), None)
 
 
 @check("blocked-rule", "warning")
@@ -117,9 +118,7 @@ def blocked_rule(context: CheckContext) -> Iterator[Diagnostic]:
     dump = context.dump
     losses: dict[tuple[str, Axes], list[tuple[Array, Choice]]] = defaultdict(list)
     for array, choice in _unsettled(dump, blocked=True):
-        wanted: list[str] = []
-        for blocked in choice.blocked:
-            wanted += blocked.rule.axes
+        wanted = [axis for blocked in choice.blocked for axis in blocked.rule.axes]
         losses[choice.name, idle_axes(dump, array, wanted)].append((array, choice))
 
     for (name, lost), members in losses.items():
@@ -131,7 +130,7 @@ def blocked_rule(context: CheckContext) -> Iterator[Diagnostic]:
         _, first_choice = members[0]
         blocked = first_choice.blocked[-1]
         fallback = Rule(name, axes)
-        fix = _adding(dump, fallback)
+        fix = _add_rule(dump, fallback)
         cost = saving(dump, arrays, fix)
         message = (
             f"{name} is not split over {', '.join(axes)}, "
@@ -168,7 +167,7 @@ def _unused_path_rules(dump: Dump) -> Iterator[Diagnostic]:
         if rule in used:
             continue
         found = patterns.matching(rule.pattern, list(dump.arrays), rule.origin)
-        earlier = _first_path_rule(dump, found)
+        earlier = next(filter(None, (dump.arrays[path].path_rule for path in found)), None)
         if earlier:
             problem = f"matches only paths that {earlier.pattern!r} took first"
             advice = "move it up, or remove it"
@@ -182,15 +181,8 @@ def _unused_path_rules(dump: Dump) -> Iterator[Diagnostic]:
         yield finding(f"the pattern {rule.pattern!r} {problem}", advice, (), rule.origin, fix=fix)
 
 
-def _first_path_rule(dump: Dump, paths: list[str]) -> PathRule | None:
-    for path in paths:
-        if dump.arrays[path].path_rule:
-            return dump.arrays[path].path_rule
-    return None
-
-
 def _nearest_path(dump: Dump, rule: PathRule) -> str:
-    """Of the parameters that no rule has taken, if there are any."""
+    """Find the path most like a pattern, preferring parameters that no rule has taken."""
     free = []
     for path, array in dump.arrays.items():
         if array.is_parameter and not array.path_rule:
@@ -244,12 +236,6 @@ def _typo_of(name: str, written: list[str]) -> str | None:
     return None
 
 
-_MOST_LAYERS = 512
-# One matmul of a layer makes such a dimension, and the next sums over it.
-_PASSED_ON = re.compile(r"(q_|query_)?heads|mlp|ffn|intermediate")
-_LAYER = re.compile(r".*\d+(?=/)|.*(?=/[^/]+/[^/]+$)")
-
-
 @check("shifted-names", "warning")
 def shifted_names(context: CheckContext) -> Iterator[Diagnostic]:
     """Two dimensions are both named as layers, and one is far too long for that.
@@ -259,13 +245,12 @@ def shifted_names(context: CheckContext) -> Iterator[Diagnostic]:
     dump = context.dump
     if context.framework.has_train_step or context.framework.ships_model(dump.model):
         return
-    suspects = []
+    suspects: dict[tuple[Names, int], list[Array]] = defaultdict(list)
     for array in dump.arrays.values():
-        position = _overwritten(array) if array.logical else None
-        if position is not None:
-            suspects.append(((array.logical, position), array))
+        if array.logical and (position := _overwritten(array)) is not None:
+            suspects[array.logical, position].append(array)
 
-    for (_names, position), arrays in group_by_cause(suspects):
+    for (_names, position), arrays in suspects.items():
         first = arrays[0]
         lost = _lost_name(dump, Dimension(first, position))
         names = list(first.logical or ())
@@ -276,9 +261,8 @@ def shifted_names(context: CheckContext) -> Iterator[Diagnostic]:
             f"layers: {first.name_of(position)} has taken the place of {lost or 'another name'}"
         )
         advice = "add the name of the stacked axis once, at the position where the scan stacks"
-        yield finding(
-            message, advice, arrays, first.origin, cost=saving(dump, arrays, fix), fix=fix
-        )
+        cost = saving(dump, arrays, fix)
+        yield finding(message, advice, arrays, first.origin, cost=cost, fix=fix)
 
 
 def _overwritten(array: Array) -> int | None:
@@ -290,7 +274,7 @@ def _overwritten(array: Array) -> int | None:
 
 
 def _lost_name(dump: Dump, dimension: Dimension) -> str | None:
-    """That of other dimensions of this size, or else of the first rule that would split it."""
+    """Guess an overwritten name from dimensions of its size, or from a rule that would split it."""
     array, position = dimension
     length = (array.shape or ())[position]
     alike: Counter[str] = Counter()
@@ -318,11 +302,10 @@ def swapped_axes(context: CheckContext) -> Iterator[Diagnostic]:
         if array.logical and array.is_parameter and array.given_spec is not None:
             for index, axes in enumerate(array.spec or ()):
                 name = array.name_of(index)
-                if _PASSED_ON.fullmatch(name) and dump.mesh.splitting(axes):
+                splitting = dump.mesh.splitting(axes)
+                if _CONTRACTED.fullmatch(name) and splitting:
                     by_axes = splits[_layer_of(array), name]
-                    by_axes.setdefault(dump.mesh.splitting(axes), []).append(
-                        Dimension(array, index)
-                    )
+                    by_axes.setdefault(splitting, []).append(Dimension(array, index))
 
     # The layers that have the same fault make one finding.
     clashes: dict[tuple[str, tuple[Axes, ...]], dict[Axes, list[Dimension]]] = {}
@@ -344,9 +327,12 @@ def _swapped(dump: Dump, name: str, by_axes: dict[Axes, list[Dimension]]) -> Dia
     one, other = by_axes
     moved = {dimension.array.path for dimension in by_axes[other]}
     moved.update(slot for slot, owner in owners(dump.arrays).items() if owner in moved)
+    partner = {one: other, other: one}
     edits = {}
     for path in moved:
-        edits[path] = {"declared": _exchanged(dump, dump.arrays[path].spec or (), one, other)}
+        old_spec = dump.arrays[path].spec or ()
+        new_spec = tuple(partner.get(dump.mesh.splitting(axes), axes) for axes in old_spec)
+        edits[path] = {"declared": new_spec}
 
     first = by_axes[one][0]
     second = by_axes[other][0]
@@ -359,11 +345,6 @@ def _swapped(dump: Dump, name: str, by_axes: dict[Axes, list[Dimension]]) -> Dia
     arrays = [dimension.array for dimensions in by_axes.values() for dimension in dimensions]
     origins = (source_of(*first), source_of(*second))
     return finding(message, advice, arrays, *origins, fix=Fix(arrays=edits))
-
-
-def _exchanged(dump: Dump, spec: Spec, one: Axes, other: Axes) -> Spec:
-    partner = {one: other, other: one}
-    return tuple(partner.get(dump.mesh.splitting(axes), axes) for axes in spec)
 
 
 def _short(array: Array) -> str:

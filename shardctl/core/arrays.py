@@ -15,6 +15,34 @@ Shape = tuple[int, ...]
 PARAMS = "params/"
 OPT_STATE = "opt_state/"
 CACHE = "cache/"
+BATCH = "batch"  # the path of the step's input
+
+_DIGITS = re.compile(r"\d+")
+
+# What a message calls an activation, by the last part of its path.
+_TITLES = {
+    BATCH: "the batch",
+    "residual": "the residual stream",
+    "input": "the attention input",
+    "query": "the attention query",
+    "key": "the attention key",
+    "value": "the attention value",
+    "output": "the attention output",
+    "qkv": "the fused query, key and value",
+    "query_nope": "the query's part without positions",
+    "query_rope": "the query's rotary part",
+    "gated": "the gated attention output",
+    "segment_ids": "the array of segment ids",
+    "branches": "the MLP's fused hidden layer",
+    "router_logits": "the router's output",
+    "gathered_wo": "the experts' gathered weight",
+    "dispatched": "the buffer of dispatched tokens",
+    "hidden": "the MLP's hidden layer",
+    "tokens": "the experts' input",
+    "logits": "the logits array",
+    "loss": "the loss per token",
+    "buffer": "the pipeline's buffer",
+}
 
 
 class Role(StrEnum):
@@ -132,13 +160,6 @@ def under(prefix: str, arrays: Iterable[Array]) -> Arrays:
         yield array._replace(path=f"{prefix}/{array.path}")
 
 
-_DIGITS = re.compile(r"\d+")
-
-
-def _padded(digits: re.Match[str]) -> str:
-    return digits[0].zfill(9)
-
-
 def path_order(path: str) -> tuple[int, str]:
     """Parameters, then optimizer state, then the rest; `layers_2` before `layers_10`."""
     if path.startswith(PARAMS):
@@ -148,7 +169,7 @@ def path_order(path: str) -> tuple[int, str]:
     else:
         group = 2
     # A slash sorts before any letter, so that a folder's arrays stay together.
-    by_number = _DIGITS.sub(_padded, path).replace("/", "\0")
+    by_number = _DIGITS.sub(lambda digits: digits[0].zfill(9), path).replace("/", "\0")
     return group, by_number + path
 
 
@@ -187,34 +208,6 @@ def path_matcher(pattern: str) -> Callable[[str], bool]:
         return pattern in path or wildcards.match(path) is not None
 
     return matches
-
-
-BATCH = "batch"  # the path of the step's input
-
-# What a message calls an activation, by the last part of its path.
-_TITLES = {
-    BATCH: "the batch",
-    "residual": "the residual stream",
-    "input": "the attention input",
-    "query": "the attention query",
-    "key": "the attention key",
-    "value": "the attention value",
-    "output": "the attention output",
-    "qkv": "the fused query, key and value",
-    "query_nope": "the query's part without positions",
-    "query_rope": "the query's rotary part",
-    "gated": "the gated attention output",
-    "segment_ids": "the array of segment ids",
-    "branches": "the MLP's fused hidden layer",
-    "router_logits": "the router's output",
-    "gathered_wo": "the experts' gathered weight",
-    "dispatched": "the buffer of dispatched tokens",
-    "hidden": "the MLP's hidden layer",
-    "tokens": "the experts' input",
-    "logits": "the logits array",
-    "loss": "the loss per token",
-    "buffer": "the pipeline's buffer",
-}
 
 
 def title_of(path: str) -> str:

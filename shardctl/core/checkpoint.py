@@ -14,6 +14,11 @@ if TYPE_CHECKING:
 Keys = tuple[str, ...]
 Format = Literal["Orbax", "safetensors", "AXLearn"]
 Level = Literal["run", "root", "step", "item"]  # of the folder that was named
+Stretch = Literal["right", "repeats", "refused"]
+
+_MODEL = ("params", "model")
+_OPTIMIZER = ("opt_state", "optimizer", "learner")
+_NOT_TRAINED = ("batch_stats", "_overwrite_with_gradient", "nnx_aux")
 
 
 class NoCheckpoint(ShardctlError):
@@ -51,9 +56,6 @@ class RestoreRequest(NamedTuple):
     refusal: Diagnostic | None = None  # the loader's, of the path itself
 
 
-Stretch = Literal["right", "repeats", "refused"]
-
-
 def _never_stretches(wanted: Array, stored: Array) -> Stretch:
     return "refused"
 
@@ -80,22 +82,17 @@ class Cause(NamedTuple):
     stored: int = 0  # its size in the checkpoint, or where the layers stand there
 
 
-_MODEL = ("params", "model")
-_OPTIMIZER = ("opt_state", "optimizer", "learner")
-_NOT_TRAINED = ("batch_stats", "_overwrite_with_gradient", "nnx_aux")
-
-
 def state_of(checkpoint: Checkpoint) -> list[Array]:
-    """Random streams are left out, as they are of a dump."""
+    """List a checkpoint's arrays under a dump's paths, without RNG streams, as in a dump."""
     stored = [each for each in checkpoint.arrays if not _is_random(each.keys)]
     if checkpoint.format == "safetensors":
         return [to_array(each, ("params", *each.keys)) for each in stored]
     if all(each.keys[-1] == "value" or len(each.keys) == 1 for each in stored):
-        stored = [each._replace(keys=strip_value_key(each.keys)) for each in stored]
+        stored = [each._replace(keys=_strip_value_key(each.keys)) for each in stored]
 
-    is_of_nnx = any(each.keys[0] == "nnx_aux" for each in checkpoint.arrays)
+    is_nnx = any(each.keys[0] == "nnx_aux" for each in checkpoint.arrays)
     found: dict[str, Array] = {}
-    for array in _state_arrays(stored, is_of_nnx):
+    for array in _state_arrays(stored, is_nnx):
         found.setdefault(array.path, array)
     return list(found.values())
 
@@ -104,7 +101,7 @@ def to_array(stored: Stored, keys: Keys, trainable: bool = True) -> Array:
     return Array("/".join(keys), stored.shape, stored.dtype, None, stored.spec, trainable)
 
 
-def strip_value_key(keys: Keys) -> Keys:
+def _strip_value_key(keys: Keys) -> Keys:
     """NNX stores each variable's array under this key."""
     return keys[:-1] if keys[-1] == "value" and len(keys) > 1 else keys
 
@@ -113,7 +110,7 @@ def _is_random(keys: Keys) -> bool:
     return any(key.endswith("rngs") for key in keys) or keys[-1].endswith(("prng_key", "rng"))
 
 
-def _state_arrays(stored: Sequence[Stored], is_of_nnx: bool) -> Iterator[Array]:
+def _state_arrays(stored: Sequence[Stored], is_nnx: bool) -> Iterator[Array]:
     model = next((name for name in _MODEL if any(each.keys[0] == name for each in stored)), None)
     if model is None:  # it is a model and nothing else
         yield from (to_array(each, ("params", *each.keys)) for each in stored)
@@ -131,7 +128,7 @@ def _state_arrays(stored: Sequence[Stored], is_of_nnx: bool) -> Iterator[Array]:
             yield to_array(each, ("params", *within), trainable=False)
         elif part in _OPTIMIZER:
             yield to_array(each, _optimizer_keys(part, within, has_collections))
-        elif each.keys == ("step",) and is_of_nnx:  # it was cast to be stored as Linen's is
+        elif each.keys == ("step",) and is_nnx:  # it was cast to be stored as Linen's is
             yield to_array(each._replace(dtype="uint32"), each.keys)
         else:
             yield to_array(each, each.keys)
@@ -146,7 +143,7 @@ def _optimizer_keys(part: str, within: list[str], has_collections: bool) -> Keys
 
 
 def pair_exactly(dump: "Dump", checkpoint: Checkpoint) -> Pairing:
-    """Orbax's standard restore, and AXLearn's, which does not even cast."""
+    """Pair arrays as Orbax's standard restore does, or AXLearn's, which does not even cast."""
     stored = {array.path: array for array in state_of(checkpoint)}
     asked = {_part(path) for path in dump.arrays}
     offered = {path: array for path, array in stored.items() if _part(path) in asked}

@@ -10,27 +10,6 @@ from shardctl.core.arrays import Array
 from shardctl.core.dump import Dump, Layout
 from shardctl.core.topology import Topology
 
-
-def indented(value: Any) -> str:
-    try:
-        return orjson.dumps(value, option=orjson.OPT_INDENT_2).decode()
-    except orjson.JSONEncodeError:
-        # orjson is much faster, but takes no number over 2**64 and no file name that is not UTF-8.
-        text = json.dumps(value, indent=2, ensure_ascii=False)
-        return text.encode(errors="backslashreplace").decode()
-
-
-def on_one_line(value: Any) -> str:
-    """With a space after each comma and colon."""
-    # Strings hold no raw line break, so all that is cut here is indentation.
-    pieces = []
-    for line in indented(value).split("\n"):
-        pieces.append(line.strip())
-        if line.endswith(","):
-            pieces.append(" ")
-    return "".join(pieces)
-
-
 FORMAT = "shardctl/1"
 
 
@@ -46,29 +25,22 @@ def encode(dump: Dump, **extra: str) -> bytes:
         "across_slices": dump.mesh.across_slices,
         "layout": _layout(layout),
     }
-    sections = {key: on_one_line(value) for key, value in header.items()}
+    sections = {key: _on_one_line(value) for key, value in header.items()}
     if layout.rules is None:
         sections["rules"] = "null"
     else:
-        rules = [on_one_line([rule.name, rule.axes]) for rule in layout.rules]
+        rules = [_on_one_line([rule.name, rule.axes]) for rule in layout.rules]
         sections["rules"] = _block("[", rules, "]")
     if layout.path_rules:
-        rules = [on_one_line([rule.pattern, rule.spec]) for rule in layout.path_rules]
+        rules = [_on_one_line([rule.pattern, rule.spec]) for rule in layout.path_rules]
         sections["path_rules"] = _block("[", rules, "]")
     totals = {"parameters": dump.parameters, "bytes_per_device": dump.bytes_per_device}
-    sections["totals"] = on_one_line(totals)
+    sections["totals"] = _on_one_line(totals)
     sections["arrays"] = _arrays(dump.arrays, layout)
     if dump.activations is not None:
         sections["activations"] = _arrays(dump.activations, layout)
     body = ",\n".join(f'  "{key}": {text}' for key, text in sections.items())
     return f"{{\n{body}\n}}\n".encode()
-
-
-def _block(opening: str, lines: Iterable[str], closing: str) -> str:
-    body = ",\n    ".join(lines)
-    if not body:
-        return opening + closing
-    return f"{opening}\n    {body}\n  {closing}"
 
 
 def _topology(topology: Topology | None) -> dict[str, Any] | None:
@@ -112,7 +84,7 @@ def _arrays(arrays: Mapping[str, Array], layout: Layout) -> str:
         likeness = array.likeness
         body = bodies.get(likeness)
         if body is None:
-            body = on_one_line(_array(array, layout))
+            body = _on_one_line(_array(array, layout))
             bodies[likeness] = body
         lines.append(f"{orjson.dumps(path).decode()}: {body}")
     return _block("{", lines, "}")
@@ -137,3 +109,30 @@ def _array(array: Array, layout: Layout) -> dict[str, Any]:
     if not array.trainable:
         fields["trainable"] = False
     return fields
+
+
+def indented(value: Any) -> str:
+    try:
+        return orjson.dumps(value, option=orjson.OPT_INDENT_2).decode()
+    except orjson.JSONEncodeError:
+        # orjson is much faster, but takes no number over 2**64 and no file name that is not UTF-8.
+        text = json.dumps(value, indent=2, ensure_ascii=False)
+        return text.encode(errors="backslashreplace").decode()
+
+
+def _on_one_line(value: Any) -> str:
+    """Write JSON on one line, with a space after each comma and colon."""
+    # Strings hold no raw line break, so all that is cut here is indentation.
+    pieces = []
+    for line in indented(value).split("\n"):
+        pieces.append(line.strip())
+        if line.endswith(","):
+            pieces.append(" ")
+    return "".join(pieces)
+
+
+def _block(opening: str, lines: Iterable[str], closing: str) -> str:
+    body = ",\n    ".join(lines)
+    if not body:
+        return opening + closing
+    return f"{opening}\n    {body}\n  {closing}"

@@ -1,10 +1,9 @@
 """Folds repeated layers and optimizer slots into rows, and finds the arrays of a pattern."""
 
-import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 from shardctl.core.arrays import PARAMS, Array, owners, path_matcher
@@ -24,6 +23,13 @@ _NOT_A_LAYER = re.compile(
 )
 _MOST_RUNS = 3  # of consecutive layers, in one name
 
+# Suggestions are slow to rank, so they come from this many paths, and have this many parts.
+_MOST_PATHS_TO_SUGGEST_FROM = 2000
+_MOST_PARTS_IN_A_SUGGESTION = 3
+
+_STATE_LISTING = "`shardctl show` lists the paths"
+_STEP_LISTING = "`shardctl show --activations` lists the paths"
+
 
 class Row(NamedTuple):
     """Arrays that are laid out alike, under one name such as `layers_{0..79}/mlp/wo/kernel`."""
@@ -37,8 +43,17 @@ class Row(NamedTuple):
         return self.arrays[0]
 
 
+class Matches(NamedTuple):
+    """What `explain` makes of a pattern."""
+
+    rows: list[Row]  # those of the state's paths come first
+    other_activations: list[Array]  # whose paths match too, but which have no row
+    name: str  # the pattern, if it is a logical name
+    named: list[Array]  # the arrays that have that name, less their optimizer slots
+
+
 def rows(dump: Dump, arrays: Iterable[Array], layers: bool = True, slots: bool = True) -> list[Row]:
-    """`layers` and `slots` say which of the two to fold."""
+    """Fold repeated layers into one row, and optimizer slots into their parameter's, as asked."""
     by_path = {array.path: array for array in arrays}
     slots_of: dict[str, list[Array]] = defaultdict(list)
     if slots:
@@ -56,12 +71,9 @@ def rows(dump: Dump, arrays: Iterable[Array], layers: bool = True, slots: bool =
 
     found = []
     for name, paths in groups:
-        own_arrays = []
-        own_slots = []
-        for path in paths:
-            own_arrays.append(by_path[path])
-            own_slots += slots_of[path]
-        found.append(Row(name, tuple(own_arrays), tuple(own_slots)))
+        own_arrays = tuple(by_path[path] for path in paths)
+        own_slots = tuple(slot for path in paths for slot in slots_of[path])
+        found.append(Row(name, own_arrays, own_slots))
     return found
 
 
@@ -138,7 +150,7 @@ def _around_layer_numbers(path: str) -> list[tuple[str, int, str]]:
 
 def _ranges(numbers: Sequence[int]) -> str:
     """`0..79`, `1..47..2` for every other one, or a list of such ranges, as in the shell."""
-    steps = {later - earlier for earlier, later in itertools.pairwise(numbers)}
+    steps = {later - earlier for earlier, later in pairwise(numbers)}
     if len(steps) == 1 and len(numbers) > 2:
         step = steps.pop()
         if step > 1:
@@ -163,23 +175,6 @@ def _runs(numbers: Sequence[int]) -> list[str]:
         else:
             runs.append(f"{start}..{end}")
     return runs
-
-
-# Suggestions are slow to rank, so they come from this many paths, and have this many parts.
-_MOST_PATHS_TO_SUGGEST_FROM = 2000
-_MOST_PARTS_IN_A_SUGGESTION = 3
-
-_STATE_LISTING = "`shardctl show` lists the paths"
-_STEP_LISTING = "`shardctl show --activations` lists the paths"
-
-
-class Matches(NamedTuple):
-    """What `explain` makes of a pattern."""
-
-    rows: list[Row]  # those of the state's paths come first
-    other_activations: list[Array]  # whose paths match too, but which have no row
-    name: str  # the pattern, if it is a logical name
-    named: list[Array]  # the arrays that have that name, less their optimizer slots
 
 
 def matching_arrays(dump: Dump, pattern: str) -> list[Array]:
@@ -236,7 +231,7 @@ def _nothing_to_explain(dump: Dump, pattern: str) -> ShardctlError:
     activations = dump.activations or {}
     names = {rule.name for rule in dump.layout.rules or ()}
     for array in [*dump.arrays.values(), *activations.values()]:
-        names.update(_names_of(array))
+        names.update(_logical_names(array))
     choices = {*_pieces_of_paths(dump.arrays), *_pieces_of_paths(activations), *names}
 
     if not dump.arrays:
@@ -260,22 +255,16 @@ def _activations_at(dump: Dump, pattern: str) -> list[Array]:
     return [array for path, array in activations.items() if matches(path)]
 
 
-def _names_of(array: Array) -> set[str]:
-    names: set[str] = set()
-    for entry in array.logical or ():
-        names.update(each_name(entry))
-    return names
+def _logical_names(array: Array) -> set[str]:
+    return {name for entry in array.logical or () for name in each_name(entry)}
 
 
 def _arrays_named(arrays: Mapping[str, Array], name: str) -> list[Array]:
-    return [array for array in arrays.values() if name in _names_of(array)]
+    return [array for array in arrays.values() if name in _logical_names(array)]
 
 
 def _paths_in(rows: Iterable[Row]) -> set[str]:
-    paths: set[str] = set()
-    for row in rows:
-        paths.update(array.path for array in row.arrays + row.slots)
-    return paths
+    return {array.path for row in rows for array in row.arrays + row.slots}
 
 
 def _other_than(paths: set[str], arrays: Iterable[Array]) -> list[Array]:

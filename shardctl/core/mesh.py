@@ -19,6 +19,8 @@ _EQUALS_SIGN = r"\s*[=:]\s*"
 _BETWEEN_AXES = r"[,\s]+"
 _AXIS_AND_SIZE = r"(?P<axis>[\w.-]+)=(?P<size>-?\d{1,9})"
 
+_CORE_AXIS = 3  # after the three sides of the torus
+
 
 class Mesh(NamedTuple):
     """Every axis in order, with its size."""
@@ -119,11 +121,34 @@ class MeshPlan(NamedTuple):
         return Mesh(sizes, across_slices)
 
 
-def _remark_on_cores(topology: Topology) -> str:
-    """A v5p-128 has 64 devices, which is the usual reason why a mesh does not add up."""
-    if topology.chip.counted_per_chip > topology.chip.devices_per_chip:
-        return " (whose name counts cores)"
-    return ""
+def spell_sizes(sizes: Sizes) -> str:
+    return ",".join(f"{axis}={size}" for axis, size in sizes.items())
+
+
+def parse_sizes(text: str, at: Origin | None = None) -> dict[str, int]:
+    """Sizes from `data=2,fsdp=-1`."""
+    advice = "write it as data=2,fsdp=-1,tensor=4"
+    text = text.replace("−", "-")  # the minus sign of typeset text
+    text = re.sub(_EQUALS_SIGN, "=", text).strip(", ")
+    sizes: dict[str, int] = {}
+    for part in re.split(_BETWEEN_AXES, text):
+        match = re.fullmatch(_AXIS_AND_SIZE, part)
+        if not match:
+            message = f"cannot read {part!r} as a mesh axis and its size"
+            raise ShardctlError(message, at=at, help=advice)
+        axis = match["axis"]
+        if axis in sizes:
+            raise ShardctlError(f"the mesh names {axis} twice", at=at, help=advice)
+        sizes[axis] = axis_size(axis, int(match["size"]), at)
+    limits.require_within(len(sizes), limits.RANK, "mesh axes", at)
+    return sizes
+
+
+def axis_size(axis: str, size: object, at: Origin | None) -> int:
+    if type(size) is int and (size == FILL or 1 <= size <= _LARGEST_AXIS):
+        return size
+    advice = "a size is a positive whole number, or -1 to take the rest"
+    raise ShardctlError(f"{axis} cannot have size {size!r}", at=at, help=advice)
 
 
 def outermost(sizes: Sizes, slices: int) -> dict[str, int]:
@@ -175,46 +200,19 @@ def _fill(
     return filled
 
 
+def _remark_on_cores(topology: Topology) -> str:
+    """A v5p-128 has 64 devices, which is the usual reason why a mesh does not add up."""
+    if topology.chip.counted_per_chip > topology.chip.devices_per_chip:
+        return " (whose name counts cores)"
+    return ""
+
+
 def divisors(number: int) -> list[int]:
-    found = set()
+    found: set[int] = set()
     for factor in range(1, math.isqrt(number) + 1):
         if number % factor == 0:
-            found.add(factor)
-            found.add(number // factor)
+            found.update((factor, number // factor))
     return sorted(found)
-
-
-def spell_sizes(sizes: Sizes) -> str:
-    return ",".join(f"{axis}={size}" for axis, size in sizes.items())
-
-
-def parse_sizes(text: str, at: Origin | None = None) -> dict[str, int]:
-    """Sizes from `data=2,fsdp=-1`."""
-    advice = "write it as data=2,fsdp=-1,tensor=4"
-    text = text.replace("−", "-")  # the minus sign of typeset text
-    text = re.sub(_EQUALS_SIGN, "=", text).strip(", ")
-    sizes: dict[str, int] = {}
-    for part in re.split(_BETWEEN_AXES, text):
-        match = re.fullmatch(_AXIS_AND_SIZE, part)
-        if not match:
-            message = f"cannot read {part!r} as a mesh axis and its size"
-            raise ShardctlError(message, at=at, help=advice)
-        axis = match["axis"]
-        if axis in sizes:
-            raise ShardctlError(f"the mesh names {axis} twice", at=at, help=advice)
-        sizes[axis] = axis_size(axis, int(match["size"]), at)
-    limits.require_within(len(sizes), limits.RANK, "mesh axes", at)
-    return sizes
-
-
-def axis_size(axis: str, size: object, at: Origin | None) -> int:
-    if type(size) is int and (size == FILL or 1 <= size <= _LARGEST_AXIS):
-        return size
-    advice = "a size is a positive whole number, or -1 to take the rest"
-    raise ShardctlError(f"{axis} cannot have size {size!r}", at=at, help=advice)
-
-
-_CORE_AXIS = 3  # after the three sides of the torus
 
 
 def physical_axes(topology: Topology) -> tuple[int, ...]:
@@ -229,11 +227,8 @@ def unplaceable_axis(topology: Topology, sizes: Sequence[int]) -> int | None:
     """The index of the mesh axis that JAX fails on."""
     if _takes_any_mesh(topology, sizes):
         return None
-    given = assignment(topology, sizes)
-    for index in _placing_order(sizes):
-        if index not in given:
-            return index
-    return None
+    given = _assign_physical_axes(topology, sizes)
+    return next((index for index in _placing_order(sizes) if index not in given), None)
 
 
 def sides_of(topology: Topology, sizes: Mapping[str, int]) -> dict[str, tuple[int, ...]] | None:
@@ -242,10 +237,12 @@ def sides_of(topology: Topology, sizes: Mapping[str, int]) -> dict[str, tuple[in
     if _takes_any_mesh(topology, lengths) or unplaceable_axis(topology, lengths) is not None:
         return None
     names = list(sizes)
-    return {names[index]: group for index, group in assignment(topology, lengths).items()}
+    return {
+        names[index]: group for index, group in _assign_physical_axes(topology, lengths).items()
+    }
 
 
-def assignment(topology: Topology, sizes: Sequence[int]) -> dict[int, tuple[int, ...]]:
+def _assign_physical_axes(topology: Topology, sizes: Sequence[int]) -> dict[int, tuple[int, ...]]:
     """The physical axes that JAX gives each mesh axis, by index, as far as it gets.
 
     Sizes are those within a slice.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from shardctl.core.arrays import PARAMS, Array, Arrays, under
-from shardctl.core.rules import Names, Spec
+from shardctl.core.rules import Spec
 
 NAMES = ("adamw", "adam_pax", "sgd", "muon")
 
@@ -105,20 +105,13 @@ def kept_dimensions(slot: Array, param: Array) -> list[int] | None:
 
 def factored_spec(spec: Spec, param: Array, slot: Array) -> Spec:
     """A parameter's spec, cut down to the dimensions that its slot has."""
-    entries = []
-    for index in kept_dimensions(slot, param) or ():
-        if index < len(spec):
-            entries.append(spec[index])
-        else:  # a spec may leave out the unsharded dimensions at its end
-            entries.append(())
-    return tuple(entries)
+    entries = dict(enumerate(spec))  # it may leave out the unsharded dimensions at its end
+    return tuple(entries.get(index, ()) for index in kept_dimensions(slot, param) or ())
 
 
 def following(slot: Array, param: Array) -> Array:
     """A slot laid out like its parameter, as far as it has the same dimensions."""
-    declared = param.declared
-    if param.path_rule:
-        declared = param.path_rule.spec
+    declared = param.given_spec
     if slot.shape == param.shape:
         return slot._replace(logical=param.logical, declared=declared)
 
@@ -127,17 +120,6 @@ def following(slot: Array, param: Array) -> Array:
         return slot._replace(logical=None, declared=())
     if declared is not None:
         declared = factored_spec(declared, param, slot)
-    return slot._replace(logical=_kept_names(param.logical or (), kept), declared=declared)
-
-
-def _kept_names(names: Names, kept: list[int]) -> Names | None:
-    """None where none of the kept dimensions has a name."""
-    entries = []
-    for index in kept:
-        if index < len(names):
-            entries.append(names[index])
-        else:
-            entries.append(None)
-    if not any(entries):
-        return None
-    return tuple(entries)
+    names = dict(enumerate(param.logical or ()))
+    logical = tuple(names.get(index) for index in kept)
+    return slot._replace(logical=logical if any(logical) else None, declared=declared)

@@ -1,6 +1,6 @@
 """Rules, and the resolver that turns logical names into mesh axes with Flax's precedence."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from shardctl.core import patterns
@@ -64,7 +64,14 @@ def resolve(names: Names, rules: Sequence[Rule]) -> tuple[Spec, tuple[Choice, ..
 
     winners, blocked = _choose_rules(dimensions, rules)
 
-    spec = [_axes_of(entry, winners) for entry in names]
+    spec = []
+    for entry in names:
+        axes: Axes = ()
+        for name in each_name(entry):
+            if name in winners:
+                axes += winners[name].axes
+        spec.append(axes)
+
     choices = []
     for name, dimension in dimensions.items():
         passed_over = tuple(blocked.get(name, ()))
@@ -94,14 +101,6 @@ def _choose_rules(
         for axis in rule.axes:
             holders[axis] = rule.name
     return winners, blocked
-
-
-def _axes_of(entry: Name, winners: Mapping[str, Rule]) -> Axes:
-    axes: Axes = ()
-    for name in each_name(entry):
-        if name in winners:
-            axes = (*axes, *winners[name].axes)
-    return axes
 
 
 def first_matches(paths: Iterable[str], path_rules: Sequence[PathRule]) -> dict[str, PathRule]:

@@ -45,10 +45,7 @@ def splits(array: Array, mesh: Mesh) -> list[Split]:
     for dimension, entry in enumerate(array.spec or ()):
         axes = mesh.splitting(entry)
         if axes:
-            split = Split(
-                dimension=dimension, axes=axes, parts=mesh.ways(axes), length=lengths.get(dimension)
-            )
-            found.append(split)
+            found.append(Split(dimension, axes, mesh.ways(axes), lengths.get(dimension)))
     return found
 
 

@@ -30,6 +30,27 @@ _FLAT_SHAPES = [
 _CHIP_COUNTS_NOT_OFFERED = {"v2": {1, 8, 32}, "v3": {1, 8}}
 _PARTS_OF_A_CUBE = [(2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4)]
 
+_LONGEST_NAME = 100
+_GPUS_PER_RACK_HOST = 4
+_SUGGESTED_COUNT = 8  # of chips, where a name gives none
+
+_TIMES_SIGN = r"[×✕*]"
+_SPACED_X = r"(?<=\d)\s*x\s+|\s+x\s*"  # 8 x H100
+_CHIP_ENDING_IN_X = r"7x|mi3\d\dx"  # tpu7x and MI300X
+_SEPARATORS = r"[\s_–—]+"
+_VENDOR_PREFIX = r"^(tpu|gpu|nvidia)(-|(?=v\d))"  # but not the start of tpu7x
+_TPU_WITHOUT_HYPHEN = r"^(v\d[ep]|v4|tpu7x)(?=\d)"  # v5e256
+
+_NAME_AND_SIZE = r"(?P<hardware>.+)[-:](?P<size>\d+(?:x\d+)*)"  # v5e-16, v5e:4x4
+_NAME_TIMES_COUNT = r"(?P<hardware>.+)x(?P<size>\d+)"  # h100x8
+_NAME_SIZE_AND_SLICES = _NAME_AND_SIZE + r"-(?P<slices>\d+)"  # v5e-256-4
+_COUNT_TIMES_NAME = r"(?P<count>\d+)x-?(?P<rest>.+)"  # 8xh100, 32xa3, 4xv5e-256
+
+_CHIP_BY_SPELLING = {
+    **{name.lower(): chip for name, chip in CHIPS.items()},
+    **{alias: CHIPS[name] for name, aliases in ALIASES.items() for alias in aliases},
+}
+
 
 class Topology(NamedTuple):
     """`slices` equal slices joined by the slow network. For GPUs a slice is one NVLink domain."""
@@ -133,34 +154,6 @@ def slices_of(chip: Chip) -> Iterator[Topology]:
             yield Topology(chip, slice_devices=chips * chip.devices_per_chip, shape=shape)
 
 
-_LONGEST_NAME = 100
-_GPUS_PER_RACK_HOST = 4
-_SUGGESTED_COUNT = 8  # of chips, where a name gives none
-
-_TIMES_SIGN = r"[×✕*]"
-_SPACED_X = r"(?<=\d)\s*x\s+|\s+x\s*"  # 8 x H100
-_CHIP_ENDING_IN_X = r"7x|mi3\d\dx"  # tpu7x and MI300X
-_SEPARATORS = r"[\s_–—]+"
-_VENDOR_PREFIX = r"^(tpu|gpu|nvidia)(-|(?=v\d))"  # but not the start of tpu7x
-_TPU_WITHOUT_HYPHEN = r"^(v\d[ep]|v4|tpu7x)(?=\d)"  # v5e256
-
-_NAME_AND_SIZE = r"(?P<hardware>.+)[-:](?P<size>\d+(?:x\d+)*)"  # v5e-16, v5e:4x4
-_NAME_TIMES_COUNT = r"(?P<hardware>.+)x(?P<size>\d+)"  # h100x8
-_NAME_SIZE_AND_SLICES = _NAME_AND_SIZE + r"-(?P<slices>\d+)"  # v5e-256-4
-_COUNT_TIMES_NAME = r"(?P<count>\d+)x-?(?P<rest>.+)"  # 8xh100, 32xa3, 4xv5e-256
-
-
-def _chips_by_spelling() -> dict[str, Chip]:
-    chips = {name.lower(): chip for name, chip in CHIPS.items()}
-    for name, aliases in ALIASES.items():
-        for alias in aliases:
-            chips[alias] = CHIPS[name]
-    return chips
-
-
-_CHIP_BY_SPELLING = _chips_by_spelling()
-
-
 class _Reading(NamedTuple):
     """One way to cut a name into its parts."""
 
@@ -194,7 +187,7 @@ def _parse(text: str) -> Topology:
             help=_size_advice(chip, _SUGGESTED_COUNT),
         )
     for reading in _readings(name):
-        topology = _topology_of(text, reading)
+        topology = _build_topology(text, reading)
         if topology is not None:
             return topology
     raise _unknown(text, name)
@@ -204,16 +197,13 @@ def _normalized(text: str) -> str:
     """In lower case, with `x` for times, hyphens between words, and no vendor in front."""
     name = text[:_LONGEST_NAME].strip().lower()
     name = re.sub(_TIMES_SIGN, "x", name)
-    name = _strip_spaces_around_times(name)
-    name = re.sub(_SEPARATORS, "-", name)
-    return re.sub(_VENDOR_PREFIX, "", name)
-
-
-def _strip_spaces_around_times(name: str) -> str:
     if re.search(_CHIP_ENDING_IN_X, name):
         # The x of `tpu7x 128` does not mean times, so only one that stands alone counts.
-        return name.replace(" x ", "x")
-    return re.sub(_SPACED_X, "x", name)
+        name = name.replace(" x ", "x")
+    else:
+        name = re.sub(_SPACED_X, "x", name)
+    name = re.sub(_SEPARATORS, "-", name)
+    return re.sub(_VENDOR_PREFIX, "", name)
 
 
 def _readings(name: str) -> Iterator[_Reading]:
@@ -227,28 +217,22 @@ def _readings(name: str) -> Iterator[_Reading]:
         yield _Reading(match["hardware"], _numbers(match["size"]), slices=int(match["slices"]))
 
     match = re.fullmatch(_COUNT_TIMES_NAME, name)
-    if match:
-        yield from _readings_of_multiple(int(match["count"]), match["rest"])
-
-
-def _readings_of_multiple(count: int, name: str) -> Iterator[_Reading]:
-    """The number in front counts machines, chips or slices."""
-    if name in MACHINES:
-        yield _Reading(name, size=(count * MACHINES[name].gpus,))
-    else:
-        yield _Reading(name, size=(count,))
-
-    one_slice = re.fullmatch(_NAME_AND_SIZE, name)
-    if one_slice:
-        yield _Reading(one_slice["hardware"], _numbers(one_slice["size"]), slices=count)
+    if match:  # the number in front counts machines, chips or slices
+        count = int(match["count"])
+        rest = match["rest"]
+        each = MACHINES[rest].gpus if rest in MACHINES else 1
+        yield _Reading(rest, size=(count * each,))
+        one_slice = re.fullmatch(_NAME_AND_SIZE, rest)
+        if one_slice:
+            yield _Reading(one_slice["hardware"], _numbers(one_slice["size"]), slices=count)
 
 
 def _numbers(size: str) -> tuple[int, ...]:
     return tuple(int(number) for number in size.split("x"))
 
 
-def _topology_of(text: str, reading: _Reading) -> Topology | None:
-    """None if this reading makes no sense, so that the next can be tried."""
+def _build_topology(text: str, reading: _Reading) -> Topology | None:
+    """Build the topology of one reading. None if it makes no sense, so that the next is tried."""
     if reading.hardware in MACHINES and reading.is_plain_count:
         machine = MACHINES[reading.hardware]
         return _gpus(text, CHIPS[machine.chip], reading.size[0], machine=reading.hardware)
@@ -360,7 +344,12 @@ def _unknown(text: str, name: str) -> ShardctlError:
         )
 
     guesses = nearest(name, MACHINES, count=2, cutoff=0.8)
-    for spelling in _similar_chips(reading.hardware):
+    similar = [reading.hardware]
+    if reading.hardware not in _CHIP_BY_SPELLING:
+        # A TPU's name is so short that one wrong letter is a large part of it.
+        cutoff = 0.3 if re.match(r"v\d", reading.hardware) else 0.5
+        similar = nearest(reading.hardware, _CHIP_BY_SPELLING, cutoff=cutoff)
+    for spelling in similar:
         guess = _nearest_name(_CHIP_BY_SPELLING[spelling], count)
         if guess not in guesses:
             guesses.append(guess)
@@ -369,14 +358,6 @@ def _unknown(text: str, name: str) -> ShardctlError:
     if guesses:
         advice = f"did you mean {listed(guesses, 'or')}? {advice}"
     return ShardctlError(f"unknown topology {text[:_LONGEST_NAME]!r}", help=advice)
-
-
-def _similar_chips(spelling: str) -> list[str]:
-    if spelling in _CHIP_BY_SPELLING:
-        return [spelling]
-    if re.match(r"v\d", spelling):  # so short a name that one wrong letter is a large part of it
-        return nearest(spelling, _CHIP_BY_SPELLING, cutoff=0.3)
-    return nearest(spelling, _CHIP_BY_SPELLING, cutoff=0.5)
 
 
 def _nearest_name(chip: Chip, count: int) -> str:

@@ -22,29 +22,18 @@ DTYPE_BITS = {
     "float8_e5m2": 8,
     "float8_e5m2fnuz": 8,
     "float8_e8m0fnu": 8,
-    "float16": 16,
-    "float32": 32,
-    "float64": 64,
-    "complex64": 64,
-    "complex128": 128,
-    "int2": 2,
-    "int4": 4,
-    "int8": 8,
-    "int16": 16,
-    "int32": 32,
-    "int64": 64,
-    "uint2": 2,
-    "uint4": 4,
-    "uint8": 8,
-    "uint16": 16,
-    "uint32": 32,
-    "uint64": 64,
+    **{f"float{bits}": bits for bits in (16, 32, 64)},
+    **{f"complex{bits}": bits for bits in (64, 128)},
+    **{f"int{bits}": bits for bits in (2, 4, 8, 16, 32, 64)},
+    **{f"uint{bits}": bits for bits in (2, 4, 8, 16, 32, 64)},
 }
 _SHORT_DTYPE = r"(?P<kind>bf|fp?|[isu])(?P<bits>\d+)"  # bf16, fp32, s8
 _SHORT_KINDS = {"bf": "bfloat", "f": "float", "fp": "float", "i": "int", "s": "int", "u": "uint"}
 
 _SIZE = r"(?P<number>\d{1,15}(?:\.\d+)?)\s*(?:(?P<prefix>[kmgt])(?P<suffix>i?b?)|b)"
 _POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+_LONGEST_WORD = 200  # difflib takes quadratic time
 
 
 def parse_dtype(text: object, at: Origin | None = None) -> str:
@@ -62,7 +51,7 @@ def parse_dtype(text: object, at: Origin | None = None) -> str:
 
 
 def nbytes(elements: int, dtype: str) -> int:
-    """Rounded up, since some dtypes take less than a byte."""
+    """Count the bytes, rounded up, since some dtypes take less than one."""
     bits = elements * DTYPE_BITS[dtype]
     return (bits + 7) // 8
 
@@ -105,9 +94,6 @@ def _scaled(value: float, base: int, units: list[str]) -> str:
     else:
         decimals = 2
     return f"{value:.{decimals}f}{units[power]}"
-
-
-_LONGEST_WORD = 200  # difflib takes quadratic time
 
 
 def nearest(word: str, choices: Iterable[str], count: int = 3, cutoff: float = 0.6) -> list[str]:

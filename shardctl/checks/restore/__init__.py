@@ -1,8 +1,8 @@
-"""Will it restore? The launch's own loader says what it asks for, and this holds that up."""
+"""Will it restore? Compares what the launch's loader asks for with what the checkpoint holds."""
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,48 +27,6 @@ class Summary(NamedTuple):
     resharded: int
     host_bytes: int | None  # the most that one host can have to read
     remarks: Sequence[str]
-
-
-def summary_of(pairing: Pairing, checkpoint: Checkpoint, dump: Dump) -> Summary | None:
-    pairs = [
-        (array, pairing.offered[path])
-        for path, array in pairing.wanted.items()
-        if path in pairing.offered
-    ]
-    if not pairs and not pairing.remarks:
-        return None
-    saved_on = Mesh(dict(checkpoint.mesh))
-    casts: Counter[tuple[str, str]] = Counter()
-    for wanted, stored in pairs:
-        if wanted.shape and wanted.dtype and stored.dtype and wanted.dtype != stored.dtype:
-            casts[stored.dtype, wanted.dtype] += 1
-
-    host_bytes = None
-    if dump.topology is not None:
-        host_bytes = sum(_host_read_bytes(*pair, dump.topology.host_devices) for pair in pairs)
-    return Summary(
-        location=checkpoint.location,
-        arrays=len(pairs),
-        bytes=sum(stored.nbytes or 0 for _wanted, stored in pairs),
-        casts=dict(casts),
-        resharded=sum(_is_resharded(*pair, saved_on) for pair in pairs),
-        host_bytes=host_bytes,
-        remarks=pairing.remarks,
-    )
-
-
-def _is_resharded(wanted: Array, stored: Array, saved_on: Mesh) -> bool:
-    if wanted.shard_shape is None or stored.shape is None:
-        return False
-    spec = (*(stored.declared or ()), *[()] * len(stored.shape))
-    return shard_shape(stored.shape, spec, saved_on) != wanted.shard_shape
-
-
-def _host_read_bytes(wanted: Array, stored: Array, devices: int) -> int:
-    """A shard for each of its devices, or less where those hold the same one."""
-    shard = wanted._replace(dtype=stored.dtype).bytes_per_device
-    whole = stored.nbytes or 0
-    return whole if shard is None else min(shard * devices, whole)
 
 
 class Restore(NamedTuple):
@@ -107,7 +65,7 @@ def _first_read(all_asked: list[RestoreRequest], launch: Launch, request: Reques
             message = f"{error.at or asked.path}: {error.message}"
             return Restore([_finding(Diagnostic(message, error.help), asked)], notes)
         restore = _check_checkpoint(checkpoint, asked, launch)
-        ignored = list(_passed_over(all_asked[position + 1 :], checkpoint))
+        ignored = [_passed_over(later, checkpoint) for later in all_asked[position + 1 :]]
         findings = restore.findings + ignored
         return restore._replace(findings=findings, notes=notes, is_resumed=asked.is_resume)
     return Restore([], notes[-1:])
@@ -149,14 +107,14 @@ def _why_unread(asked: RestoreRequest, request: Request) -> Diagnostic | None:
 def _check_checkpoint(checkpoint: Checkpoint, asked: RestoreRequest, launch: Launch) -> Restore:
     dump, framework = launch
     pairing = framework.pair(dump, asked, checkpoint)
-    found = causes.diagnose_pairing(pairing, causes.Attempt(framework, asked, checkpoint))
+    found = causes.diagnose_pairing(pairing, framework, asked, checkpoint)
     if asked.is_resume:
         lead = f"the run resumes from {checkpoint.location}, and "
         found = [problem._replace(message=lead + problem.message) for problem in found]
     findings = [_finding(problem, asked) for problem in found]
     if any(problem.severity == "error" for problem in found):
         return Restore(findings, [])
-    return Restore(findings, [], summary_of(pairing, checkpoint, dump))
+    return Restore(findings, [], _summarize(pairing, checkpoint, dump))
 
 
 def _finding(problem: Diagnostic, asked: RestoreRequest) -> Diagnostic:
@@ -164,8 +122,46 @@ def _finding(problem: Diagnostic, asked: RestoreRequest) -> Diagnostic:
     return make(problem, asked.origin)
 
 
-def _passed_over(all_asked: list[RestoreRequest], checkpoint: Checkpoint) -> Iterator[Diagnostic]:
-    for asked in all_asked:
-        message = f"the run resumes from its own {checkpoint.location}, so {asked.path} is not read"
-        advice = "to start from it, give the run another name; to resume, leave the path out"
-        yield _finding(Diagnostic(message, advice, severity="warning"), asked)
+def _passed_over(asked: RestoreRequest, checkpoint: Checkpoint) -> Diagnostic:
+    message = f"the run resumes from its own {checkpoint.location}, so {asked.path} is not read"
+    advice = "to start from it, give the run another name; to resume, leave the path out"
+    return _finding(Diagnostic(message, advice, severity="warning"), asked)
+
+
+def _summarize(pairing: Pairing, checkpoint: Checkpoint, dump: Dump) -> Summary | None:
+    offered = pairing.offered
+    pairs = [(array, offered[path]) for path, array in pairing.wanted.items() if path in offered]
+    if not pairs and not pairing.remarks:
+        return None
+    saved_on = Mesh(dict(checkpoint.mesh))
+    casts: Counter[tuple[str, str]] = Counter()
+    for wanted, stored in pairs:
+        if wanted.shape and wanted.dtype and stored.dtype and wanted.dtype != stored.dtype:
+            casts[stored.dtype, wanted.dtype] += 1
+
+    host_bytes = None
+    if dump.topology is not None:
+        host_bytes = sum(_host_read_bytes(*pair, dump.topology.host_devices) for pair in pairs)
+    return Summary(
+        location=checkpoint.location,
+        arrays=len(pairs),
+        bytes=sum(stored.nbytes or 0 for _wanted, stored in pairs),
+        casts=dict(casts),
+        resharded=sum(_is_resharded(*pair, saved_on) for pair in pairs),
+        host_bytes=host_bytes,
+        remarks=pairing.remarks,
+    )
+
+
+def _is_resharded(wanted: Array, stored: Array, saved_on: Mesh) -> bool:
+    if wanted.shard_shape is None or stored.shape is None:
+        return False
+    spec = (*(stored.declared or ()), *[()] * len(stored.shape))
+    return shard_shape(stored.shape, spec, saved_on) != wanted.shard_shape
+
+
+def _host_read_bytes(wanted: Array, stored: Array, devices: int) -> int:
+    """A shard for each of its devices, or less where those hold the same one."""
+    shard = wanted._replace(dtype=stored.dtype).bytes_per_device
+    whole = stored.nbytes or 0
+    return whole if shard is None else min(shard * devices, whole)

@@ -16,16 +16,107 @@ from shardctl.core.wording import listed, plural
 _NUMBER = re.compile(r"[_/](\d+)(?=/)")  # of a layer, as in layers_3/ and layers/3/
 _MOST_PARTS = 3
 
+_WITHOUT_A_SETTING = {
+    "stacked": "stack the layers in the model too, or convert the checkpoint",
+    "unstacked": "keep the layers apart in the model too, or convert the checkpoint",
+}
+_OTHERWISE = "restore a checkpoint of this model, or convert this one"
+
 
 class Mismatch(NamedTuple):
-    """Of the parameters, and of the rest of the state where no parameter explains it."""
+    """The arrays that do not pair up, less the optimizer slots of parameters among them."""
 
     missing: list[Array]
     extra: list[Array]
     reshaped: list[tuple[Array, Array]]  # as it is wanted, and as it is stored
 
 
-def mismatch_of(pairing: Pairing) -> Mismatch:
+def diagnose_pairing(
+    pairing: Pairing, framework: Framework, asked: RestoreRequest, checkpoint: Checkpoint
+) -> list[Diagnostic]:
+    """Report what would stop the restore, or else what it would get wrong in silence."""
+    severity: Severity = "error"
+    problems = [problem for problem in pairing.problems if problem.severity == "error"]
+    causes = list(_fatal_causes(pairing))
+    if not problems and not causes:
+        severity = "warning"
+        problems = list(pairing.problems)
+        causes = list(_silent_causes(pairing))
+    fix = _find_fix(pairing, framework, asked, checkpoint) if causes else None
+    return [*(_diagnostic(cause, severity, fix) for cause in causes), *problems]
+
+
+def _fatal_causes(pairing: Pairing) -> Iterator[Cause]:
+    whole = _find_mismatch(pairing)
+    fatal = Mismatch(
+        missing=[array for array in whole.missing if array.path not in pairing.optional],
+        extra=whole.extra,
+        reshaped=[pair for pair in whole.reshaped if pairing.stretch(*pair) == "refused"],
+    )
+    for cause in _find_causes(fatal, pairing):
+        is_only_extra = all(
+            path in pairing.offered and path not in pairing.wanted for path in cause.paths
+        )
+        if pairing.refuses_others or not is_only_extra:
+            yield cause
+
+
+def _silent_causes(pairing: Pairing) -> Iterator[Cause]:
+    mismatch = _find_mismatch(pairing)
+    repeated = [pair for pair in mismatch.reshaped if pairing.stretch(*pair) == "repeats"]
+    for cause in _shape_causes(repeated):
+        effect = "the loader repeats what is stored to fill it"
+        yield cause._replace(message=f"{cause.message}, so {effect}")
+    for cause in _absence_causes(mismatch.missing, pairing, "missing"):
+        yield cause._replace(message=f"{cause.message}, so the run starts that afresh")
+    for cause in _absence_causes(mismatch.extra, pairing, "extra"):
+        dropped = "the rest" if cause.stored else "it"
+        yield cause._replace(message=f"{cause.message}, so {dropped} is dropped")
+
+
+def _diagnostic(cause: Cause, severity: Severity, fix: Fix | None) -> Diagnostic:
+    advice = _WITHOUT_A_SETTING.get(cause.kind, _OTHERWISE)
+    if fix:
+        advice = f"set {setting_arguments(fix)}"
+    elif severity == "warning":
+        advice = "if that is meant, ignore restore-partial"
+    fixes = (fix,) if fix else ()
+    return Diagnostic(cause.message, advice, cause.paths, severity=severity, fixes=fixes)
+
+
+def _find_fix(
+    pairing: Pairing, framework: Framework, asked: RestoreRequest, checkpoint: Checkpoint
+) -> Fix | None:
+    """Another model whose checkpoint this is, or else the settings that differ."""
+
+    def diagnose(fix: Fix) -> list[Diagnostic]:
+        if not fix.settings:
+            return _mismatches(pairing, framework)
+        launch = framework.rebuild(fix.settings)
+        if launch is None:
+            return [Diagnostic("the launch cannot be built so")]
+        paired = launch.framework.pair(launch.dump, asked, checkpoint)
+        return _mismatches(paired, framework)
+
+    search = FixSearch(diagnose)
+    for model in framework.models_like(pairing):
+        if not search.faults(Fix(model)):
+            return Fix(model)
+    return search.complete(Fix())
+
+
+def _mismatches(pairing: Pairing, framework: Framework) -> list[Diagnostic]:
+    """One diagnostic for all, since the guess for one cause often clears the others."""
+    mismatch = _find_mismatch(pairing)
+    if not any(mismatch):
+        return list(pairing.problems)
+    found = list(_find_causes(mismatch, pairing))
+    guess = reduce(Fix.then, (Fix(framework.guess_settings(cause)) for cause in found), Fix())
+    message = "; ".join(cause.message for cause in found)
+    return [Diagnostic(message, cause=message, fixes=(guess,) if guess.settings else ())]
+
+
+def _find_mismatch(pairing: Pairing) -> Mismatch:
     wanted = pairing.wanted
     offered = pairing.offered
     missing = [path for path in wanted if path not in offered]
@@ -43,19 +134,15 @@ def mismatch_of(pairing: Pairing) -> Mismatch:
     )
 
 
-def find_causes(mismatch: Mismatch, pairing: Pairing) -> Iterator[Cause]:
+def _find_causes(mismatch: Mismatch, pairing: Pairing) -> Iterator[Cause]:
     """Each array is under one cause. One on the stacking of layers hides all others."""
     stacking = _stacking(mismatch.missing, mismatch.extra)
     if stacking is not None:
         yield stacking
         return
-    yield from shape_causes(mismatch.reshaped)
-    yield from absence_causes(mismatch.missing, pairing, "missing")
-    yield from absence_causes(mismatch.extra, pairing, "extra")
-
-
-def _paths(arrays: Sequence[Array]) -> tuple[str, ...]:
-    return tuple(array.path for array in arrays)
+    yield from _shape_causes(mismatch.reshaped)
+    yield from _absence_causes(mismatch.missing, pairing, "missing")
+    yield from _absence_causes(mismatch.extra, pairing, "extra")
 
 
 def _unnumbered(path: str) -> str:
@@ -72,17 +159,15 @@ def _stacking(missing: Sequence[Array], extra: Sequence[Array]) -> Cause | None:
     if 2 * len(more) <= len(missing):
         return None
     if sum(more) > len(more) / 2:
-        return Cause(
-            "stacked", "the checkpoint stacks its layers and this run does not", _paths(missing)
-        )
+        message = "the checkpoint stacks its layers and this run does not"
+        return Cause("stacked", message, _paths(missing))
     if sum(more) < -len(more) / 2:
-        return Cause(
-            "unstacked", "this run stacks its layers and the checkpoint does not", _paths(missing)
-        )
+        message = "this run stacks its layers and the checkpoint does not"
+        return Cause("unstacked", message, _paths(missing))
     return None
 
 
-def shape_causes(pairs: Sequence[tuple[Array, Array]]) -> Iterator[Cause]:
+def _shape_causes(pairs: Sequence[tuple[Array, Array]]) -> Iterator[Cause]:
     moved = {wanted.path: _layer_axis(wanted, stored) for wanted, stored in pairs}
     places = set(moved.values())
     if len(places) == 1 and None not in places:
@@ -108,14 +193,12 @@ def shape_causes(pairs: Sequence[tuple[Array, Array]]) -> Iterator[Cause]:
 
 
 def _layer_axis(wanted: Array, stored: Array) -> int | None:
-    """Where the stored array has them, if that is all that differs."""
+    """Find the dimension where the stored array has its layers, if that is all that differs."""
     shape = list(wanted.shape or ())
-    position = next(
-        (index for index in range(len(shape)) if "layers" in wanted.name_of(index)), None
-    )
-    if position is None:
+    stacked = [index for index in range(len(shape)) if "layers" in wanted.name_of(index)]
+    if not stacked:
         return None
-    layers = shape.pop(position)
+    layers = shape.pop(stacked[0])
     for place in range(len(shape) + 1):
         if (*shape[:place], layers, *shape[place:]) == stored.shape:
             return place
@@ -127,12 +210,12 @@ def _difference(wanted: Array, stored: Array) -> tuple[str, object, object]:
     here = wanted.shape or ()
     there = stored.shape or ()
     if len(here) != len(there) or sorted(here) == sorted(there):
-        return "", _spelt(here), _spelt(there)
+        return "", _spell_shape(here), _spell_shape(there)
     index = next(index for index in range(len(here)) if here[index] != there[index])
     return wanted.name_of(index).partition("_vocab")[0], here[index], there[index]
 
 
-def _spelt(shape: Sequence[int]) -> str:
+def _spell_shape(shape: Sequence[int]) -> str:
     return "×".join(map(str, shape)) or "a scalar"
 
 
@@ -141,22 +224,22 @@ def _layer_count_cause(here: object, there: int, arrays: Sequence[Array]) -> Cau
     return Cause("layers", message, _paths(arrays), stored=there)
 
 
-def absence_causes(arrays: Sequence[Array], pairing: Pairing, kind: str) -> Iterator[Cause]:
-    """`kind` is missing, for arrays that only the run has, or else extra."""
+def _absence_causes(arrays: Sequence[Array], pairing: Pairing, kind: str) -> Iterator[Cause]:
+    """Explain arrays that only the run has (`kind` is missing) or only the checkpoint (extra)."""
     other_side = pairing.offered if kind == "missing" else pairing.wanted
     patterns = {_NUMBER.sub("#", path) for path in other_side if _NUMBER.search(path)}
-    of_layers: list[Array] = []
+    in_layers: list[Array] = []
     others: list[Array] = []
     for array in arrays:
-        is_of_a_layer = array.is_parameter and _NUMBER.sub("#", array.path) in patterns
-        (of_layers if is_of_a_layer else others).append(array)
+        is_in_a_layer = array.is_parameter and _NUMBER.sub("#", array.path) in patterns
+        (in_layers if is_in_a_layer else others).append(array)
 
-    here = _count_of_layers(pairing.wanted)
-    there = _count_of_layers(pairing.offered)
-    if of_layers and here != there:
-        yield _layer_count_cause(here, there, of_layers)
+    here = _count_layers(pairing.wanted)
+    there = _count_layers(pairing.offered)
+    if in_layers and here != there:
+        yield _layer_count_cause(here, there, in_layers)
     else:
-        others += of_layers
+        others += in_layers
     if not others:
         return
     parts = listed(_parts(others, other_side), most=_MOST_PARTS)
@@ -166,7 +249,7 @@ def absence_causes(arrays: Sequence[Array], pairing: Pairing, kind: str) -> Iter
         yield Cause("extra", f"the checkpoint has {parts}, and this run does not", _paths(others))
 
 
-def _count_of_layers(arrays: Mapping[str, Array]) -> int:
+def _count_layers(arrays: Mapping[str, Array]) -> int:
     layers = set()
     for path in arrays:
         number = _NUMBER.search(path)
@@ -196,99 +279,5 @@ def _short(path: str) -> str:
     return path.removeprefix(PARAMS)
 
 
-_WITHOUT_A_SETTING = {
-    "stacked": "stack the layers in the model too, or convert the checkpoint",
-    "unstacked": "keep the layers apart in the model too, or convert the checkpoint",
-}
-_OTHERWISE = "restore a checkpoint of this model, or convert this one"
-
-
-class Attempt(NamedTuple):
-    framework: Framework
-    asked: RestoreRequest
-    checkpoint: Checkpoint
-
-
-def diagnose_pairing(pairing: Pairing, attempt: Attempt) -> list[Diagnostic]:
-    """What would stop the restore, or else what it would get wrong in silence."""
-    fatal = [problem for problem in pairing.problems if problem.severity == "error"]
-    fatal_causes = list(_fatal_causes(pairing))
-    if fatal or fatal_causes:
-        fix = _fix_that_pairs_up(pairing, attempt) if fatal_causes else None
-        return [*(_diagnostic(cause, "error", fix) for cause in fatal_causes), *fatal]
-
-    silent = list(_silent_causes(pairing))
-    fix = _fix_that_pairs_up(pairing, attempt) if silent else None
-    return [*(_diagnostic(cause, "warning", fix) for cause in silent), *pairing.problems]
-
-
-def _fatal_causes(pairing: Pairing) -> Iterator[Cause]:
-    whole = mismatch_of(pairing)
-    fatal = Mismatch(
-        missing=[array for array in whole.missing if array.path not in pairing.optional],
-        extra=whole.extra,
-        reshaped=[pair for pair in whole.reshaped if pairing.stretch(*pair) == "refused"],
-    )
-    for cause in find_causes(fatal, pairing):
-        is_only_extra = all(
-            path in pairing.offered and path not in pairing.wanted for path in cause.paths
-        )
-        if pairing.refuses_others or not is_only_extra:
-            yield cause
-
-
-def _silent_causes(pairing: Pairing) -> Iterator[Cause]:
-    mismatch = mismatch_of(pairing)
-    repeated = [pair for pair in mismatch.reshaped if pairing.stretch(*pair) == "repeats"]
-    for cause in shape_causes(repeated):
-        yield _append_effect(cause, "so the loader repeats what is stored to fill it")
-    for cause in absence_causes(mismatch.missing, pairing, "missing"):
-        yield _append_effect(cause, "so the run starts that afresh")
-    for cause in absence_causes(mismatch.extra, pairing, "extra"):
-        yield _append_effect(
-            cause, "so the rest is dropped" if cause.stored else "so it is dropped"
-        )
-
-
-def _append_effect(cause: Cause, effect: str) -> Cause:
-    return cause._replace(message=f"{cause.message}, {effect}")
-
-
-def _diagnostic(cause: Cause, severity: Severity, fix: Fix | None) -> Diagnostic:
-    advice = _WITHOUT_A_SETTING.get(cause.kind, _OTHERWISE)
-    if fix:
-        advice = f"set {setting_arguments(fix)}"
-    elif severity == "warning":
-        advice = "if that is meant, ignore restore-partial"
-    fixes = (fix,) if fix else ()
-    return Diagnostic(cause.message, advice, cause.paths, severity=severity, fixes=fixes)
-
-
-def _fix_that_pairs_up(pairing: Pairing, attempt: Attempt) -> Fix | None:
-    """Another model whose checkpoint this is, or else the settings that differ."""
-
-    def diagnose(fix: Fix) -> list[Diagnostic]:
-        if not fix.settings:
-            return _mismatches(pairing, attempt.framework)
-        launch = attempt.framework.rebuild(fix.settings)
-        if launch is None:
-            return [Diagnostic("the launch cannot be built so")]
-        paired = launch.framework.pair(launch.dump, attempt.asked, attempt.checkpoint)
-        return _mismatches(paired, attempt.framework)
-
-    search = FixSearch(diagnose)
-    for model in attempt.framework.models_like(pairing):
-        if not search.faults(Fix(model)):
-            return Fix(model)
-    return search.complete(Fix())
-
-
-def _mismatches(pairing: Pairing, framework: Framework) -> list[Diagnostic]:
-    """One diagnostic for all, since the guess for one cause often clears the others."""
-    mismatch = mismatch_of(pairing)
-    if not any(mismatch):
-        return list(pairing.problems)
-    found = list(find_causes(mismatch, pairing))
-    guess = reduce(Fix.then, (Fix(framework.guess_settings(cause)) for cause in found), Fix())
-    message = "; ".join(cause.message for cause in found)
-    return [Diagnostic(message, cause=message, fixes=(guess,) if guess.settings else ())]
+def _paths(arrays: Sequence[Array]) -> tuple[str, ...]:
+    return tuple(array.path for array in arrays)

@@ -21,13 +21,11 @@ from shardctl.sources.checkpoints.stores import Store
 
 _LFS_POINTER = b"version https://git-lfs."
 
-
 ORBAX_METADATA = "_METADATA"
 _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
 _EMPTY_TYPES = ("None", "Dict", "List", "Tuple", "NamedTuple")
 _LIST_INDEX = 1  # the type of a key that is a place in a list
 _NUMPY_KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
-
 
 SAFETENSORS = ".safetensors"
 SAFETENSORS_INDEX = ".safetensors.index.json"
@@ -45,7 +43,6 @@ _SAFETENSORS_DTYPES = {
     "F8_E8M0": "float8_e8m0fnu",
     "C64": "complex64",
 }
-
 
 AXLEARN_INDEX = "index"
 
