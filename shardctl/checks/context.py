@@ -1,7 +1,8 @@
 """A launch under check, and the search for fixes that all its findings share."""
 
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from shardctl.checks.fix import (
@@ -16,7 +17,7 @@ from shardctl.checks.fix import (
 )
 from shardctl.core.arrays import Array
 from shardctl.core.diagnostics import Diagnostic, Fix, ShardctlError
-from shardctl.core.dump import Sample
+from shardctl.core.dump import Dump, Sample
 from shardctl.core.framework import Launch
 from shardctl.core.mesh import Mesh
 from shardctl.core.rules import Axes
@@ -176,12 +177,12 @@ class CheckContext:
             return fix
         return fix._replace(splits_physical_axes=True)
 
-    def placeable(self, meshes: Iterable[Mesh]) -> list[Fix]:
+    def mesh_fixes(self, meshes: Iterable[Mesh]) -> list[Fix]:
         """The fixes that move to one of these meshes, and need no physical axis split for it."""
         fixes = [self.move_to_mesh(mesh) for mesh in meshes]
         return [fix for fix in fixes if not fix.splits_physical_axes]
 
-    def best_of(self, fixes: Sequence[Fix]) -> Fix | None:
+    def first_that_launches(self, fixes: Sequence[Fix]) -> Fix | None:
         """The first that launches, or else the first that more changes can make launch."""
         for fix in fixes:
             if not self.faults(fix):
@@ -192,6 +193,21 @@ class CheckContext:
             completed = self.completed(fix)
             if completed and completed.mesh == fix.mesh:
                 return completed
+        return None
+
+    def first_that_clears(
+        self, fixes: Iterable[Fix], is_cleared: Callable[[Dump], bool]
+    ) -> Fix | None:
+        """The first that launches and fits, and after which `is_cleared` holds.
+
+        Making a step fit can change its mesh again, so that is tested last. `offer` then spells
+        the fix as it is.
+        """
+        for fix in islice(fixes, _MOST_MESHES_TRIED):
+            launching = self.completed(fix)
+            fitting = None if launching is None else self.extend_to_fit(launching)
+            if fitting is not None and is_cleared(apply_fix(fitting, self.launch).dump):
+                return fitting
         return None
 
     def completed(self, fix: Fix) -> Fix | None:

@@ -12,8 +12,8 @@ from shardctl.checks.finding import (
     finding,
     idle_axes,
     large_arrays,
+    origin_of,
     saving,
-    source_of,
 )
 from shardctl.core.arrays import Array, Role, owners
 from shardctl.core.diagnostics import Diagnostic, Fix
@@ -179,7 +179,7 @@ def _replicated(dump: Dump, split: _Split, arrays: list[Array]) -> Diagnostic:
         advice = "use a mesh that splits the cache, which `shardctl plan` finds"
     edited = [rule.origin for rule in first.edited_rules]
     return finding(
-        message, advice, arrays, *edited, source_of(first, dimension), cost=cost, fix=fix
+        message, advice, arrays, *edited, origin_of(first, dimension), cost=cost, fix=fix
     )
 
 
@@ -221,4 +221,4 @@ def optimizer_less_sharded(context: CheckContext) -> Iterator[Diagnostic]:
     )
     spec = tuple(dump.mesh.splitting(axes) for axes in param.spec or ())
     advice = f"give each slot its parameter's spec, such as {spell_spec(spec)}"
-    yield finding(message, advice, slots, source_of(slot), cost=cost, fix=fix)
+    yield finding(message, advice, slots, origin_of(slot), cost=cost, fix=fix)

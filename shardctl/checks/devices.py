@@ -36,7 +36,7 @@ def unplaceable(context: CheckContext) -> Iterator[Diagnostic]:
         if completed:
             advice = context.offer(completed)
             fix = completed
-    other = context.best_of(context.placeable(context.neighbours(list(mesh.active))))
+    other = context.first_that_launches(context.mesh_fixes(context.neighbours(list(mesh.active))))
     if other:
         advice = "; or ".join(dict.fromkeys([context.offer(other), advice]))
         fix = other
@@ -79,7 +79,9 @@ def slow_axis(context: CheckContext) -> Iterator[Diagnostic]:
         message += f", where each device has {chip.network:g} GB/s in place of {chip.link:g} GB/s"
     fast = [other for other in context.neighbours(slow) if not _slow_axes(other)]
     if fast:
-        fix = context.best_of(context.placeable(fast)) or Fix(mesh=fast[0])
+        fixes = context.mesh_fixes(fast)
+        fix = context.first_that_clears(fixes, lambda fixed: not _slow_axes(fixed.mesh))
+        fix = fix or context.first_that_launches(fixes) or Fix(mesh=fast[0])
         advice = context.offer(fix)
     else:
         order = sorted(mesh.sizes, key=is_tensor_axis)

@@ -94,7 +94,7 @@ def finding(
     )
 
 
-def source_of(array: Array, dimension: int | None = None) -> Origin | None:
+def origin_of(array: Array, dimension: int | None = None) -> Origin | None:
     """Where the split of this dimension was written, or else the array."""
     if array.path_rule:
         return array.path_rule.origin

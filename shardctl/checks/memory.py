@@ -170,7 +170,7 @@ def _fix_state_memory(context: CheckContext, topology: Topology, memory: int) ->
     roomy = [
         mesh for mesh in context.neighbours(copying_axes) if context.state_bytes(mesh) <= memory
     ]
-    fix = context.best_of(context.placeable(roomy))
+    fix = context.first_that_launches(context.mesh_fixes(roomy))
     if fix:
         return fix
     # A topology on which it launches is better, but there is not always one.
@@ -185,7 +185,7 @@ def _fix_state_memory(context: CheckContext, topology: Topology, memory: int) ->
         large_enough.append(fix)
     if not large_enough:
         return None
-    return context.best_of(large_enough) or large_enough[0]
+    return context.first_that_launches(large_enough) or large_enough[0]
 
 
 def _grown(launch: Launch, topology: Topology) -> Mesh | None:

@@ -13,8 +13,8 @@ from shardctl.checks.finding import (
     finding,
     idle_axes,
     large_arrays,
+    origin_of,
     saving,
-    source_of,
 )
 from shardctl.core import patterns
 from shardctl.core.arrays import Array, owners
@@ -343,7 +343,7 @@ def _swapped(dump: Dump, name: str, by_axes: dict[Axes, list[Dimension]]) -> Dia
     spec = spell_spec(edits[second.array.path]["declared"])
     advice = f"exchange the two axes in one of them; {_short(second.array)} would have {spec}"
     arrays = [dimension.array for dimensions in by_axes.values() for dimension in dimensions]
-    origins = (source_of(*first), source_of(*second))
+    origins = (origin_of(*first), origin_of(*second))
     return finding(message, advice, arrays, *origins, fix=Fix(arrays=edits))
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from shardctl.checks.advice import append_rule_arguments, from_fault
 from shardctl.checks.context import CheckContext
-from shardctl.checks.finding import Dimension, check, finding, saving, source_of
+from shardctl.checks.finding import Dimension, check, finding, origin_of, saving
 from shardctl.core.arrays import Array, is_per_layer
 from shardctl.core.diagnostics import Diagnostic, Fix, Origin
 from shardctl.core.dump import Dump
@@ -166,7 +166,7 @@ def _indivisible(context: CheckContext, uneven: _Uneven, members: list[Dimension
 
 def _blamed(launch: Launch, dimension: Dimension) -> list[Origin | None]:
     """The rule and the mesh, with the one that the user wrote first."""
-    origins = [source_of(dimension.array, dimension.position), launch.dump.layout.mesh_origin]
+    origins = [origin_of(dimension.array, dimension.position), launch.dump.layout.mesh_origin]
     if launch.framework.has_train_step and not dimension.array.edited_rules:
         origins.reverse()
     return origins
@@ -193,7 +193,7 @@ def _mesh_that_divides(
         return None
     if not context.framework.split_axes_setting:  # then it takes a change to the user's code
         fixes.sort(key=lambda fix: fix.splits_physical_axes)
-    fix = context.best_of(fixes) or context.completed(fixes[0]) or fixes[0]
+    fix = context.first_that_launches(fixes) or context.completed(fixes[0]) or fixes[0]
     sizes = sorted(divisors(math.gcd(length, dump.mesh.devices)), reverse=True)
     verb = "can" if len(sizes) > 1 else "must"
     advice = f"{' × '.join(axes)} {verb} be {listed(sizes, 'or')}: {context.offer(fix)}"
@@ -227,7 +227,7 @@ def duplicate_axis(context: CheckContext) -> Iterator[Diagnostic]:
         fix = _rewriting(dump, arrays, _each_axis_once)
         advice, fix = _pasteable(context, f"write {spell_spec(corrected)}", fix)
         message = f"the spec {spell_spec(spec)} uses {listed(twice)} twice"
-        yield finding(message, advice, arrays, source_of(arrays[0], changed[0]), fix=fix)
+        yield finding(message, advice, arrays, origin_of(arrays[0], changed[0]), fix=fix)
 
 
 def _each_axis_once(spec: Spec) -> Spec:
@@ -276,7 +276,7 @@ def _unknown_axes(dump: Dump, array: Array) -> Iterator[tuple[str, Origin | None
             if axis in dump.mesh.sizes:
                 continue
             if array.declared is None:
-                yield axis, source_of(array, index)
+                yield axis, origin_of(array, index)
             else:
                 yield axis, None
 
@@ -373,7 +373,7 @@ def _wrong_number_of_names(names: Names, rank: int, arrays: list[Array]) -> Diag
     spelt = ", ".join(str(name or "null") for name in corrected)
     advice = f"give each dimension one name, as in [{spelt}]"
     fix = Fix(arrays={array.path: {"logical": corrected or None} for array in arrays})
-    found = finding(message, advice, arrays, source_of(arrays[0]), fix=fix)
+    found = finding(message, advice, arrays, origin_of(arrays[0]), fix=fix)
     if has_too_few:
         return found._replace(severity="warning")
     return found
@@ -388,4 +388,4 @@ def _spec_too_long(mismatch: _Mismatch, arrays: list[Array]) -> Diagnostic:
         advice += " in a rule for these paths, before this one"
     fix = Fix(arrays={array.path: {"declared": corrected} for array in arrays})
     message = f"{entries} for {_dimensions_of(first)}"
-    return finding(message, advice, arrays, source_of(first), fix=fix)
+    return finding(message, advice, arrays, origin_of(first), fix=fix)

@@ -89,6 +89,8 @@ def load_launch(
         arch = foreign.adjust(arch)
 
     model = Model(settings, family, arch, job, _changed_keys(settings, version))
+    if foreign:
+        model = model._replace(adjust=foreign.adjust)
     variables = _variables(model, version, placement.topology.devices, report)
     if job == "serve":
         from shardctl.maxtext import serving
@@ -182,7 +184,7 @@ def _changed_keys(settings: Settings, version: Version) -> tuple[str, ...]:
 
 def _variables(model: Model, version: Version, devices: int, report: Report) -> list[Array]:
     """Each kind of everyday launch is a transform of the family's arrays."""
-    settings, family, arch, job, _ = model
+    settings, family, arch, job, *_ = model
     if fp8.has_fp8_weights(settings):
         family = fp8.quantize_weights(family, settings)
     if job == "serve":

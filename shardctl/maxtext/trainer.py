@@ -176,7 +176,8 @@ class MaxTextTrainer(ConfiguredMaxText):
             settings=self._model.settings.with_layer(layer), changed=changed
         )
         if _SHAPING_KEYS.intersection(layer):
-            model = model._replace(arch=derive_arch(model.settings, model.family))
+            arch = derive_arch(model.settings, model.family)
+            model = model._replace(arch=model.adjust(arch) if model.adjust else arch)
         is_reshaped = self._is_reshaped or not _RESHAPING_KEYS.isdisjoint(layer)
         step = MaxTextTrainer(self._config, model, self._built, is_reshaped)
         step._weights = self._weights

@@ -16,8 +16,8 @@ from shardctl.sources.source import Found, Given, Placing
 # A list may be an edited dump, so a dump's results are allowed too.
 _SWITCHES = ["zero1", "allow_split_physical_axes", "omits_size_one_axes"]
 _KEYS = [
-    "model", "topology", "slices", "mesh", "across_slices", "layout", "rules", "path_rules",
-    "totals", "arrays", "activations", *_SWITCHES,
+    "model", "topology", "slices", "mesh", "mesh_axes", "across_slices", "layout", "rules",
+    "path_rules", "totals", "arrays", "activations", *_SWITCHES,
 ]  # fmt: skip
 _LAYOUT_KEYS = ["framework", "ici", "dcn", "sizes", "ignores_slices", "custom_mesh", *_SWITCHES]
 _ARRAY_KEYS = [

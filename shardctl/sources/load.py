@@ -18,7 +18,7 @@ from shardctl.sources import kinds, options
 from shardctl.sources.kinds import is_python
 from shardctl.sources.source import Found, Given
 
-_MAXTEXT_ONLY = ("overrides", "maxtext", "live", "mesh_selector")
+_MAXTEXT_OPTIONS = ("overrides", "maxtext", "live", "mesh_selector")
 
 
 class Source(NamedTuple):
@@ -37,17 +37,17 @@ class IsATrace(ShardctlError):
         self.document = document
 
 
-CODE = Source("Python code", ("maxtext", "mesh_selector"))
-PRESET = Source("a MaxText config", ("mesh_selector",))
-STOCK_CONFIG = Source("a MaxText config", ("mesh_selector",))
-CONFIG = Source("a MaxText config", ("mesh_selector",))
-GOLDENS = Source("MaxText's dumps", _MAXTEXT_ONLY)
-AXLEARN = Source("AXLearn", ("overrides", "maxtext"))
-CHECKPOINT = Source("a checkpoint", _MAXTEXT_ONLY)
-HUB = Source("a Hugging Face config", ("live", "mesh_selector"))
-HUGGING_FACE = Source("a Hugging Face config", ("live", "mesh_selector"))
-DUMP = Source("a dump", _MAXTEXT_ONLY)
-ARRAY_LIST = Source("an array list", _MAXTEXT_ONLY)
+CODE = Source("Python code", refuses=("maxtext", "mesh_selector"))
+PRESET = Source("a MaxText config", refuses=("mesh_selector",))
+STOCK_CONFIG = Source("a MaxText config", refuses=("mesh_selector",))
+CONFIG = Source("a MaxText config", refuses=("mesh_selector",))
+GOLDENS = Source("MaxText's dumps", refuses=_MAXTEXT_OPTIONS)
+AXLEARN = Source("AXLearn", refuses=("overrides", "maxtext"))
+CHECKPOINT = Source("a checkpoint", refuses=_MAXTEXT_OPTIONS)
+HUB = Source("a Hugging Face config", refuses=("live", "mesh_selector"))
+HUGGING_FACE = Source("a Hugging Face config", refuses=("live", "mesh_selector"))
+DUMP = Source("a dump", refuses=_MAXTEXT_OPTIONS)
+ARRAY_LIST = Source("an array list", refuses=_MAXTEXT_OPTIONS)
 
 # In each table the first test that holds decides. A name comes before a file of that name.
 _BY_NAME: list[tuple[Callable[[Request], bool], Source]] = [

@@ -208,3 +208,11 @@ assert "numpy" not in sys.modules, "numpy is imported"
     command = [sys.executable, "-c", script, *words.split()]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_dump_without_its_format_is_an_array_list():
+    dump = cli("dump", "default", "-t", "v5e-16").json
+    del dump["format"], dump["activations"]
+    listed = cli("dump", write("list.json", json.dumps(dump)))
+    assert listed.status == 0, listed.err
+    assert listed.json["arrays"] == dump["arrays"]

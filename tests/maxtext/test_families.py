@@ -12,8 +12,10 @@ import pytest
 from conftest import FIXTURES, ROOT, cli, environment, write
 
 import shardctl
+from shardctl.core.request import Request
 from shardctl.maxtext import families, keys, presets
 from shardctl.maxtext.config import schema
+from shardctl.sources.load import load
 
 
 def recordings(name):
@@ -246,3 +248,16 @@ def test_offloaded_and_frozen_arrays_are_left_out_of_the_totals():
     params = [array for array in dump.arrays.values() if array.is_parameter]
     assert dump.parameters == 151936 * 1024
     assert dump.bytes_per_device == sum(4 * math.prod(param.shape) for param in params)
+
+
+def test_a_fix_is_judged_with_what_only_the_hugging_face_config_says():
+    config = {"model_type": "llama4_text", "num_hidden_layers": 4, "moe_layers": [3]}
+    launch = load(
+        Request(write("config.json", json.dumps(config)), ("scan_layers=false",), "v5p-64")
+    )
+
+    def flops_per_token(launch):
+        return launch.framework.workload(launch.dump).model_flops
+
+    same = launch.with_settings({"scan_layers": "false"})
+    assert flops_per_token(same) == flops_per_token(launch)
