@@ -21,7 +21,7 @@ RECORD_LAUNCHES := $(QUIET) .envs/maxtext/bin/python scripts/record_launches.py
 .PHONY: demo test lint docs test-browser test-jax test-frameworks test-install test-lowest \
 	test-workflow test-hub bench calibrate import-maxtext record-maxtext \
 	record-huggingface record-launches record-gpu-launches record-memory record-kernel-memory \
-	record-traces record-everyday record-serving record-wide-launches record-post-training
+	record-step-peaks step-errors record-traces record-everyday record-serving record-wide-launches record-post-training
 
 demo: $(READY)
 	$(BIN)/shardctl show llama3.1-70b -t v5p-128 --mesh fsdp=-1,tensor=4
@@ -124,6 +124,13 @@ record-memory: .envs/maxtext/.ready .envs/maxtext-gpu/.ready
 record-kernel-memory: .envs/maxtext-gpu/.ready
 	$(BIN)/python scripts/memory_cases.py 23 14 gpu-kernels | \
 		$(QUIET) .envs/maxtext-gpu/bin/python scripts/record_memory.py > fixtures/peak-memory/gpu-kernels.jsonl
+
+record-step-peaks: .envs/maxtext-gpu/.ready
+	$(QUIET) $(BIN)/python scripts/step_peaks.py .envs/maxtext-gpu/bin/python record
+
+step-errors: .envs/jax-newest/.ready .envs/maxtext/.ready
+	$(QUIET) $(BIN)/python scripts/step_peaks.py .envs/jax-newest/bin/python
+	$(QUIET) $(BIN)/python scripts/time_recipes.py .envs/maxtext/bin/python
 
 record-traces: .envs/jax-newest/.ready .envs/tpu-0.8.3/.ready .envs/gpu/.ready
 	$(QUIET) $(BIN)/python scripts/record_traces.py

@@ -1,6 +1,8 @@
 """Wall time and peak memory of whole commands, side by side. Exits 1 if a goal is missed.
 
 python benchmarks/run.py [MAXTEXT_PYTHON [MAXTEXT_PYTHON_FOR_GPUS]]
+
+BENCH_STEP names another step to trace, as in "/path/model.py:build --mesh fsdp=8".
 """
 
 import itertools
@@ -22,6 +24,7 @@ MAXTEXT_SCRIPT = str(Path(__file__).resolve().with_name("maxtext_states.py"))
 CHECKPOINT_SCRIPT = str(Path(__file__).resolve().with_name("write_checkpoint.py"))
 LOWERING_SCRIPT = str(Path(__file__).resolve().parents[1] / "scripts/record_launches.py")
 GPU_COMPILE_SCRIPT = str(Path(__file__).resolve().parents[1] / "scripts/compile_for_gpu.py")
+STEPS = str(Path(__file__).resolve().parents[1] / "fixtures/step-peaks/models.py")
 
 # The matrix that `verify` is timed on.
 MODELS = [
@@ -179,6 +182,18 @@ def trace_against_train_compile(chips: str, launch: list[str], train_compile: Co
     }
     ours, theirs = measure(commands, runs=3)
     goal(f"trace / train_compile for {chips}, time", ours.seconds / theirs.seconds, most=1 / 3)
+
+
+def estimate_against_cuda(python: str) -> None:
+    """`shardctl`'s own Python has no vendor's compiler."""
+    step = os.environ.get("BENCH_STEP", "").split() or [f"{STEPS}:lora"]
+    trace = [SHARDCTL, "trace", *step, "-t", "8xH100", "--python"]
+    commands = {
+        "trace of a decoder, estimated": [*trace, sys.executable],
+        "the same, with the CUDA compiler": [*trace, python],
+    }
+    ours, theirs = measure(commands, runs=5)
+    goal("estimate / CUDA compiler, time", ours.seconds / theirs.seconds, most=1 / 2)
 
 
 def matrix_against_maxtext(python: str, base: str, dump: Command) -> None:
@@ -341,6 +356,7 @@ def main() -> None:
                 print("Not measured without libtpu: a trace for TPUs")
         for python in maxtext_pythons[1:]:
             trace_for_gpus(python)
+            estimate_against_cuda(python)
         page_in_a_browser()  # last, or the peak memory of every command would be Playwright's
     if missed_goals:
         sys.exit(f"missed: {', '.join(missed_goals)}")

@@ -1,19 +1,21 @@
 """The functions that `shardctl` exports."""
 
+import functools
+import json
 import operator
 import os
 import sys
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from shardctl.checks.run import Ignores, check_launch, load_or_advise
+from shardctl.checking import Ignores, check_launch, load_or_advise
 from shardctl.core import dump as core
 from shardctl.core.arrays import Array
 from shardctl.core.diagnostics import Diagnostic, ShardctlError
 from shardctl.core.dumpfile import encode
 from shardctl.core.framework import Framework, Launch
 from shardctl.core.mesh import spell_sizes
-from shardctl.core.request import OPTIONS, Job, Request
+from shardctl.core.request import OPTIONS, InlineRules, Job, Request
 from shardctl.diffing import Change, compare
 from shardctl.io import inputs
 from shardctl.io.writing import write_files
@@ -63,10 +65,11 @@ def _public(launch: Launch) -> Dump:
 def load(
     model: object,
     *overrides: str,
+    kwargs: Mapping[str, object] | None = None,
     topology: str | None = None,
     slices: int | None = None,
     mesh: object = None,
-    rules: _Path | None = None,
+    rules: _Path | Mapping[str, object] | None = None,
     optimizer: str | None = None,
     accumulate: int | None = None,
     device_memory: str | None = None,
@@ -76,6 +79,7 @@ def load(
     live: bool = False,
     mesh_selector: str | None = None,
     explicit: bool = False,
+    processes: int | None = None,
     python: _Path | None = None,
     timeout: float = 600,
 ) -> Dump:
@@ -93,11 +97,16 @@ def save(dump: Dump, path: _Path) -> None:
         write_files({_path("path", path): encode(dump)}, are_dumps=True)
 
 
-def diff(before: Dump, after: Dump) -> list[Change]:
-    """What differs in effect. Empty if nothing does."""
+def diff(before: "Dump | Trace", after: "Dump | Trace") -> list[Change]:
+    """What differs in effect between two dumps, or between two traces. Empty if nothing does."""
+    if not isinstance(before, Dump) or not isinstance(after, Dump):
+        from shardctl.results import Trace, diff_traces
+
+        if isinstance(before, Trace) and isinstance(after, Trace):
+            return diff_traces(before, after)
     _require_dump("before", before)
     _require_dump("after", after)
-    return list(compare(before, after).changes)
+    return list(compare(cast(Dump, before), cast(Dump, after)).changes)
 
 
 class Findings(list[Diagnostic]):
@@ -157,22 +166,27 @@ def plan(dump: Dump, *, global_batch: int | None = None, ignore: Iterable[str] =
 def trace(
     model: object,
     *overrides: str,
+    kwargs: Mapping[str, object] | None = None,
     topology: str | None = None,
     slices: int | None = None,
     mesh: object = None,
+    rules: _Path | Mapping[str, object] | None = None,
     device_memory: str | None = None,
     mesh_selector: str | None = None,
     explicit: bool = False,
+    processes: int | None = None,
     compile: bool = True,
     python: _Path | None = None,
     timeout: float = 600,
 ) -> "Trace":
     """Ask the real compiler about a train step. `model` may be a function that is in memory."""
     from shardctl.results import Trace
-    from shardctl.tracing import trace as make_trace
+    from shardctl.tracing.savings import trace_with_savings
 
     request = _request(locals())
-    return Trace(make_trace(request, "assigned" if _switch("compile", compile) else "lowered"))
+    return Trace(
+        trace_with_savings(request, "assigned" if _switch("compile", compile) else "lowered")
+    )
 
 
 def _request(arguments: Mapping[str, Any]) -> Request:
@@ -183,7 +197,11 @@ def _request(arguments: Mapping[str, Any]) -> Request:
     for override in overrides:
         if not isinstance(override, str):
             raise _wrong_type("each override", override, 'text such as "weight_dtype=bfloat16"')
+    kwargs = arguments["kwargs"] or {}
+    if not isinstance(kwargs, Mapping):
+        raise _wrong_type("kwargs", kwargs, 'a mapping such as {"layers": 4}')
     if isinstance(model, str | os.PathLike):
+        overrides += tuple(f"{key}={value}" for key, value in kwargs.items())
         return Request(_path("model", model), overrides, **options)
 
     if model is None or isinstance(model, int | float | bytes | Dump):
@@ -192,11 +210,18 @@ def _request(arguments: Mapping[str, Any]) -> Request:
         message = "python does not apply to what is in this interpreter's memory"
         raise ShardctlError(message, help='name it, as in "model.py:build"')
     name = getattr(model, "__name__", type(model).__name__)
+    if kwargs and not callable(model):
+        raise ShardctlError(f"{name} is no function, so it takes no kwargs", help="leave them out")
+    if kwargs:
+        model = functools.partial(model, **kwargs)
     options["python"] = sys.executable
     return Request(str(name), overrides, in_memory=model, **options)
 
 
 def _option(name: str, value: object) -> Any:
+    if name == "rules" and isinstance(value, Mapping):
+        is_whole_file = not {"rules", "path_rules"}.isdisjoint(value)
+        return InlineRules(json.dumps(value if is_whole_file else {"rules": value}, default=str))
     match OPTIONS[name].kind:
         case "text":
             return _text(name, value, OPTIONS[name].example)

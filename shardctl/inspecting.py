@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from shardctl.checking import CheckResult, Ignores, check_launch
 from shardctl.checks import launch_warnings, run_checks
-from shardctl.checks.run import CheckResult, Ignores, check_launch
 from shardctl.core.arrays import Array, Role
 from shardctl.core.diagnostics import Diagnostic, ShardctlError
 from shardctl.core.dump import Dump

@@ -94,7 +94,7 @@ def test_an_edited_dump_is_not_passed_for_a_bare_state():
 
 @pytest.mark.parametrize(
     ("function", "not_options"),
-    [(shardctl.load, set()), (shardctl.trace, {"compile"})],
+    [(shardctl.load, {"kwargs"}), (shardctl.trace, {"compile", "kwargs"})],
 )
 def test_the_keywords_are_the_command_lines_options(function, not_options):
     parameters = inspect.signature(function).parameters.values()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from shardctl.checks.finding import described
@@ -12,11 +12,11 @@ from shardctl.core import secrets
 from shardctl.core.arrays import Array, Shape
 from shardctl.core.diagnostics import Diagnostic, Origin, ShardingTypeError
 from shardctl.core.dump import Dump
-from shardctl.core.rules import Spec, spell_spec
-from shardctl.core.wording import size
+from shardctl.core.rules import Axes, Spec, spell_spec
+from shardctl.core.wording import listed, size
 
 if TYPE_CHECKING:  # only `trace` needs the probe
-    from shardctl.probe.protocol import Backend, Crash
+    from shardctl.probe.protocol import Backend, Crash, Place
 
 _LONGEST_QUOTATION = 500
 
@@ -152,3 +152,113 @@ def exceeds_memory(what: str, needed: int, limit: int, advice: str) -> Diagnosti
     excess = needed - limit
     message = f"{what} {size(needed)} per device, {size(excess)} more than the {size(limit)} usable"
     return Diagnostic(message, advice, bytes_per_device=excess, code="exceeds-memory")
+
+
+def near_the_limit(estimate: int, limit: int) -> Iterator[Diagnostic]:
+    """Their codes are those of the checks of a config's estimate."""
+    advice = "the real compiler can tell; the note says how to install it"
+    message = f"the step peaks at an estimated {size(estimate)} of the {size(limit)} usable"
+    yield Diagnostic(message, advice, code="tight-memory", severity="warning")
+    if estimate > limit:
+        yield Diagnostic(
+            "shardctl cannot tell whether the step fits: its estimate is over the limit, "
+            "by less than the estimate's error",
+            f"{advice}; --ignore unverified goes on without",
+            code="unverified",
+        )
+
+
+def offloading_unknown(estimate: int, limit: int) -> Diagnostic:
+    return Diagnostic(
+        f"shardctl cannot tell whether the step fits: it peaks at an estimated {size(estimate)} of "
+        f"the {size(limit)} usable, but that counts what it offloads as on the device",
+        "the real compiler can tell; --ignore unverified goes on without",
+        code="unverified",
+    )
+
+
+def uneven_shard_map(error: Crash) -> Diagnostic:
+    """Its code is that of the check of a dump's arrays."""
+    details = re.findall(r"^ *\* (.*)", error["message"], re.MULTILINE)
+    return Diagnostic(
+        f"shard_map needs an even split: {_quoted(details[0] if details else error['message'])}",
+        "pad that dimension, shrink the axis, or leave it out of in_specs",
+        origins=origins_of(error["at"]),
+        code="indivisible",
+    )
+
+
+@described("not-donated", "warning")
+def not_donated(arrays: Sequence[Array], arguments: Sequence[str]) -> Diagnostic:
+    """The step returns a new copy of a large argument that it does not donate.
+
+    The old and the new are then alive together. An argument is large at 64 MiB per device.
+    """
+    cost = sum(array.device_bytes for array in arrays)
+    return Diagnostic(
+        f"the step returns a new {listed(arguments)} and does not donate the old, "
+        f"so {size(cost)} per device is held twice",
+        "give jax.jit donate_argnums for it, or donate_argnames=" + repr(tuple(arguments)),
+        paths=tuple(array.path for array in arrays),
+        bytes_per_device=cost,
+    )
+
+
+def whole_batch(axes: Axes, cost: int, advice: str, origins: tuple[Origin, ...]) -> Diagnostic:
+    """Its code is that of the check of a config's activations."""
+    message = f"a matmul here works on the whole batch, on every device along {listed(axes)}"
+    if cost:
+        message += f"; its result takes {size(cost)} too much per device"
+    else:
+        message += ", so activations are sent where weights should be"
+    return Diagnostic(
+        message, advice, (), origins, cost, code="copied-activation", severity="warning"
+    )
+
+
+@described("split-layer-axis", "warning")
+def split_layer_axis(arrays: Sequence[Array], axes: Axes, at: Origin | None) -> Diagnostic:
+    """A scan runs over a dimension that a mesh axis splits.
+
+    Each iteration needs one slice of it, so XLA all-gathers the whole stack, often in every one.
+    """
+    gathered = sum(array.device_bytes for array in arrays)
+    return Diagnostic(
+        f"{listed(axes)} splits the dimension that a scan runs over, so the {size(gathered)} "
+        "per device of these arrays are all-gathered for all layers at once",
+        "leave the layers' dimension out of the spec, and split another",
+        paths=tuple(array.path for array in arrays),
+        origins=(at,) if at else (),
+    )
+
+
+@described("gathered-outside-scan", "warning")
+def gathered_outside_scan(
+    arrays: Sequence[Array], axes: Axes, cost: int, at: Origin | None
+) -> Diagnostic:
+    """Weights are all-gathered before the scan over them, and not a layer at a time inside it.
+
+    Every device then holds all the layers for the whole step, as if FSDP were off.
+    """
+    return Diagnostic(
+        f"these weights are all-gathered over {listed(axes)} before the scan over them, "
+        f"which takes {size(cost)} more per device",
+        "move their with_sharding_constraint into the scan's body, or remove it",
+        paths=tuple(array.path for array in arrays),
+        origins=(at,) if at else (),
+        bytes_per_device=cost,
+    )
+
+
+@described("constraint-without-rules", "warning")
+def constraint_without_rules(places: Sequence[Place]) -> Diagnostic:
+    """Flax's `with_logical_constraint` ran with no logical axis rules in force.
+
+    It then does nothing, and says nothing. Rules that were set only around `init` are gone by the
+    time that the step is traced.
+    """
+    return Diagnostic(
+        "with_logical_constraint ran with no rules in force, so it constrains nothing",
+        "enter nn.logical_axis_rules(rules) inside the step, or call nn.set_logical_axis_rules",
+        origins=origins_of(*places),
+    )

@@ -32,6 +32,7 @@ class _Split(NamedTuple):
     position: int  # of the dimension, if it has no name
     axes: Axes
     path_rule: PathRule | None
+    spec: Spec = ()  # that it would have, where no rule can give it
 
 
 @check("replicated", "warning")
@@ -152,7 +153,7 @@ def _best_split(dump: Dump, array: Array) -> _Split | None:
     for choice in array.choices:
         if choice.dimension == best:
             return _Split(choice.name, 0, axes[best], array.path_rule)
-    return _Split("", best, axes[best], array.path_rule)
+    return _Split("", best, axes[best], array.path_rule, _spec_with(dump, array, axes[best], best))
 
 
 def _replicated(dump: Dump, split: _Split, arrays: list[Array]) -> Diagnostic:

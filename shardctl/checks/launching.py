@@ -91,7 +91,8 @@ def copied_activation(context: CheckContext) -> Iterator[Diagnostic]:
     """An activation is replicated over a mesh axis that could split it.
 
     The launch works, with more memory and with devices that repeat each other's work. The usual
-    cause is an edited activation rule; the framework's own rules show what could be split.
+    cause is an edited activation rule; the framework's own rules show what could be split. In your
+    own step it is a matmul that works on the whole batch, for lack of a sharding constraint.
     """
     return wasteful(context, "copied-activation")
 

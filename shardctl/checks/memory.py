@@ -24,8 +24,9 @@ def exceeds_memory(context: CheckContext) -> Iterator[Diagnostic]:
     """The launch needs more memory than a device has, or than its share of the host's.
 
     For a config this is the estimate of `plan` for the whole step, and the fix fits. A preset or a
-    Hugging Face config with no batch fails only if no batch fits. RL's sampler counts too. Any
-    other MODEL has only a state, so passing says nothing of its step.
+    Hugging Face config with no batch fails only if no batch fits. RL's sampler counts too. For
+    your own step it is the peak of `trace`. Any other MODEL has only a state, so passing says
+    nothing of its step.
     """
     dump = context.dump
     held = dump.bytes_per_device

@@ -249,11 +249,27 @@ def not_analysed(answer: StepAnswer, fault: FaultEntry, mesh: Mesh) -> Diagnosti
     return _finding(answer, fault, message, advice)
 
 
+@described("mean-of-means", "warning")
+def mean_of_means(answer: StepAnswer, fault: FaultEntry, mesh: Mesh) -> Diagnostic:
+    """Each device divides by its own count of tokens, and the gradients are then summed.
+
+    A token on a device with few of them weighs more, so the result depends on the mesh.
+    """
+    axis = fault["axis"]
+    return Diagnostic(
+        f"each device divides by its own count before the gradients are summed over {axis}, "
+        "so tokens weigh more where there are fewer",
+        f"divide by the count of all devices: jax.lax.pmean(count, {axis!r}) before a pmean",
+        origins=origins_of(fault["at"]),
+    )
+
+
 _REPORTERS: dict[FaultKind, Callable[[StepAnswer, FaultEntry, Mesh], Diagnostic]] = {
     "differs": not_replicated,
     "summed twice": double_sum,
     "inflated": double_sum,
     "mixed": mixed_examples,
+    "mean of means": mean_of_means,
     "no rule": not_analysed,
 }
 

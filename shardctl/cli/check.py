@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from shardctl.checks.run import CheckResult, Ignores, check, check_case
+from shardctl.checking import CheckResult, Ignores, check, check_case
 from shardctl.cli import COULD_NOT_RUN, exit_status
 from shardctl.cli.options import (
     CaseFilter,

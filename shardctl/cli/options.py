@@ -19,7 +19,7 @@ from shardctl.report import terminal
 from shardctl.sources.load import load, runs_code
 
 if TYPE_CHECKING:
-    from shardctl.checks.run import Ignores
+    from shardctl.checking import Ignores
 
 
 CommandFunction = Callable[..., Any]
@@ -207,7 +207,7 @@ def load_interactively(request: Request) -> Launch:
 
 def read_ignores(ignore: Sequence[str] | None, config: str | None) -> "Ignores":
     """Gather what `--ignore` and the nearest shardctl.toml leave out."""
-    from shardctl.checks.run import Ignores  # `dump` needs neither of these
+    from shardctl.checking import Ignores  # `dump` needs neither of these
     from shardctl.sources.project import find_project
 
     entries = [entry for text in ignore or () for entry in text.split(",")]

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from shardctl.checks.run import load_or_advise
+from shardctl.checking import load_or_advise
 from shardctl.cli import exit_status, invocation
 from shardctl.cli.options import Config, Output, loading_spinner, read_ignores, takes_request
 from shardctl.cli.output import write_document, write_json, write_page
@@ -13,6 +13,7 @@ from shardctl.planning import DEFAULT_TOP, Detail, plan
 from shardctl.planning.meshes import Search
 from shardctl.report import terminal
 from shardctl.report.plan import document, to_json
+from shardctl.sources.source import OwnCode
 
 _DETAILS: dict[str, Detail] = {"json": "survey", "html": "chart"}
 GlobalBatch = Annotated[
@@ -82,7 +83,12 @@ def command(
     terminal.show_notes(launch.dump.other_notes)
     detail = _DETAILS.get(format, "summary")
     confirm = partial(_confirm, request) if compile else None
-    result = plan(launch, read_ignores(ignore, config), global_batch, top, detail, confirm)
+    ignores = read_ignores(ignore, config)
+    if isinstance(launch.framework, OwnCode):
+        with terminal.stages("Planning", request.verbose, is_logged=False) as tell:
+            result = plan(launch, ignores, global_batch, top, detail, confirm, tell)
+    else:
+        result = plan(launch, ignores, global_batch, top, detail, confirm)
     if format == "json":
         write_json(to_json(result), output)
     elif format == "html":

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from shardctl.checks.run import CheckResult
+from shardctl.checking import CheckResult
 from shardctl.cli import exit_status
 from shardctl.cli.options import Config, Ignore, read_ignores, takes_request
 from shardctl.cli.output import FailOnFinding, Severity, write_document, write_json
@@ -14,7 +14,7 @@ from shardctl.probe.protocol import Depth
 from shardctl.report import terminal
 from shardctl.report.trace import document, to_json
 from shardctl.sources.kinds import is_python
-from shardctl.tracing import trace
+from shardctl.tracing.savings import trace_with_savings
 
 Step = Annotated[
     str,
@@ -55,9 +55,11 @@ TextOrJson = Annotated[DataFormat, typer.Option("--format", help="json is for sc
     "topology",
     "slices",
     "mesh",
+    "rules",
     "device_memory",
     "mesh_selector",
     "explicit",
+    "processes",
     "job",
     "python",
     "timeout",
@@ -89,7 +91,7 @@ def command(
     """
     depth = _depth(no_compile, full)
     with terminal.stages(f"Tracing {step}", request.verbose, not is_python(step)) as tell:
-        result = trace(request._replace(model=step), depth, tell)
+        result = trace_with_savings(request._replace(model=step), depth, tell)
     terminal.show_notes(result.dump.notes)
     findings = read_ignores(ignore, config).kept(result.findings)
     if format == "json" or output == STDOUT:

@@ -61,9 +61,13 @@ class Framework:
     batch_key = "the batch size"
     remat_key = "the remat policy"
 
+    def spell_mesh(self, mesh: Mesh) -> str:
+        """The value of `--mesh`. Axes of size 1 are left out where the source restores them."""
+        return str(mesh)
+
     def mesh_settings(self, layout: Layout, mesh: Mesh) -> str:
         """The arguments with which its own program would get this mesh."""
-        return f"--mesh {mesh}"
+        return f"--mesh {self.spell_mesh(mesh)}"
 
     def rules_setting(self, rules: Sequence[Rule]) -> str:
         """The argument that gives these rules, if it has one. For a dump without its config."""
@@ -185,14 +189,14 @@ def mesh_arguments(launch: Launch, mesh: Mesh) -> str:
     """The arguments that turn this launch's mesh into `mesh`, in the form that the user chose."""
     plan = launch.dump.layout.mesh_plan
     if plan and plan.dcn is None and (plan.is_requested or not plan.ignores_slices):
-        return f"--mesh {mesh}"
+        return f"--mesh {launch.framework.spell_mesh(mesh)}"
     return launch_arguments(launch, mesh)
 
 
 def launch_arguments(launch: Launch, mesh: Mesh) -> str:
     """The arguments for `mesh`, as the framework itself takes them."""
     if launch.dump.layout.mesh_plan is None:
-        return f"--mesh {mesh}"
+        return f"--mesh {launch.framework.spell_mesh(mesh)}"
     return launch.framework.mesh_settings(launch.dump.layout, mesh)
 
 

@@ -21,6 +21,10 @@ class Argument(str):
         return argument
 
 
+class InlineRules(str):
+    """The JSON of a rules file, in place of its path."""
+
+
 class Command(NamedTuple):
     """What a pasted command says of the program that it runs."""
 
@@ -47,6 +51,7 @@ class Request(NamedTuple):
     live: bool = False
     mesh_selector: str | None = None
     explicit: bool = False
+    processes: int | None = None
     python: str | None = None
     timeout: float = 600
     verbose: bool = False
@@ -152,6 +157,9 @@ OPTIONS = {
     ),
     "explicit": Option(
         "Give your function a mesh with Explicit axes, as jax.make_mesh makes them."
+    ),
+    "processes": Option(
+        "How many processes your function's job has. By default, one for each host.", "count", "N"
     ),
     "python": Option(
         "The Python that runs the model's code. Default: the active environment's.", "path", "PATH"

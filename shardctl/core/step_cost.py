@@ -153,6 +153,11 @@ class Collective(NamedTuple):
     bytes: int = 0  # of the results
     seconds: float = 0  # modelled, if nothing ran beside it
 
+    @property
+    def sent_bytes(self) -> int:
+        """Of a compiled program's. They are more than its `bytes` for a reduce-scatter."""
+        return round(self.size.terms[Split()])
+
 
 class LiveBuffer(NamedTuple):
     """All the buffers that are alike, and alive together."""
@@ -186,6 +191,8 @@ class StepCost(NamedTuple):
     flops: Mapping[tuple[Kernel, str], Amount]  # also by precision: int8, fp8, or "" for any other
     collectives: Sequence[Collective]
     phases: Sequence[Phase]
+
+    memory_traffic: Amount = Amount()  # in bytes, outside the matmuls, as a compiled program has it
 
     # In bytes. Only a transformer's blocks say these.
     elementwise: Amount = Amount()  # read or written outside the matmuls

@@ -81,6 +81,16 @@ def quantity(count: float) -> str:
     return _scaled(count, 1000, ["", "K", "M", "B", "T"])
 
 
+def seconds(count: float) -> str:
+    if count >= 100:
+        return f"{count:,.0f} s"
+    if count >= 0.1:
+        return f"{count:.3g} s"
+    if count >= 0.001:
+        return f"{count * 1000:.0f} ms"
+    return "<1 ms"
+
+
 def _scaled(value: float, base: int, units: list[str]) -> str:
     """Three significant digits. Each threshold is where rounding would give one more."""
     power = 0

@@ -99,6 +99,7 @@ class CostModel:
         chip = self._topology.chip
         moved = self._efficiencies.memory_passes * cost.elementwise.on(shares)
         moved += self._efficiencies.routing_passes * cost.dispatched.on(shares)
+        moved += cost.memory_traffic.on(shares)
         seconds = moved / (chip.memory_speed * 1e9)
         for (kernel, precision), flops in cost.flops.items():
             rate = chip.teraflops * 1e12 * getattr(self._efficiencies, kernel)

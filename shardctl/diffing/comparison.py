@@ -19,6 +19,7 @@ from shardctl.core.rules import Axes, Rule, Spec
 Kind = Literal[
     "mesh", "added", "removed", "shape", "dtype", "placement", "activation", "latent", "logical",
     "rule",
+    "error", "collective", "memory",  # of two traces
 ]  # fmt: skip
 KINDS: tuple[Kind, ...] = get_args(Kind)  # in the order of a report
 # The kinds that change what some device holds of the state.

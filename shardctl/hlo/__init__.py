@@ -5,23 +5,53 @@ import re
 
 from shardctl.core.arrays import Shape
 from shardctl.core.mesh import Mesh
+from shardctl.core.rules import Axes
 from shardctl.core.step_cost import Amount, LiveBuffer, Phase, StepCost
 from shardctl.hlo import parser
 from shardctl.hlo.collectives import find_collectives
-from shardctl.hlo.flow import Flow, walk
+from shardctl.hlo.flow import Flow, called_by, walk
 from shardctl.hlo.parser import Instruction
 from shardctl.probe.protocol import Backend
 
+_KERNELS = ("fusion", "reduce")
+_LAYOUT_ONLY = ("parameter", "bitcast", "reshape", "transpose", "copy")
 _CONTRACTED = r'lhs_contracting_dim(?:s=\{|ensions":\[)([\d,"]*)'  # of a dot, or of cuBLAS
 
 
-def step_cost(flow: Flow, mesh: Mesh, backend: Backend | None, peak: list[LiveBuffer]) -> StepCost:
+def step_cost(
+    flow: Flow, mesh: Mesh, backend: Backend | None, batch_axes: Axes, peak: list[LiveBuffer]
+) -> StepCost:
     """`peak` has the buffers that are alive at the peak, if the compiler has listed them."""
     return StepCost(
         flops={("dense", ""): Amount.fixed(count_flops(flow))},
-        collectives=find_collectives(flow, mesh, backend),
+        collectives=find_collectives(flow, mesh, backend, batch_axes),
         phases=[Phase("at the peak", peak)] if peak else [],
     )
+
+
+def memory_traffic(flow: Flow) -> int:
+    """The bytes that a fused program reads and writes outside its matmuls and collectives."""
+    total = 0
+    for site in walk(flow, lambda instruction: instruction.opcode in _KERNELS):
+        kernel = site.instruction
+        inside = [each for name in called_by(kernel) for each in flow.program.computations[name]]
+        if any(map(_multiplies, inside)) or not _is_work(inside):
+            continue
+        sizes = [parser.type_bytes(flow.type_of(operand)) for operand in flow.operands(kernel)]
+        written = parser.type_bytes(kernel.type)
+        opcodes = {each.opcode for each in inside}
+        if opcodes & {"dynamic-update-slice", "scatter"}:  # only the update is moved
+            sizes = [size for size in sizes if size < written]
+            written = sum(sizes)
+        elif opcodes & {"dynamic-slice", "gather"}:  # and only the slice
+            sizes = [min(size, written) for size in sizes]
+        total += site.trips * (written + sum(sizes))
+    return total
+
+
+def _is_work(instructions: list[Instruction]) -> bool:
+    """A vendor's matmul reads its operands in any layout, where the CPU's needs a copy."""
+    return any(each.opcode not in _LAYOUT_ONLY for each in instructions)
 
 
 def count_flops(flow: Flow) -> int:

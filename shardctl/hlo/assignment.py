@@ -47,16 +47,38 @@ class Slot(NamedTuple):
 
 
 class Occupancy(NamedTuple):
-    """What is in one slot at the peak."""
+    """A buffer: the values that are in one slot at one time."""
 
     size: int
     aliases: list[Life]
 
+    @property
+    def start(self) -> int:
+        return self.aliases[0].start
 
-class Peak(NamedTuple):
+    @property
+    def end(self) -> int:
+        return max(life.end for life in self.aliases)
+
+
+class Assignment(NamedTuple):
     arguments: int  # bytes; they are alive throughout
-    alive: list[Occupancy]
-    schedule: list[str]  # the instruction of each moment
+    buffers: list[Occupancy]
+    schedule: list[str]  # the instruction at each time
+
+    def peak(self) -> "Assignment":
+        """Keep the buffers that are alive when most is.
+
+        XLA lists a peak of its own, but counts aliases and host memory in it.
+        """
+        time = _fullest_time(self.buffers)
+        return self._replace(
+            buffers=[each for each in self.buffers if each.start <= time <= each.end]
+        )
+
+    @property
+    def temporaries(self) -> int:
+        return sum(each.size for each in self.buffers)
 
 
 def _is_device_memory(space: int, backend: Backend | None) -> bool:
@@ -94,8 +116,7 @@ def _sizes_by_space(report: str, buffers: str) -> Counter[int]:
     return sizes
 
 
-def peak(buffers: str, lifetimes: str, backend: Backend | None) -> Peak:
-    """XLA lists a peak of its own, but counts aliases and host memory in it."""
+def read(buffers: str, lifetimes: str, backend: Backend | None) -> Assignment:
     spans = {}
     for name, members, start, end in _LIFETIME.findall(lifetimes):
         spans[Value(name, tuple(integers(members)))] = (int(start), int(end))
@@ -121,9 +142,7 @@ def peak(buffers: str, lifetimes: str, backend: Backend | None) -> Peak:
     occupancies = [
         Occupancy(slot.size, run) for slot, all_lives in lives.items() for run in _runs(all_lives)
     ]
-    time = _fullest_time(occupancies)
-    alive = [each for each in occupancies if _start(each) <= time <= end_of(each)]
-    return Peak(arguments, alive, _MOMENT.findall(lifetimes))
+    return Assignment(arguments, occupancies, _MOMENT.findall(lifetimes))
 
 
 def _runs(lives: list[Life]) -> Iterator[list[Life]]:
@@ -139,19 +158,11 @@ def _runs(lives: list[Life]) -> Iterator[list[Life]]:
     yield run
 
 
-def _start(occupancy: Occupancy) -> int:
-    return occupancy.aliases[0].start
-
-
-def end_of(occupancy: Occupancy) -> int:
-    return max(life.end for life in occupancy.aliases)
-
-
 def _fullest_time(occupancies: list[Occupancy]) -> int:
     growth: dict[int, int] = defaultdict(int)
     for each in occupancies:
-        growth[_start(each)] += each.size
-        growth[end_of(each) + 1] -= each.size
+        growth[each.start] += each.size
+        growth[each.end + 1] -= each.size
     fullest = 0
     most = 0
     size = 0

@@ -10,8 +10,8 @@ from shardctl.core.arrays import Array, Shape
 from shardctl.core.diagnostics import Origin
 from shardctl.core.dump import Dump
 from shardctl.core.step_cost import Amount, LiveBuffer, SourceLine
-from shardctl.hlo import assignment, parser
-from shardctl.hlo.assignment import Life, Occupancy, Peak
+from shardctl.hlo import parser
+from shardctl.hlo.assignment import Assignment, Life, Occupancy
 from shardctl.hlo.flow import Flow
 from shardctl.hlo.lines import Lines, is_library
 from shardctl.hlo.parser import Instruction
@@ -59,7 +59,9 @@ def _arrays_buffer(kind: Kind, name: str, arrays: Sequence[Array]) -> LiveBuffer
 
 
 class Namer:
-    def __init__(self, flow: Flow, peak: Peak, arguments: Dump, named: list[NamedValue]) -> None:
+    def __init__(
+        self, flow: Flow, peak: Assignment, arguments: Dump, named: list[NamedValue]
+    ) -> None:
         self._flow = flow
         self._peak = peak
         self._lines = Lines(flow.program)
@@ -76,7 +78,7 @@ class Namer:
     def buffers(self) -> list[LiveBuffer]:
         numbers: Counter[LiveBuffer] = Counter()
         sizes: Counter[LiveBuffer] = Counter()
-        for occupancy in self._peak.alive:
+        for occupancy in self._peak.buffers:
             buffer = self._named(occupancy)
             numbers[buffer] += 1
             sizes[buffer] += occupancy.size
@@ -116,7 +118,7 @@ class Namer:
         is_forward = _DIFFERENTIATED in operation and _BACKWARD not in operation
         if any(_ON_THE_HOST in step.type for step in trail if not step.type.startswith("(")):
             return buffer("offloaded activation", self._remat_name(trail))
-        if is_forward and assignment.end_of(occupancy) >= self._backward_from:
+        if is_forward and occupancy.end >= self._backward_from:
             return buffer("saved activation", self._remat_name(trail))
         return buffer("temporary", self._remat_name(trail) or operation.rpartition("/")[2])
 

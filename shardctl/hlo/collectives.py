@@ -5,7 +5,8 @@ from collections import Counter
 from functools import cache
 
 from shardctl.core.mesh import Mesh
-from shardctl.core.step_cost import Amount, Collective, SourceLine
+from shardctl.core.rules import Axes
+from shardctl.core.step_cost import Amount, Collective, Payload, SourceLine
 from shardctl.hlo import devices, parser
 from shardctl.hlo.devices import GroupAxes
 from shardctl.hlo.flow import Flow, Site, walk
@@ -62,7 +63,9 @@ _GROUPS = r"((?:replica_groups|source_target_pairs)=.*?)(?:, (?!device_ids)\w+=|
 _GROUPED = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "ragged-all-to-all")
 
 
-def find_collectives(flow: Flow, mesh: Mesh, backend: Backend | None) -> list[Collective]:
+def find_collectives(
+    flow: Flow, mesh: Mesh, backend: Backend | None, batch_axes: Axes
+) -> list[Collective]:
     """One entry per kind, axes and source line, the largest first."""
     lines = Lines(flow.program)
     program_mesh = mesh
@@ -91,6 +94,7 @@ def find_collectives(flow: Flow, mesh: Mesh, backend: Backend | None) -> list[Co
         entry = Collective(
             kind=kind,
             axes=group.axes,
+            payload=_payload(kind, group.axes, batch_axes),
             within_slices=also_within or not group.crosses_slices,
             crosses_slices=group.crosses_slices,
             source=_source(flow, lines, site),
@@ -104,6 +108,15 @@ def find_collectives(flow: Flow, mesh: Mesh, backend: Backend | None) -> list[Co
         whole = size * _group_size(entry, mesh) if entry.kind == "reduce-scatter" else size
         found.append(entry._replace(size=Amount.fixed(whole), calls=calls[entry], bytes=size))
     return found
+
+
+def _payload(kind: str, axes: Axes, batch_axes: Axes) -> Payload:
+    """FSDP's all-gathers and the sums of gradients can run beside the compute."""
+    if not set(axes) <= set(batch_axes):
+        return "activations"
+    if kind in ("all-reduce", "reduce-scatter"):
+        return "gradients"
+    return "weights" if kind == "all-gather" else "activations"
 
 
 def _group_size(collective: Collective, mesh: Mesh) -> int:

@@ -103,16 +103,16 @@ def _named_mesh(text: str) -> _NamedMesh:
 def groups(attributes: str, devices: int) -> list[list[int]]:
     """The devices that talk to each other in a collective.
 
-    For a permutation that is every pair. Otherwise it is one group, since the groups are alike.
+    For a permutation that is every pair. Otherwise it is the largest group.
     """
     start = attributes.find("source_target_pairs={")
     if start != -1:
         pairs = braced(attributes, attributes.index("{", start))
         return [integers(pair) for pair in split(pairs)]
-    return [_first_group(attributes.partition("replica_groups=")[2], devices)]
+    return [_largest_group(attributes.partition("replica_groups=")[2], devices)]
 
 
-def _first_group(text: str, devices: int) -> list[int]:
+def _largest_group(text: str, devices: int) -> list[int]:
     if text.startswith("mesh["):
         start = text.index("{")
         return _named_mesh(text[:start]).along(braced(text, start))
@@ -122,10 +122,10 @@ def _first_group(text: str, devices: int) -> list[int]:
         device_at = _numbering(iota["devices"])
         return [device_at(position) for position in range(int(iota["size"]))]
 
-    first = integers(split(braced(text, 0))[0])
-    if not first:  # `{}` is one group of all
+    largest = max(map(integers, split(braced(text, 0))), key=len)
+    if not largest:  # `{}` is one group of all
         return list(range(devices))
-    return first
+    return largest
 
 
 def holders(sharding: str) -> list[list[int]] | None:

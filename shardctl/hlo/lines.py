@@ -8,10 +8,10 @@ from shardctl.core.diagnostics import Origin
 from shardctl.core.step_cost import SourceLine
 from shardctl.hlo import parser
 from shardctl.hlo.parser import Instruction, Module
+from shardctl.probe.protocol import LIBRARIES
 
-# What models are written with. Any other installed package may be the model itself.
 _LIBRARY = re.compile(
-    r"-packages/(jax|jaxlib|flax|optax|equinox|haliax|keras|chex|jaxtyping|typeguard|absl)/"
+    rf"-packages/({'|'.join(LIBRARIES)})/"
     r"|/lib/python[\d.]+/(?!site-packages|dist-packages)|/shardctl/probe/|^<"
 )
 _CALLERS_OF_A_HELPER = 3

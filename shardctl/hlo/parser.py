@@ -16,6 +16,8 @@ _INSTRUCTION = re.compile(
 _COMPUTATION = re.compile(r"(?P<entry>ENTRY )?%?(?P<name>[\w.<>-]+) .*\{$")
 # As in `bf16[8,128]`: the bits of an element, which `pred` does not give, and the shape.
 _ARRAY_TYPE = re.compile(r"\b(?:pred|[a-z]+?(\d+)\w*)\[([\d,]*)\]")
+# As in `input_output_alias={ {0}: (3, {}, may-alias) }`.
+_ALIAS = re.compile(r"\((\d+), \{[\d,]*\}, m\w+-alias\)")
 _BRACKET_OR_COMMA = re.compile(r"[(\[{]|[)\]}]|,")
 _BRACE = re.compile(r"[{}]")
 _COMMENT = re.compile(r"/\*.*?\*/")
@@ -55,6 +57,7 @@ class Module(NamedTuple):
     roots: dict[str, Instruction]  # the one that gives each computation's result
     entry: str
     frames: dict[str, Frame]  # by number
+    donated: set[int]  # the arguments whose memory an output takes over
 
 
 def parse(text: str) -> Module:
@@ -81,7 +84,8 @@ def parse(text: str) -> Module:
         elif line[:1].isdigit():
             number, _, row = line.partition(" ")
             current_table[number] = row
-    return Module(computations, roots, entry, _frames(tables))
+    donated = {int(number) for number in _ALIAS.findall(text.partition("\n")[0])}
+    return Module(computations, roots, entry, _frames(tables), donated)
 
 
 def _instruction(match: re.Match[str]) -> Instruction:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Literal, NamedTuple
 
+from shardctl.checking import Ignores
 from shardctl.checks.fix import fix_arguments
-from shardctl.checks.run import Ignores
 from shardctl.core.framework import Launch
 from shardctl.planning.meshes import Search, find_launches
 from shardctl.planning.usage import (
@@ -19,6 +19,7 @@ from shardctl.planning.usage import (
 )
 from shardctl.search.candidates import Candidate
 from shardctl.search.launches import launching
+from shardctl.sources.source import OwnCode
 
 # Each costs time, so only one is worked out: for a reader, for the chart of a page, or for JSON.
 Detail = Literal["summary", "chart", "survey"]
@@ -64,10 +65,15 @@ def plan(
     top: int = DEFAULT_TOP,
     detail: Detail = "summary",
     confirm: Callable[[Search], Search] | None = None,
+    progress: Callable[[str], None] = lambda stage: None,
 ) -> Plan:
     """Estimate a launch and find better ones. `confirm` puts them to the real compiler."""
     search = find_launches(launch, global_batch, ignores)
-    if confirm:
+    if isinstance(launch.framework, OwnCode) and (launch.framework.can_trace or not confirm):
+        from shardctl.planning.own_code import ask_again  # it brings all that `trace` needs
+
+        search = ask_again(search, launch.framework, progress)
+    elif confirm:
         search = confirm(search)
     return complete(search, top, detail)
 
@@ -110,6 +116,8 @@ def _assess(
     elif search.unverified and candidate.fits:
         verdict = "unknown"
     largest_batch = candidate.variant.largest_batch(candidate) if batch else None
+    if is_configured and search.largest_batch:
+        _, largest_batch = search.largest_batch
     return Assessment(
         candidate, verdict, is_configured, measure_peak(candidate, buffers), largest_batch
     )

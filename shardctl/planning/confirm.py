@@ -44,13 +44,13 @@ def _compile_best_few(search: Search, compiler: Compiler) -> Search:
     tried = [compiler(candidate) for candidate in search.launches[:_FEW_BEST]]
     if not any(candidate is search.current for candidate in tried):
         tried.append(search.current)
-    fitting = sorted((each for each in tried if each.fits), key=_traffic_and_peak)
+    fitting = sorted((each for each in tried if each.fits), key=_time_and_peak)
     return search._replace(launches=fitting, rejected=[each for each in tried if not each.fits])
 
 
-def _traffic_and_peak(candidate: Candidate) -> tuple[float, int]:
+def _time_and_peak(candidate: Candidate) -> tuple[float, int]:
     assert candidate.compiled is not None
-    return candidate.compiled.traffic_seconds, candidate.needed
+    return candidate.compiled.step_seconds or 0, candidate.needed
 
 
 def _compile_until_one_fits(search: Search, compiler: Compiler) -> Search:
@@ -79,7 +79,7 @@ def _request_for(candidate: Candidate, search: Search, request: Request) -> Requ
     if candidate.mesh == search.dump.mesh:
         return request
     if search.workload is None:
-        return request._replace(mesh=str(candidate.mesh))
+        return request._replace(mesh=search.launch.framework.spell_mesh(candidate.mesh))
     first, *others = shlex.split(mesh_arguments(search.launch, candidate.mesh))
     if first == "--mesh":
         return request._replace(mesh=others[0])
@@ -91,18 +91,23 @@ def _compile(candidate: Candidate, request: Request, progress: Progress) -> Cand
         progress(f"{candidate.mesh}: {stage}")
 
     step = steps.real_step_of(request, "assigned", tell)
-    if step.answer["fallback_reason"]:
+    is_own_step = not step.framework and step.reports.buffers is not None
+    if step.answer["fallback_reason"] and not is_own_step:
         raise ShardctlError(
             f"--compile needs the real compiler, but {step.answer['fallback_reason']}",
             help=steps.note_on_fallback(step, request).help or "leave --compile out",
         )
     tell("reading the result")
-    result = tracing.analysed(step, request.model)
+    return judge(candidate, tracing.analysed(step, request.model))
+
+
+def judge(candidate: Candidate, result: tracing.Trace) -> Candidate:
+    """Give a candidate the verdict of its trace."""
     errors = [each for each in result.findings if each.severity == "error"]
-    errors = [each for each in errors if each.code != "exceeds-memory"]
-    if not errors and step.mesh.active != candidate.mesh.active:
+    errors = [each for each in errors if each.code not in ("exceeds-memory", "unverified")]
+    if not errors and result.dump.mesh.active != candidate.mesh.active:
         raise ShardctlError(
-            f"the step was compiled on the mesh {step.mesh}, and not on {candidate.mesh}",
+            f"the step was compiled on the mesh {result.dump.mesh}, and not on {candidate.mesh}",
             help="let its code use the mesh that it is given",
         )
 
@@ -118,5 +123,7 @@ def _compile(candidate: Candidate, request: Request, progress: Progress) -> Cand
         host=result.memory.host if result.memory else None,
         traffic_seconds=sum(each.seconds for each in result.collectives or ()),
         errors=errors,
+        step_seconds=result.timing.step if result.timing else None,
+        is_estimate=result.memory is not None and result.memory.is_estimate,
     )
     return candidate._replace(compiled=compiled)

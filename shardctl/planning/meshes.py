@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from shardctl.checking import Ignores
 from shardctl.checks import CHECKS, findings_of, run_checks
 from shardctl.checks.advice import WASTEFUL, from_fault
 from shardctl.checks.context import CheckContext
-from shardctl.checks.run import Ignores
 from shardctl.core.diagnostics import Diagnostic, ShardctlError
 from shardctl.core.dump import Dump
 from shardctl.core.framework import Launch
@@ -35,6 +35,7 @@ class Search(NamedTuple):
     ignores_unverified: bool = False
     waste: Diagnostic | None = None  # a fault of the rules that costs the configured mesh memory
     rejected: Sequence[Candidate] = ()  # by the compiler, although they came first
+    largest_batch: tuple[str, int] | None = None  # of the user's own step: an argument, its value
 
     # These are sought only if nothing fits.
     closest: Candidate | None = None  # the mesh that launches, and is over by the least

@@ -109,6 +109,11 @@ def is_pallas_on_cpu(error: BaseException) -> bool:
     return "Only interpret mode is supported on CPU" in str(error)
 
 
+def is_uneven_shard_map(error: BaseException) -> bool:
+    """Whether shard_map refused an argument that its spec does not divide. It has no own type."""
+    return isinstance(error, ValueError) and "that are not evenly divisible" in str(error)
+
+
 def describe_crash(error: BaseException, frames: list[FrameSummary]) -> Crash:
     at = innermost_place(frames)
     if isinstance(error, SyntaxError) and error.filename:  # that file never ran, so has no frame

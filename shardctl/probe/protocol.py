@@ -67,6 +67,7 @@ class Hardware(TypedDict):
     chip: str
     memory: int  # bytes per device
     slice_devices: int
+    process_devices: int  # what `jax.local_device_count` gives
     shape: list[int]  # of one TPU slice, in chips
     slices: int
     ici: list[int]  # a size for each mesh axis; none where a framework makes its own mesh
@@ -142,6 +143,7 @@ class PythonArray(ArrayEntry):
 
 class PythonAnswer(TypedDict):
     mesh: Sizes | None  # the one that the code put its arrays on
+    is_step: bool  # the code returned `(fn, args)`
     is_its_own_mesh: bool  # and not the one that it was given
     across_slices: Sizes | None  # how many slices each axis of its own mesh spans
     rules: list[RuleEntry]
@@ -232,6 +234,7 @@ FaultKind = Literal[
     "summed twice",
     "inflated",  # autodiff turned a sum into another sum, of equal values
     "mixed",  # autodiff summed over the devices what is meant to be each example's gradient
+    "mean of means",  # each device divides by its own count, and the gradients are then summed
     "no rule",  # for an operation, so nothing is known of its results
     # These three are sound, but the replication check of some JAX versions refuses them.
     "cond",
@@ -248,16 +251,43 @@ Depth = Literal[
 ]
 
 
+# What models are written with. Any other installed package may be the model itself.
+LIBRARIES = (
+    *("jax", "jaxlib", "flax", "optax", "equinox", "haliax", "keras"),
+    *("chex", "jaxtyping", "typeguard", "absl"),
+)
+
+
 class Compiling(TypedDict):
     hardware: Hardware
     depth: Depth
     most_cpu_devices: int  # the largest mesh for which the CPU's compiler may stand in
 
 
+class BatchConstraint(TypedDict):
+    """Splits the rows of each activation of this shape that meets a weight of that one."""
+
+    activation: list[int]
+    weight: list[int]
+    axes: list[str]
+
+
+class Trial(TypedDict):
+    """A fix that is made in the traced step. Inputs go by their paths."""
+
+    donated: list[str]
+    specs: dict[str, Spec]
+    constraint: BatchConstraint | None
+    unconstrained: list[list[int]]  # the shapes whose sharding constraints are removed
+
+
 class StepQuestion(TypedDict):
     code: Code
     mesh: Sizes
     compiling: Compiling
+    rules: list[RuleEntry] | None  # in place of the model's
+    specs: dict[str, Spec]  # that those give the state, by the paths of a dump
+    trial: Trial | None
 
 
 class CauseEntry(TypedDict):
@@ -290,6 +320,7 @@ class Compilation(TypedDict):
     """The paths of XLA's reports, in the scratch folder."""
 
     program: str | None
+    scheduled: str | None  # the program whose buffers are assigned, where that is another
     memory: str | None
     buffers: str | None
     lifetimes: str | None
@@ -328,7 +359,25 @@ class StateEntry(TypedDict):
     trainable: bool
 
 
+class Flops(TypedDict):
+    """On all devices together, with loops multiplied out."""
+
+    total: int  # of the matmuls and convolutions that the step states, and of its kernels
+    in_kernels: int  # by their own cost estimates, since the compiler cannot see into them
+    unknown_kernels: list[str]  # the names of those that have no estimate
+
+
+class Batch(TypedDict):
+    """The argument of the user's function that sizes the batch."""
+
+    key: str
+    size: int
+
+
 class StepAnswer(TypedDict):
+    name: str | None  # of the step's function
+    flops: Flops | None
+    batch: Batch | None
     jax: JaxRelease
     backend: Backend | None  # None where nothing was compiled
     fallback_reason: str  # why the backend is not the one that was asked for, or ""
@@ -342,7 +391,11 @@ class StepAnswer(TypedDict):
     rejection: Rejection | None  # if there is one, all else was found with JAX's check off
     refusals: list[Crash]  # why the step would not launch
     stand_ins: list[str]  # what could not be compiled with no device, and has been replaced
+    offloads: bool  # it moves values to the host's memory, which the CPU's compiler ignores
     donates: bool
+    donated: list[int] | None  # the indexes of those inputs, for the user's own step
+    unruled_constraints: list[Place]  # logical constraints that ran with no rules in force
+    uneven: Crash | None  # what shard_map raised for an argument that its spec does not divide
     compilation: Compilation | None
 
 

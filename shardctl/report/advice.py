@@ -43,7 +43,7 @@ def arguments(search: Search, candidate: Candidate) -> str:
     """Spell a launch to be pasted after this command, where `--mesh` beats any key."""
     mesh = mesh_arguments(search.launch, candidate.mesh)
     if search.workload is None and not search.launch.has_another_kind_of_step:
-        mesh = f"--mesh {candidate.mesh}"
+        mesh = f"--mesh {search.launch.framework.spell_mesh(candidate.mesh)}"
     return f"{mesh} {_spell_settings(candidate.settings)}".strip()
 
 
@@ -51,7 +51,9 @@ def caveats(plan: Plan) -> Iterator[str]:
     search = plan.search
     work = search.workload
     if work is None and search.current.compiled:
-        yield "The meshes that hold the least state were compiled."
+        yield "The step was compiled on each mesh, and its time is modelled."
+        if search.current.compiled.is_estimate:
+            yield "The peaks are estimates from the CPU's compiler; `trace` says how good."
         return
     if plan.is_serving:
         yield "The weights and the cache are exact, and meshes are ranked by them."
@@ -154,6 +156,11 @@ def _configured_verdicts(plan: Plan) -> Iterator[Paragraph]:
         yield from _raise_gpu_share(search, current)
     elif not search.errors:
         yield _fit_verdict(plan)
+    if search.largest_batch:
+        key, batch = search.largest_batch
+        yield Paragraph(
+            line("On this mesh, the largest batch with room to spare:"), f"{key}={batch}"
+        )
     if search.waste and not plan.is_serving:  # a cache is split by the choice of mesh
         advice = f": {search.waste.message}. `shardctl check` has the fix."
         yield Paragraph(line(("Fix the sharding rules first", "warning"), advice))
@@ -182,7 +189,8 @@ def _fit_verdict(plan: Plan) -> Paragraph:
     current = search.current
     style = STYLES[current.verdict]
     if current.compiled:
-        peak = f": compiled, it peaks at {size(current.needed)} of {size(search.limits.device)}."
+        at = "at an estimated" if current.compiled.is_estimate else "at"
+        peak = f": compiled, it peaks {at} {size(current.needed)} of {size(search.limits.device)}."
         return Paragraph(line(("The configured mesh fits", style), peak))
     if search.workload is None:
         what = "the weights and the cache" if plan.is_serving else "the state"
@@ -208,7 +216,7 @@ def _best_launch(search: Search) -> Paragraph:
     best, *others = search.launches
     current = search.current
     if search.workload is None and best.compiled:
-        sentence = "Of the meshes that fit when compiled, the one with the least traffic:"
+        sentence = "Of the meshes that fit when compiled, the fastest:"
         return Paragraph(line(sentence), arguments(search, best))
     if search.workload is None:
         holds_as_little = current.estimate.state <= _NEARLY * best.estimate.state

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from shardctl.checks.run import CheckResult
+from shardctl.checking import CheckResult
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
 from shardctl.core.wording import listed, plural, size
@@ -50,6 +50,11 @@ def _verdict(result: CheckResult) -> str:
     assert result.launch is not None
     dump, framework = result.launch
     ignored = _ignored_errors(result)
+    if result.traced and result.traced.memory and not ignored:
+        memory = result.traced.memory
+        at = "at an estimated" if memory.is_estimate else "at"
+        limit = size(result.traced.limits.device)
+        return f"Its step lowers, and peaks {at} {size(memory.peak)} of {limit} per device."
     if not framework.has_train_step or dump.program is None:
         return _state_verdict(dump, "exceeds-memory" in ignored)
     if ignored:
@@ -173,7 +178,11 @@ def _count_passes(cases: Sequence[CheckResult]) -> str:
     kinds: Counter[str] = Counter()
     for checked in cases:
         program = checked.dump.program if checked.dump else None
-        if program is None or checked.launch is None or not checked.launch.framework.has_train_step:
+        if checked.traced and checked.traced.memory and not _ignored_errors(checked):
+            kinds["the step lowers and fits"] += 1
+        elif (
+            program is None or checked.launch is None or not checked.launch.framework.has_train_step
+        ):
             kinds["only the state was checked"] += 1
         elif checked.usage is None or _ignored_errors(checked):
             kinds["errors are ignored"] += 1
@@ -202,6 +211,11 @@ def _checked_json(result: CheckResult, largest_batch: float | None) -> dict[str,
     program = result.dump.program if result.dump else None
     described: dict[str, Any] = {"program": program and program.name, "step": bool(result.usage)}
     described |= dict.fromkeys(["needed_bytes", "allowed_bytes", "host_bytes", "largest_batch"])
+    if result.traced and result.traced.memory:
+        memory = result.traced.memory
+        allowed = result.traced.limits.device
+        figures = {"needed_bytes": memory.peak, "allowed_bytes": allowed, "host_bytes": memory.host}
+        return described | figures | {"step": True}
     if result.usage is None:
         return described
     candidate = result.usage.candidate

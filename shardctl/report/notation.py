@@ -167,16 +167,6 @@ def batch_size(batch: Array) -> str:
     return f"{plural(sequences, 'sequence')} of {plural(length, 'token')}"
 
 
-def seconds(count: float) -> str:
-    if count >= 100:
-        return f"{count:,.0f} s"
-    if count >= 0.1:
-        return f"{count:.3g} s"
-    if count >= 0.001:
-        return f"{count * 1000:.0f} ms"
-    return "<1 ms"
-
-
 def memory(
     parts: Mapping[str, int],
     limit: int | None,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from shardctl.core.mesh import Mesh
-from shardctl.core.wording import size
+from shardctl.core.wording import seconds, size
 from shardctl.core.workload import Policy
 from shardctl.cost.memory import SAVED, STATE
 from shardctl.cost.timing import HOST
@@ -23,7 +23,6 @@ from shardctl.report.document import (
     caveat,
     simple_table,
 )
-from shardctl.report.notation import seconds
 from shardctl.report.spans import FILE_COLUMNS, Line, bold, dim, joined, line
 from shardctl.search.candidates import Candidate
 
@@ -59,7 +58,8 @@ def _memory(plan: Plan) -> Memory:
     limits = plan.search.limits
     below = []
     if current.compiled and current.compiled.peak is not None:
-        share = f"{current.compiled.peak / limits.device:.0%}, by the real compiler"
+        by = "estimated from the CPU's" if current.compiled.is_estimate else "by the real"
+        share = f"{current.compiled.peak / limits.device:.0%}, {by} compiler"
         below.append(notation.total_row("compiled", current.compiled.peak, line(share)))
     below += notation.host_rows(current.host_bytes, limits.host)
     parts = {
@@ -105,7 +105,7 @@ def launch_table(plan: Plan) -> Table:
             Row([mesh_label(launch.candidate.mesh), *figures], is_current=launch.is_configured)
         )
     if is_by_compiler:
-        return simple_table(["mesh", "state", "peak", "verdict", "traffic"], "<>><>", rows)
+        return simple_table(["mesh", "state", "peak", "verdict", "traffic", "step"], "<>><>>", rows)
     if search.workload is None:
         return simple_table(["mesh", "state", "verdict"], "<><", rows)
 
@@ -135,9 +135,10 @@ def _compiled_cells(candidate: Candidate) -> list[Line]:
     state = line(size(candidate.estimate.state))
     verdict = line((candidate.verdict, advice.STYLES[candidate.verdict]))
     if candidate.compiled.peak is None:
-        return [state, [], verdict, []]
+        return [state, [], verdict, [], []]
     traffic = line(seconds(candidate.compiled.traffic_seconds))
-    return [state, line(size(candidate.needed)), verdict, traffic]
+    step = line(seconds(candidate.compiled.step_seconds or 0))
+    return [state, line(size(candidate.needed)), verdict, traffic, step]
 
 
 def _changes(search: Search, candidate: Candidate) -> str:
@@ -254,9 +255,17 @@ def _launch(search: Search, launch: Assessment) -> dict[str, Any]:
         "verdict": candidate.verdict,
         "breakdown": {_key(part): count for part, count in launch.peak.parts.items()},
         **_times(candidate),
+        **_compiled_time(candidate),
         "arguments": _arguments(search, candidate),
         "framework_arguments": advice.framework_arguments(search, candidate),
     }
+
+
+def _compiled_time(candidate: Candidate) -> dict[str, float]:
+    """Of the user's own step, for which there is no other model."""
+    if candidate.timing or not candidate.compiled or candidate.compiled.step_seconds is None:
+        return {}
+    return {"step_seconds": round(candidate.compiled.step_seconds, 6)}
 
 
 def _arguments(search: Search, candidate: Candidate) -> str:

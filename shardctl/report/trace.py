@@ -9,7 +9,8 @@ from shardctl.core.arrays import PARAMS, Array
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.rules import Axes
 from shardctl.core.step_cost import Collective, LiveBuffer, SourceLine
-from shardctl.core.wording import listed, plural, size
+from shardctl.core.wording import listed, plural, seconds, size
+from shardctl.cost.timing import Timing
 from shardctl.inspecting import View
 from shardctl.report import notation
 from shardctl.report.arrays import Entry, list_entries, wide_table
@@ -25,7 +26,6 @@ from shardctl.report.document import (
     simple_table,
 )
 from shardctl.report.findings import finding_item, finding_json, tally
-from shardctl.report.notation import seconds
 from shardctl.report.spans import Line, dim, line
 from shardctl.tracing import Trace, verdict
 from shardctl.tracing.memory import Memory
@@ -34,9 +34,14 @@ _MOST_ROWS = 10
 _BACKENDS = {
     "tpu": "compiled by libtpu",
     "gpu": "compiled by the CUDA plugin",
-    "cpu": "partitioned for CPU devices",
+    "cpu": "compiled for CPU devices",
     None: "not compiled",
 }
+_ESTIMATE = (
+    "The arguments are exact, and the rest is estimated from the CPU compiler's buffers. "
+    "Against the CUDA compiler, the peak has been 7.5% off at the median, "
+    "and from 9% too low to 26% too high."
+)
 _MOST_BUFFERS = 5
 _LEAST_SHARE = 0.001  # of the peak, for --all to list a buffer
 _SAVED = ("saved activation", "offloaded activation")
@@ -51,6 +56,8 @@ def document(trace: Trace, findings: Sequence[Diagnostic], in_full: bool = False
         body.append(list(_peak(trace, trace.memory)))
     if trace.memory is not None and trace.memory.buffers:
         body.append([_largest_buffers(trace.memory, in_full)])
+    if trace.timing is not None and trace.flops:
+        body.append([Paragraph(_step_time(trace, trace.timing))])
     if trace.collectives:
         body.append([_traffic_by_axis(trace, trace.collectives)])
         by_line = _traffic_by_line(trace.collectives, in_full)
@@ -82,7 +89,10 @@ def _verdict(trace: Trace) -> Line:
         done = "lowers" if trace.framework or trace.backend else "traces"
         return line((f"The step {done}", "good"), f". Its peak is not known; {arguments}.")
 
-    needs = f"the step peaks at {size(trace.memory.peak)} of {limit} per device"
+    at = "at an estimated" if trace.memory.is_estimate else "at"
+    needs = f"the step peaks {at} {size(trace.memory.peak)} of {limit} per device"
+    if trace.memory.is_estimate and any(each.code == "tight-memory" for each in trace.findings):
+        return line(("It may not fit", "warning"), f": {needs}.")
     if outcome == "fits":
         return line(("It fits", "good"), f": {needs}.")
     if trace.memory.peak <= trace.limits.device:
@@ -95,7 +105,7 @@ def _header(trace: Trace) -> Section:
     # A user's inputs are not all state, and must not be summed up as if they were.
     described = trace.arguments.state if trace.framework else trace.dump._replace(arrays={})
     compiler = _BACKENDS[trace.backend]
-    if trace.memory is not None and not trace.has_compiled_to_the_end:
+    if trace.memory and not trace.memory.is_estimate and not trace.has_compiled_to_the_end:
         compiler += ", up to code generation"
     return notation.header(described, ("jax", line(trace.jax, notation.DOT, compiler)))
 
@@ -111,8 +121,18 @@ def _peak(trace: Trace, memory: Memory) -> Iterator[Block]:
         below.append(_estimate_row(trace.estimate.estimate.peak_bytes, memory.peak))
     limit_name = "for JAX" if trace.limits.share else "usable"
     yield notation.memory(parts, trace.limits.device, limit_name, below)
+    if memory.is_estimate:
+        yield caveat(_ESTIMATE)
     if not trace.donates:
         yield caveat("No argument is donated, so the outputs take memory of their own.")
+
+
+def _step_time(trace: Trace, timing: Timing) -> Line:
+    limit = "compute" if timing.limit == "compute" else f"the traffic over {timing.limit}"
+    return line(
+        f"A step takes about {seconds(timing.step)}, at {trace.mfu or 0:.0%} MFU with remat "
+        f"counted. It is limited by {limit}."
+    )
 
 
 def _estimate_row(estimated: int, peak: int) -> Row:
@@ -140,6 +160,8 @@ def _describe_buffer(buffer: LiveBuffer) -> Line:
         title = line((f"device copy of offloaded {name or 'activation'}", "warning"))
 
     shape = notation.shape(buffer.shape)
+    if shape and buffer.dtype:
+        shape = f"{shape} {buffer.dtype}"
     if buffer.number > 1:
         shape = f"{buffer.number} of {shape}"
     facts = [shape, _short_place(buffer.source)]
@@ -157,7 +179,7 @@ def _short_place(source: SourceLine) -> str:
 
 
 def _size(collectives: Sequence[Collective]) -> Line:
-    total = size(sum(collective.bytes for collective in collectives))
+    total = size(sum(collective.sent_bytes for collective in collectives))
     if all(collective.exact for collective in collectives):
         return line(total)
     return line("~" + total)
@@ -205,7 +227,8 @@ def _traffic_by_line(found: Sequence[Collective], in_full: bool) -> Table:
 
 
 def _traffic_caveats(trace: Trace, found: Sequence[Collective]) -> Iterator[str]:
-    yield "Sizes are of the results on one device. Times are modelled, with no overlap."
+    yield "Sizes are of the results on one device, and of what a reduce-scatter sends."
+    yield "Times are modelled, with no overlap."
     if trace.estimate is not None and trace.estimate.timing is not None:
         compute = seconds(trace.estimate.timing.compute)
         yield f"The compute, which can hide them, takes about {compute}."
@@ -289,6 +312,10 @@ def to_json(trace: Trace, findings: Sequence[Diagnostic]) -> dict[str, Any]:
         "mesh": trace.dump.mesh.sizes,
         "jax": trace.jax,
         "backend": trace.backend,
+        "step": trace.name,
+        "flops": trace.flops,
+        "step_seconds": round(trace.timing.step, 9) if trace.timing else None,
+        "mfu": round(trace.mfu, 4) if trace.mfu else None,
         "findings": list(map(finding_json, findings)),
         "inputs": inputs,
         "outputs": outputs,
@@ -305,6 +332,7 @@ def _memory_json(trace: Trace) -> dict[str, Any]:
     return {
         "argument_bytes": trace.argument_bytes,
         "peak_bytes": memory.peak if memory else None,
+        "is_estimate": memory.is_estimate if memory else None,
         "usable_bytes": trace.topology.chip.memory,
         "allowed_bytes": trace.limits.device,
         "host_bytes": memory.host if memory else None,
@@ -341,6 +369,7 @@ def _collective_json(collective: Collective) -> dict[str, Any]:
         "exact": collective.exact,
         "calls": collective.calls,
         "bytes": collective.bytes,
+        "sent_bytes": collective.sent_bytes,
         "seconds": round(collective.seconds, 9),
     }
 

@@ -30,6 +30,8 @@ class Compiled(NamedTuple):
     host: int | None
     traffic_seconds: float
     errors: "list[Diagnostic]"  # memory aside
+    step_seconds: float | None = None
+    is_estimate: bool = False  # the compiler was the CPU's
 
 
 class Candidate(NamedTuple):

@@ -55,8 +55,8 @@ class Space:
         crossing = [axis for axis in self._axes if self._may_cross_slices(axis)]
         there = Launch(self.dump._replace(topology=topology), self._framework)
         is_free = may_split or not topology.shape  # any sizes can be placed
-        inner = list(_factorings(devices, list(multiples.values())))
-        for across in _factorings(slices, [multiples[axis] for axis in crossing]):
+        inner = list(factorings(devices, list(multiples.values())))
+        for across in factorings(slices, [multiples[axis] for axis in crossing]):
             dcn = kept_dcn | dict(zip(crossing, across, strict=True))
             for within in inner:
                 ici = kept_ici | dict(zip(self._axes, within, strict=True))
@@ -126,7 +126,7 @@ def _could_cross_further_out(
     return any(math.gcd(ici[outer], dcn[inner]) > 1 for outer, inner in combinations(axes, 2))
 
 
-def _factorings(number: int, multiples: Sequence[int]) -> Iterator[tuple[int, ...]]:
+def factorings(number: int, multiples: Sequence[int]) -> Iterator[tuple[int, ...]]:
     """The ways to write a number as a product, each factor a divisor of its own multiple."""
     if not multiples:
         if number == 1:
@@ -136,7 +136,7 @@ def _factorings(number: int, multiples: Sequence[int]) -> Iterator[tuple[int, ..
             yield (number,)
     else:
         for first in divisors(math.gcd(number, multiples[0])):
-            for rest in _factorings(number // first, multiples[1:]):
+            for rest in factorings(number // first, multiples[1:]):
                 yield first, *rest
 
 

@@ -103,7 +103,7 @@ def load(request: Request) -> Launch:
         if request.rules is not None:
             from shardctl.sources.sections import read_rules
 
-            rules = read_rules(expanded(request.rules))
+            rules = read_rules(request.rules)
         source, documents = identify(request)
         refuse_options(request, source)
         found = _reader(source)(Given(request, rules, documents))
@@ -114,7 +114,7 @@ def load(request: Request) -> Launch:
 def refuse_options(request: Request, source: Source) -> None:
     request.reject(source.title, *source.refuses)
     if source is not CODE:
-        request.reject(source.title, "explicit")
+        request.reject(source.title, "explicit", "processes")
     if "maxtext" in source.refuses:
         request.reject(source.title, "serve", "job")
     if request.live:

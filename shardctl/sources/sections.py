@@ -7,10 +7,12 @@ from shardctl.core.arrays import Array
 from shardctl.core.diagnostics import Origin, ShardctlError
 from shardctl.core.dump import Layout
 from shardctl.core.mesh import MeshPlan, axis_size, parse_sizes
+from shardctl.core.request import InlineRules
 from shardctl.core.topology import Topology, parse_topology
 from shardctl.core.wording import parse_dtype
 from shardctl.io import fields
-from shardctl.io.documents import Table, read_table
+from shardctl.io.documents import Table, parse_document, read_table
+from shardctl.io.reading import expanded
 from shardctl.maxtext.framework import LAYOUT as MAXTEXT
 
 
@@ -73,7 +75,10 @@ def rules(document: Table, key: str = "rules") -> Layout:
 
 def read_rules(path: str) -> Layout:
     """Read the `rules` and `path_rules` of a rules file, a MaxText config or a dump."""
-    document = read_table(path, "a rules file")
+    if isinstance(path, InlineRules):
+        document: Table = parse_document(path, "rules")
+    else:
+        document = read_table(expanded(path), "a rules file")
     key = "rules" if "rules" in document else "logical_axis_rules"
     if document.get(key) is None and document.get("path_rules") is None:
         raise ShardctlError(

@@ -8,6 +8,7 @@ from shardctl.core.arrays import Array
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump, Layout
 from shardctl.core.framework import Framework, Launch
+from shardctl.core.mesh import Mesh, spell_sizes
 from shardctl.core.request import Request
 from shardctl.io.documents import Table
 from shardctl.maxtext.framework import LAYOUT, MaxText
@@ -43,6 +44,21 @@ class Found(NamedTuple):
     optimizer_state: TracedState | None = None  # of `--optimizer`, if the source traced it too
     slices: int | None = None  # in place of `--slices`
     notes_once_placed: Callable[[Dump], list[Diagnostic]] = _no_notes
+
+
+class OwnCode(Framework):
+    """The user's function, which can be called again: to compile its step, or on another mesh."""
+
+    def __init__(self, request: Request, returns_step: bool, takes_mesh: bool) -> None:
+        self.request = request
+        self.takes_mesh = takes_mesh
+        # These options change the state, and the step's own code knows nothing of them.
+        is_as_written = not (request.optimizer or request.accumulate)
+        self.can_trace = returns_step and is_as_written and request.topology is not None
+
+    def spell_mesh(self, mesh: Mesh) -> str:
+        """The code may name any axis of the mesh that it is given."""
+        return spell_sizes(mesh.sizes)
 
 
 class _OtherFramework(Framework):

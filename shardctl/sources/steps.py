@@ -2,17 +2,17 @@
 
 from shardctl.core.diagnostics import Diagnostic, ShardctlError
 from shardctl.core.framework import Launch
-from shardctl.core.mesh import MeshPlan, parse_sizes
+from shardctl.core.mesh import MeshPlan, parse_sizes, spell_sizes
 from shardctl.core.request import Request
 from shardctl.io.documents import Table
-from shardctl.probe.protocol import STEP, Depth, StepQuestion
+from shardctl.probe.protocol import STEP, Depth, RuleEntry, StepQuestion, Trial
 from shardctl.sources import axlearn, config, load
 from shardctl.sources.live import answers, child, code, environment, failures, maxtext
 from shardctl.sources.live.answers import RealStep
 from shardctl.sources.live.child import Progress
 
 _DEFAULT_MESH = "data=-1"
-_NOT_IN_THE_STEP = ("rules", "optimizer", "accumulate", "maxtext", "serve", "job")
+_NOT_IN_THE_STEP = ("optimizer", "accumulate", "maxtext", "serve", "job")
 
 
 def real_step_of(request: Request, depth: Depth, progress: Progress) -> RealStep:
@@ -33,6 +33,7 @@ def _compile_step(request: Request, depth: Depth, progress: Progress) -> RealSte
 
     if source is load.CODE:
         return _compile_python_step(request, depth, progress)
+    request.reject("a framework's step, which its own config shards", "rules")
     if source is load.AXLEARN:
         return axlearn.step(request, depth, progress)
     if source is load.PRESET:
@@ -49,11 +50,32 @@ def _compile_step(request: Request, depth: Depth, progress: Progress) -> RealSte
     )
 
 
-def _compile_python_step(request: Request, depth: Depth, progress: Progress) -> RealStep:
+def tried_step(request: Request, trial: Trial, progress: Progress) -> RealStep:
+    """The user's own step, with a fix made in it."""
+    return _compile_python_step(load.checked(request), "assigned", progress, trial)
+
+
+def _compile_python_step(
+    request: Request, depth: Depth, progress: Progress, trial: Trial | None = None
+) -> RealStep:
     topology = request.with_memory(request.target())
     mesh = MeshPlan(parse_sizes(request.mesh or _DEFAULT_MESH)).on(topology)
-    compiling = answers.compiling(topology, depth, mesh)
-    question = StepQuestion(code=code.of(request), mesh=dict(mesh.sizes), compiling=compiling)
+    compiling = answers.compiling(topology, depth, mesh, request.processes)
+    question = StepQuestion(
+        code=code.of(request),
+        mesh=dict(mesh.sizes),
+        compiling=compiling,
+        rules=None,
+        specs={},
+        trial=trial,
+    )
+    if request.rules is not None:
+        state = load.load(request._replace(mesh=spell_sizes(mesh.sizes))).dump
+        if state.layout.rules is not None:
+            rules = state.layout.rules
+            question["rules"] = [RuleEntry(name=rule.name, axes=list(rule.axes)) for rule in rules]
+        for path, array in state.arrays.items():
+            question["specs"][path] = [list(axes) for axes in array.spec or ()]
     devices = answers.cpu_devices(topology, depth)
     with child.asking(request, STEP, question, devices, progress, depth != "lowered") as answer:
         reports = answers.reports(answer)
@@ -83,7 +105,7 @@ def note_on_fallback(step: RealStep, request: Request) -> Diagnostic:
     elif answer["compilation"] is None:
         outcome = "lowered for the CPU"
     else:
-        outcome = "compiled for the CPU"
+        outcome = "the peak is estimated with the CPU's compiler"
 
     message = f"{outcome}, since {answer['fallback_reason']}"
     if step.framework:

@@ -9,21 +9,23 @@ from shardctl.checks import steps as step_checks
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump, Layout, build
 from shardctl.core.request import Request
-from shardctl.core.step_cost import Collective, Shares, StepCost
+from shardctl.core.step_cost import Amount, Collective, Shares, StepCost
 from shardctl.core.topology import Topology
+from shardctl.core.wording import listed
 from shardctl.cost.limits import Limits, limits_of
-from shardctl.cost.timing import CostModel
+from shardctl.cost.timing import CostModel, Timing
 from shardctl.hlo import parser
 from shardctl.hlo.flow import Flow
-from shardctl.probe.protocol import Backend, Depth, JaxRelease
+from shardctl.probe.protocol import Backend, Batch, Depth, JaxRelease
 from shardctl.search.candidates import Candidate, Variant
 from shardctl.sources.live import answers
 from shardctl.sources.live.answers import RealStep
 from shardctl.sources.live.child import Progress, no_progress
 from shardctl.sources.steps import note_on_fallback, real_step_of
-from shardctl.tracing import arguments, memory, outputs, rematerialization
+from shardctl.tracing import arguments, memory, mistakes, outputs, rematerialization
 from shardctl.tracing.arguments import Arguments
 from shardctl.tracing.memory import Memory
+from shardctl.tracing.mistakes import Mistake
 
 Verdict = Literal[
     "fails",  # it would not launch, or would compute something wrong
@@ -36,6 +38,8 @@ Verdict = Literal[
 class Trace(NamedTuple):
     """What is not known is None."""
 
+    name: str | None  # of the step's function
+    batch: Batch | None  # the argument of the user's function that sizes it
     jax: str  # its version
     backend: Backend | None  # None where nothing was compiled
     framework: str  # "" for the user's own step
@@ -44,7 +48,10 @@ class Trace(NamedTuple):
     dump: Dump  # the inputs, and the outputs under out/ once their shardings are known
     arguments: Arguments
     findings: list[Diagnostic]
+    mistakes: list[Mistake]  # those of the findings whose fixes can be tried
+    flops: int | None  # that the step states, on all devices together
     cost: StepCost | None
+    timing: Timing | None
     memory: Memory | None
     estimate: Candidate | None  # what `plan` makes of the same launch
     donates: bool
@@ -58,6 +65,14 @@ class Trace(NamedTuple):
         return None if self.cost is None else list(self.cost.collectives)
 
     @property
+    def mfu(self) -> float | None:
+        """Of the FLOPs that the step states, those that remat repeats among them."""
+        if not self.flops or self.timing is None or not self.timing.step:
+            return None
+        peak = self.topology.devices * self.topology.chip.teraflops * 1e12
+        return self.flops / self.timing.step / peak
+
+    @property
     def inputs(self) -> list[str]:
         return list(self.arguments.own_paths.values())
 
@@ -69,7 +84,7 @@ class Trace(NamedTuple):
 def verdict(trace: Trace) -> Verdict:
     """Of the launch itself, whichever findings are ignored."""
     errors = {finding.code for finding in trace.findings if finding.severity == "error"}
-    if errors - {"exceeds-memory"}:
+    if errors - {"exceeds-memory", "unverified"}:
         return "fails"
     if errors:
         return "over"
@@ -98,7 +113,11 @@ def analysed(step: RealStep, name: str) -> Trace:
     if step.reports.program is not None:
         results = outputs.placed(answer["outputs"], step.reports.shardings, step.mesh)
         flow = _flow(step.reports.program, answer["jax"])
-    peak = memory.read_memory(step, flow, given.together)
+    scheduled = flow
+    if step.reports.scheduled is not None:
+        scheduled = _flow(step.reports.scheduled, answer["jax"])
+    peak = memory.read_memory(step, scheduled, given.together)
+    cost = _cost(step, given, flow, scheduled, peak) if flow and scheduled else None
 
     settled = [array._replace(declared=array.spec) for array in inputs]
     layout = Layout(given.state.layout.mesh_plan)
@@ -106,6 +125,8 @@ def analysed(step: RealStep, name: str) -> Trace:
     replacing = outputs.replaced(inputs, results)
     compilation = answer["compilation"]
     result = Trace(
+        name=answer["name"],
+        batch=answer["batch"],
         jax=answer["jax"]["version"],
         backend=answer["backend"] if flow is not None else None,
         framework=step.framework,
@@ -114,7 +135,10 @@ def analysed(step: RealStep, name: str) -> Trace:
         dump=dump.noting(*given.state.notes, *_notes(step)),
         arguments=given,
         findings=[],
-        cost=_cost(step, flow, peak) if flow else None,
+        mistakes=[] if step.framework else list(_mistakes(step, given)),
+        flops=answer["flops"]["total"] if answer["flops"] else None,
+        cost=cost,
+        timing=CostModel(step.topology).timing(cost, Shares(step.mesh, 0), 1) if cost else None,
         memory=peak,
         estimate=_estimate(step, limits),
         donates=answer["donates"],
@@ -134,11 +158,20 @@ def _flow(text: str, jax: JaxRelease) -> Flow:
     return Flow(program)
 
 
-def _cost(step: RealStep, flow: Flow, peak: Memory | None) -> StepCost:
-    cost = hlo.step_cost(flow, step.mesh, step.answer["backend"], peak.buffers if peak else [])
-    variant = CostModel(step.topology)
+def _cost(
+    step: RealStep, given: Arguments, flow: Flow, scheduled: Flow, peak: Memory | None
+) -> StepCost:
+    buffers = peak.buffers if peak else []
+    batch_axes = mistakes.batch_axes(given)
+    cost = hlo.step_cost(flow, step.mesh, step.answer["backend"], batch_axes, buffers)
+    in_kernels = step.answer["flops"]["in_kernels"] if step.answer["flops"] else 0
+    cost = cost._replace(
+        flops={**cost.flops, ("attention", ""): Amount.fixed(in_kernels / step.mesh.devices)},
+        memory_traffic=Amount.fixed(hlo.memory_traffic(scheduled)),
+    )
+    model = CostModel(step.topology)
     shares = Shares(step.mesh, sequences=0)
-    timed = [each._replace(seconds=variant.seconds(each, shares)) for each in cost.collectives]
+    timed = [each._replace(seconds=model.seconds(each, shares)) for each in cost.collectives]
     return cost._replace(collectives=timed)
 
 
@@ -150,6 +183,14 @@ def _notes(step: RealStep) -> Iterator[Diagnostic]:
     for part in step.answer["stand_ins"]:
         message = f"{part} needs a device, so a call with the same buffers stands in for it"
         yield Diagnostic.note(message)
+    if step.answer["offloads"] and step.answer["backend"] == "cpu":
+        yield Diagnostic.note(
+            "what the step offloads is counted on the device, and not on the host"
+        )
+    if step.answer["flops"] and step.answer["flops"]["unknown_kernels"]:
+        kernels = listed(step.answer["flops"]["unknown_kernels"])
+        message = f"the FLOPs and the time leave out {kernels}"
+        yield Diagnostic.note(message, help="give its pallas_call a cost_estimate")
 
 
 def _is_as_built_in(step: RealStep) -> bool:
@@ -189,12 +230,35 @@ def _findings(step: RealStep, result: Trace) -> Iterator[Diagnostic]:
         else:
             yield compiled.sharding_type(refusal["message"], answers.origin(refusal["at"]))
     yield from step_checks.replication_findings(answer, step.mesh)
+    if not step.framework:
+        yield from _own_step_findings(step, result)
     yield from _compiler_findings(step, result)
     if result.resharded:
         yield compiled.resharded_state(result.dump, result.resharded)
     for finding in _check_findings(step, result.arguments):
         if finding.code != "exceeds-memory" or result.memory is None:  # the peak says more
             yield finding
+
+
+def _own_step_findings(step: RealStep, result: Trace) -> Iterator[Diagnostic]:
+    answer = step.answer
+    if answer["uneven"]:
+        yield compiled.uneven_shard_map(answer["uneven"])
+    if answer["unruled_constraints"]:
+        yield compiled.constraint_without_rules(answer["unruled_constraints"])
+    yield from (mistake.finding for mistake in result.mistakes)
+
+
+def _mistakes(step: RealStep, given: Arguments) -> Iterator[Mistake]:
+    answer = step.answer
+    if answer["donated"] is not None:
+        inputs = given.step_arrays()
+        donated = {answer["inputs"][index]["path"] for index in answer["donated"]}
+        results = [answers.array(entry) for entry in answer["outputs"]]
+        yield from mistakes.undonated(inputs, donated, outputs.replaced(inputs, results))
+    if step.reports.shardings is not None:
+        flow = _flow(step.reports.shardings, answer["jax"])
+        yield from mistakes.Unpartitioned(flow, given).mistakes()
 
 
 def _compiler_findings(step: RealStep, result: Trace) -> Iterator[Diagnostic]:

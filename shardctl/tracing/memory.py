@@ -11,9 +11,12 @@ from shardctl.core.step_cost import LiveBuffer
 from shardctl.core.wording import MIB, size
 from shardctl.cost.limits import LARGEST_SHARE, SHARE_VARIABLE, Limits
 from shardctl.hlo import assignment, buffers
+from shardctl.hlo.assignment import Assignment
+from shardctl.hlo.estimate import estimate_peak
 from shardctl.hlo.flow import Flow
 from shardctl.sources.live.answers import RealStep
 
+ESTIMATE_ERROR = 0.25  # of all but the arguments; docs/trace.md has the measurements
 _LEAST_OFFLOAD = MIB  # the compiler keeps a little on the host for itself
 
 
@@ -24,11 +27,23 @@ class Memory(NamedTuple):
     host: int
     arguments: int  # with the padding that the device's layouts need
     buffers: list[LiveBuffer]  # the largest first; none where the compiler does not say
+    is_estimate: bool = False  # from the CPU's compiler, where the vendor's is not installed
+
+    @property
+    def with_margin(self) -> float:
+        return self.scaled(1 + ESTIMATE_ERROR) if self.is_estimate else self.peak
+
+    def scaled(self, factor: float) -> float:
+        """The peak, if all but the arguments were this many times as large."""
+        return self.arguments + factor * (self.peak - self.arguments)
 
 
 def read_memory(step: RealStep, flow: Flow | None, arguments: Dump) -> Memory | None:
+    """`flow` is of the program whose buffers were assigned."""
     reports = step.reports
     backend = step.answer["backend"]
+    if backend == "cpu":
+        return _estimated(step, flow, arguments)
     totals = assignment.totals(reports.memory or "", reports.buffers or "", backend)
     if totals is None:
         return None
@@ -36,18 +51,49 @@ def read_memory(step: RealStep, flow: Flow | None, arguments: Dump) -> Memory | 
     if flow is None or reports.buffers is None:
         return Memory(totals.device, host, min(arguments.bytes_per_device or 0, totals.device), [])
 
-    lifetimes = reports.lifetimes or reports.buffers  # an older XLA writes both in one file
-    peak = assignment.peak(reports.buffers, lifetimes, backend)
+    peak = _read_assignment(step).peak()
+    return Memory(totals.device, host, peak.arguments, _name_buffers(step, flow, peak, arguments))
+
+
+def _estimated(step: RealStep, flow: Flow | None, arguments: Dump) -> Memory | None:
+    if flow is None or step.reports.buffers is None:
+        return None
+    temporaries, peak = estimate_peak(_read_assignment(step), flow)
+    # The CPU has no host memory apart, and drops the arguments that the step does not read.
+    on_device = arguments.bytes_per_device or 0
+    host = sum(array.bytes_per_device or 0 for array in arguments.arrays.values() if array.host)
+    found = _name_buffers(step, flow, peak, arguments)
+    return Memory(on_device + temporaries, host, on_device, found, is_estimate=True)
+
+
+def _read_assignment(step: RealStep) -> Assignment:
+    listing = step.reports.buffers or ""
+    lifetimes = step.reports.lifetimes or listing  # an older XLA writes both in one file
+    return assignment.read(listing, lifetimes, step.answer["backend"])
+
+
+def _name_buffers(
+    step: RealStep, flow: Flow, peak: Assignment, arguments: Dump
+) -> list[LiveBuffer]:
     found = buffers.Namer(flow, peak, arguments, step.answer["named_values"]).buffers()
     found += buffers.argument_buffers(arguments)
-    found.sort(key=lambda buffer: buffer.bytes, reverse=True)
-    return Memory(totals.device, host, peak.arguments, found)
+    return sorted(found, key=lambda buffer: buffer.bytes, reverse=True)
 
 
 def memory_findings(memory: Memory, step: RealStep, limits: Limits) -> Iterator[Diagnostic]:
-    if memory.peak > limits.device:
+    error = ESTIMATE_ERROR if memory.is_estimate else 0
+    if (
+        memory.is_estimate
+        and step.answer["offloads"]
+        and memory.peak > limits.device > memory.arguments
+    ):
+        yield compiled.offloading_unknown(memory.peak, limits.device)
+    elif memory.scaled(1 - error) > limits.device:
+        what = "the step peaks at an estimated" if memory.is_estimate else "the step peaks at"
         advice = _how_to_fit(memory, step, limits)
-        yield compiled.exceeds_memory("the step peaks at", memory.peak, limits.device, advice)
+        yield compiled.exceeds_memory(what, memory.peak, limits.device, advice)
+    elif memory.with_margin > limits.device:
+        yield from compiled.near_the_limit(memory.peak, limits.device)
     if limits.host and memory.host > limits.host:
         advice = "offload less, or lower the batch"
         yield compiled.exceeds_memory("the host has to hold", memory.host, limits.host, advice)

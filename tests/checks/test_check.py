@@ -6,9 +6,9 @@ import pytest
 from conftest import FIXTURES, cli, write
 
 import shardctl
+from shardctl.checking import Ignores, check_launch
 from shardctl.checks import CHECKS
 from shardctl.checks.fix import apply_fix
-from shardctl.checks.run import Ignores, check_launch
 from shardctl.core.framework import Launch
 from shardctl.core.request import Request
 

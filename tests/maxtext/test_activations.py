@@ -138,7 +138,7 @@ def finding_on_an_activation(monkeypatch):
         "it is wrong", "fix it", paths=("layers/residual",), code="indivisible"
     )
     monkeypatch.setattr("shardctl.inspecting.run_checks", lambda dump: [found])
-    monkeypatch.setattr("shardctl.checks.run.findings_of", lambda subject: [found])
+    monkeypatch.setattr("shardctl.checking.findings_of", lambda subject: [found])
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from conftest import ROOT
 from markdown_it import MarkdownIt
 
 from shardctl import inspecting, planning
-from shardctl.checks.run import Ignores, check
+from shardctl.checking import Ignores, check
 from shardctl.core.request import Request
 from shardctl.report import check as check_report
 from shardctl.report import github, markdown, plan, show, text

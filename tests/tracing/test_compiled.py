@@ -35,6 +35,10 @@ SAVED = LAYERS * 8192 * 4096 * 2
 OFFLOADED = LAYERS * 8192 * 1024 * 2
 LINE_OF_HIDDEN = 28
 
+# What the probe says beside the compiler's reports, and the recordings lack.
+NOT_RECORDED = dict.fromkeys(
+    ["name", "flops", "batch", "offloads", "donated", "uneven", "unruled_constraints"]
+)
 RECORDED = ["tpu", "tpu-slices", "tpu-older", "gpu"]
 MAXTEXT = ["--python", environment("maxtext")]
 SMALL_LAUNCH = ["qwen3-0.6b", "-t", "v5e-8", "per_device_batch_size=1", "max_target_length=1024"]
@@ -45,7 +49,7 @@ def recorded(name):
     stored = json.loads(lzma.decompress((FIXTURES / "traces" / f"{name}.json.xz").read_bytes()))
     topology = parse_topology(stored["topology"])
     mesh = MeshPlan({"fsdp": -1}).on(topology)
-    step = RealStep(stored["answer"], Reports(**stored["reports"]), topology, mesh)
+    step = RealStep(NOT_RECORDED | stored["answer"], Reports(**stored["reports"]), topology, mesh)
     return analysed(step, "remat_step.py:build")
 
 
@@ -267,13 +271,6 @@ def test_a_compiled_plan_tells_estimates_from_peaks():
     assert "by the real compiler" in written
     assert "~ is an estimate; the others were compiled." in written
     assert re.search(r"90.0 GiB +fits", written)
-
-
-def test_plan_does_not_let_the_cpu_stand_in():
-    step = f"{EXAMPLES}/fsdp_step.py:build"
-    result = cli("plan", step, "-t", "v5e-8", "--mesh", "fsdp=8", "--compile")
-    assert result.status == 2
-    assert "jax[tpu]" in result.words
 
 
 @pytest.mark.parametrize(

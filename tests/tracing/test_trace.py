@@ -77,11 +77,17 @@ def codes(result):
     return [finding["code"] for finding in result["findings"]]
 
 
-def test_a_pallas_kernel_gets_the_command_that_installs_its_compiler():
+def test_a_pallas_kernel_is_an_opaque_call_that_costs_what_it_says():
     result = cli("trace", step(PALLAS), "-t", "v5e-8")
     assert result.status == 0
-    assert "the CPU cannot compile a Pallas kernel" in result.words
+    assert "It fits: the step peaks at an estimated 8" in result.words  # KiB, in and out
+    assert "the FLOPs and the time leave out double" in result.words
     assert "jax[tpu]" in result.words
+
+    cost = "cost_estimate=pallas.CostEstimate(flops=1000, bytes_accessed=0, transcendentals=0)"
+    assert (
+        trace(step(PALLAS.replace("(double,", f"(double, {cost},")), "-t", "v5e-8")["flops"] == 1000
+    )
 
 
 def test_the_collectives_of_an_fsdp_step_are_those_worked_out_here():
@@ -96,7 +102,7 @@ def test_the_collectives_of_an_fsdp_step_are_those_worked_out_here():
         assert collective["crosses_slices"]
         assert collective["at"]["file"].endswith("fsdp_step.py")
     assert result["backend"] == "cpu"
-    assert result["memory"]["peak_bytes"] is None
+    assert result["memory"]["is_estimate"]
     assert codes(result) == []
     assert result["inputs"]["params/weights"]["spec"] == [[], ["fsdp"], []]
     assert result["outputs"]["out/0/weights"]["spec"] == [[], ["fsdp"], []]

@@ -43,8 +43,9 @@ DRY_RUN = {
     "jax._src.xla_bridge": ("devices",),
 }
 COMPILING = {
-    "jax._src.core": ("JaxprEqn.source_info",),
-    "jax._src.source_info_util": ("SourceInfo.traceback",),
+    "jax._src.interpreters.mlir": ("_lowerings", "aval_to_ir_type", "custom_call"),
+    "jax._src.core": ("Jaxpr.replace", "JaxprEqn.replace", "JaxprEqn.source_info"),
+    "jax._src.source_info_util": ("SourceInfo.traceback", "register_exclusion"),
     "jax._src.stages": ("Lowered._lowering",),
 }
 REPLICATION = {

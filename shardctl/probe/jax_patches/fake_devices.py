@@ -30,7 +30,6 @@ _KINDS = {
     "H100": "NVIDIA H100 80GB HBM3",
     "MI300X": "AMD Instinct MI300X",
 }
-_CHIPS_PER_TPU_HOST = 4
 _NO_GRID = "JAX cannot lay out these devices: they are of several slices, or no whole part of one"
 _GPU_PLATFORMS = ("gpu", "cuda", "rocm")
 _PLATFORM_OPTIONS = ("jax_platforms", "jax_platform_name", "jax_num_cpu_devices")
@@ -133,15 +132,13 @@ class _Device:
         self.id = number
         self.platform = hardware["platform"]
         self.device_kind = _device_kind(hardware)
-        self.process_index = slice_number
+        self.process_index = number // hardware["process_devices"]
         if hardware["slices"] > 1:
             self.slice_index = slice_number
         if hardware["shape"]:
             cores = hardware["slice_devices"] // len(coordinates)
             chip, self.core_on_chip = divmod(within, cores)
             self.coords = list(coordinates[chip])
-            host_devices = min(_CHIPS_PER_TPU_HOST * cores, hardware["slice_devices"])
-            self.process_index = number // host_devices
 
 
 def _device_kind(hardware: Hardware) -> str:
@@ -174,6 +171,7 @@ class FakeTopology:
     def install(self) -> None:
         """Patches JAX, for as long as the process lasts."""
         self._patch_device_lists()
+        self._patch_local_data()
         self._patch_mesh_builders()
         if self._is_cpu:
             self._disguise_cpu()
@@ -201,6 +199,7 @@ class FakeTopology:
 
     def _patch_device_lists(self) -> None:
         platform = self._hardware["platform"]
+        per_process = self._hardware["process_devices"]
         own_names = _GPU_PLATFORMS if platform == "gpu" else (platform,)
 
         def devices(backend: Any = None) -> list[Any]:
@@ -213,12 +212,51 @@ class FakeTopology:
         def local_devices(
             process_index: Any = None, backend: Any = None, host_id: Any = None
         ) -> Any:
-            return devices(backend)
+            first = (process_index or host_id or 0) * per_process
+            return devices(backend)[first : first + per_process]
 
         jax.devices = devices
         jax.local_devices = local_devices
-        jax.device_count = jax.local_device_count = lambda backend=None: len(devices(backend))
+        jax.device_count = lambda backend=None: len(devices(backend))
+        jax.local_device_count = lambda backend=None: len(local_devices(backend=backend))
+        jax.process_count = lambda backend=None: len(self._devices) // per_process
+        jax.process_indices = lambda backend=None: list(range(jax.process_count()))
         jax.default_backend = lambda: platform
+
+    def _patch_local_data(self) -> None:
+        """The real JAX is one process, and would take one process's rows for the whole batch."""
+
+        def from_local_data(sharding: Any, local_data: Any, global_shape: Any = None) -> Any:
+            def assemble(local: Any) -> Any:
+                shape = global_shape or self._global_shape(sharding, local.shape)
+                return jax.make_array_from_callback(
+                    tuple(shape),
+                    sharding,
+                    lambda index: np.resize(local, shape)[index],
+                    local.dtype,
+                )
+
+            return jax.tree_util.tree_map(assemble, local_data)
+
+        if self._hardware["process_devices"] < len(self._devices):
+            jax.make_array_from_process_local_data = from_local_data
+
+    def _global_shape(self, sharding: Any, local_shape: Sequence[int]) -> list[int]:
+        """Each dimension grows by the share of its shards that the first process lacks."""
+        mesh = sharding.mesh
+        if self._repeats:
+            processes = np.arange(mesh.size).reshape(mesh.devices.shape)
+            processes //= self._hardware["process_devices"]
+        else:
+            processes = _map_grid(mesh.devices, lambda each: self._describe(each).process_index)
+        own = np.argwhere(processes == processes.flat[0])
+        shape = list(local_shape)
+        for dimension, axes in enumerate(compat.spec_entries(sharding.spec)):
+            positions = [mesh.axis_names.index(axis) for axis in axes]
+            shards = math.prod(mesh.shape[axis] for axis in axes)
+            own_shards = len({tuple(place[positions]) for place in own})
+            shape[dimension] = shape[dimension] * shards // own_shards
+        return shape
 
     def _patch_mesh_builders(self) -> None:
         for name, position in (("create_device_mesh", 1), ("create_hybrid_device_mesh", 2)):
@@ -267,13 +305,20 @@ class FakeTopology:
 
     def _disguise_cpu(self) -> None:
         device = self._devices[0]
-        for name in ("platform", "device_kind", "coords", "core_on_chip", "slice_index"):
+        for name in (
+            "platform",
+            "device_kind",
+            "coords",
+            "core_on_chip",
+            "slice_index",
+            "process_index",
+        ):
             _disguise(type(device), name, functools.partial(self._attribute, name))
         _disguise(type(device.client), "platform", lambda client: self._hardware["platform"])
 
     def _attribute(self, name: str, device: Any) -> Any:
         value = getattr(self._describe(device), name)
-        if self._repeats and name in ("coords", "slice_index"):
+        if self._repeats and name in ("coords", "slice_index", "process_index"):
             raise ProbeError(
                 f"the code reads a device's {name}, which is not known on so many devices",
                 "make the mesh with jax.make_mesh or mesh_utils, or take it as the argument `mesh`",
@@ -292,7 +337,8 @@ def _disguise(owner: type, name: str, pretended: Callable[[Any], Any]) -> None:
     def read(instance: Any) -> Any:
         caller = sys._getframe(1).f_globals.get("__name__", "")
         is_jax = caller.startswith(("jax._src.", "jaxlib.")) and ".pallas." not in caller
-        if not is_jax:
+        # Pallas asks the abstract mesh for the kind of chip.
+        if not is_jax or (caller, name) == ("jax._src.mesh", "device_kind"):
             return pretended(instance)
         if original is None:
             raise AttributeError(name)

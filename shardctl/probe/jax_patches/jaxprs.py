@@ -1,8 +1,9 @@
 """Reads a jaxpr's equations, whose parameters and source information JAX does not publish."""
 
 import functools
+import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from .. import compat
@@ -54,6 +55,23 @@ def inner_jaxprs(equation: Any) -> list[Any]:
             if jaxpr is not None:
                 found.append(jaxpr)
     return found
+
+
+def rewritten(value: Any, rule: Callable[[Any], Iterable[Any]]) -> Any:
+    """Replaces each equation of the jaxprs in a value with the rule's, but not in manual code."""
+    if type(value) is tuple:  # the branches of a cond
+        return tuple(rewritten(member, rule) for member in value)
+    jaxpr = open_jaxpr(value)
+    if jaxpr is None:
+        return value
+    equations: list[Any] = []
+    for equation in jaxpr.eqns:
+        if inner_jaxprs(equation) and equation.primitive.name not in ("shard_map", "pallas_call"):
+            params = {name: rewritten(each, rule) for name, each in equation.params.items()}
+            equation = equation.replace(params=params)
+        equations += rule(equation)
+    changed = jaxpr.replace(eqns=equations)
+    return changed if jaxpr is value else value.replace(jaxpr=changed)
 
 
 def param(equation: Any, name: str) -> Any:
@@ -120,6 +138,13 @@ def frames(equation: Any) -> Sequence[Any]:
     return stack
 
 
+def skip_frames_of(packages: Iterable[str]) -> None:
+    """An older compiler keeps one frame for each instruction, which should be the model's."""
+    for package in filter(None, map(sys.modules.get, packages)):
+        for folder in getattr(package, "__path__", ()):
+            private("jax._src.source_info_util", "register_exclusion")(folder + os.sep)
+
+
 def comes_from(equation: Any, *collectives: str) -> bool:
     """Whether an equation comes from a call of one of these functions of `jax.lax`, as pmean."""
     file = private("jax._src.lax.parallel", "__file__")
@@ -151,3 +176,28 @@ def _defined_in(*modules: str) -> set[Any]:
             if name.endswith("_p") and hasattr(value, "bind"):
                 found.add(value)
     return found
+
+
+def kernel_name(equation: Any) -> str:
+    """The name of the function behind a `pallas_call`."""
+    named = equation.params.get("name_and_src_info") or getattr(
+        param(equation, "jaxpr"), "debug_info", None
+    )
+    own = getattr(named, "name", None) or getattr(named, "func_name", None)
+    return str(equation.params.get("name") or own or "a kernel")
+
+
+def jit_calls(jaxpr: Any) -> list[Any]:
+    """The equations of a jaxpr that call a jitted function."""
+    return [equation for equation in jaxpr.eqns if "donated_invars" in equation.params]
+
+
+def moves_to_host(jaxpr: Any) -> bool:
+    """Whether it offloads. Each release has another type for the destination, but all name it."""
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "device_put":
+            if "host" in str(equation.params.get("devices")).lower():
+                return True
+        elif any(map(moves_to_host, inner_jaxprs(equation))):
+            return True
+    return False

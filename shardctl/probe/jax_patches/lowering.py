@@ -1,7 +1,9 @@
 """Steps in between tracing and compiling, where JAX has no public way to."""
 
 import contextlib
+import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
@@ -11,6 +13,12 @@ import jax
 from .. import compat
 from ..errors import ProbeError
 from . import SHARD_MAP, jaxprs, private, private_attribute
+from .fake_devices import record_stand_in
+
+PALLAS_KERNEL = "a Pallas kernel"
+
+_MLIR = "jax._src.interpreters.mlir"
+_PALLAS = "jax._src.pallas.pallas_call"
 
 
 class LoweredStep(NamedTuple):
@@ -84,3 +92,34 @@ def drop_host_callbacks(lowered: Any) -> None:
     arguments = private_attribute(lowered, "_lowering.compile_args")
     if "host_callbacks" in arguments:
         arguments["host_callbacks"] = []
+
+
+def make_kernels_opaque(stand_ins: list[str]) -> None:
+    """Lets the CPU lower what only an accelerator can, as calls with the same buffers.
+
+    Call it after tracing, by when the step has imported its kernels.
+    """
+    rules = private(_MLIR, "_platform_specific_lowerings")
+    lowerable = {*private(_MLIR, "_lowerings"), *rules["cpu"]}
+    register = private(_MLIR, "register_lowering")
+    for primitive in {*rules["cuda"], *rules["tpu"]} - lowerable:
+        register(primitive, functools.partial(_opaque_call, primitive.name, stand_ins), "cpu")
+    if _PALLAS in sys.modules:
+        primitive = private(_PALLAS, "pallas_call_p")
+        register(primitive, functools.partial(_opaque_call, PALLAS_KERNEL, stand_ins), "cpu")
+
+
+def _opaque_call(
+    name: str, stand_ins: list[str], context: Any, /, *operands: Any, **params: Any
+) -> Any:
+    if name == PALLAS_KERNEL:
+        record_stand_in(stand_ins, name)
+    to_type = private(_MLIR, "aval_to_ir_type")
+    if "ctx" in inspect.signature(to_type).parameters:  # in a newer JAX
+        to_type = functools.partial(to_type, context.module_context)
+    call = private(_MLIR, "custom_call")(
+        "opaque_kernel",
+        result_types=[to_type(aval) for aval in context.avals_out],
+        operands=operands,
+    )
+    return call.results

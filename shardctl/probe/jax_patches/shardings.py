@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
-import numpy as np
 
 from .. import compat
 from ..compat import HOST_MEMORY
@@ -278,7 +277,9 @@ def _stub_random_numbers() -> Iterator[None]:
 def _stub_random_bits(keys: Any, *, bit_width: int, shape: tuple[int, ...], **_others: Any) -> Any:
     """Stands in for random bits. Keys under vmap may be sharded, and then so are their bits."""
     dtype = f"uint{bit_width}"
-    if not keys.shape:
-        return jax.lax.broadcast(np.zeros((), dtype), shape)
     words = jax.random.key_data(keys)[..., 0].astype(dtype)
-    return jax.lax.broadcast_in_dim(words, (*keys.shape, *shape), range(keys.ndim))
+    bits = jax.lax.broadcast_in_dim(words, (*keys.shape, *shape), range(keys.ndim))
+    if not shape:
+        return bits
+    # The compiler gives each user its own copy of a broadcast, so none would shard the others'.
+    return bits + jax.lax.broadcasted_iota(dtype, bits.shape, keys.ndim)

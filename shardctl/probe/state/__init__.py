@@ -69,6 +69,7 @@ def describe(
     mesh = _common_mesh(found)
     answer = PythonAnswer(
         mesh=compat.mesh_sizes(mesh) if mesh is not None else None,
+        is_step=step_arrays.is_step_with_arguments(result),
         is_its_own_mesh=False,
         across_slices=None,
         rules=_rules(found),

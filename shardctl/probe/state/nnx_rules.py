@@ -4,21 +4,25 @@ The last rule for a name wins, and a name with no rule is taken for a mesh axis.
 """
 
 import contextlib
+import functools
 import importlib.abc
 import importlib.machinery
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import compat
-from ..protocol import RuleEntry, Spec
+from ..protocol import Place, RuleEntry, Spec
 
 Rules = dict[str, list[str]]
 
+_LINEN = "flax.linen.spmd"
 _MODULE = "flax.core.spmd"
 
 
 class _Seen:
+    unruled: list[Place] = []  # noqa: RUF012
     given: Rules | None = None  # by --rules, in place of the model's
     contexts: dict[frozenset[str], Any] = {}  # noqa: RUF012 - the rules in force, by a variable's names
 
@@ -27,10 +31,36 @@ def watch(given: Sequence[RuleEntry] | None) -> None:
     """Records the rules of each variable that NNX places as it is made, and applies given ones."""
     if given is not None:
         _Seen.given = {rule["name"]: rule["axes"] for rule in given}
-    if _MODULE in sys.modules:
-        _replace_shard_value(sys.modules[_MODULE])
-    else:
-        sys.meta_path.insert(0, _OnImport(_MODULE, _replace_shard_value))
+    for module, replace in ((_MODULE, _replace_shard_value), (_LINEN, _replace_constraint)):
+        if module in sys.modules:
+            replace(sys.modules[module])
+        else:
+            sys.meta_path.insert(0, _OnImport(module, replace))
+
+
+def unruled_constraints() -> list[Place]:
+    """Where Linen's `with_logical_constraint` has run with no rules, and so has done nothing."""
+    return list(_Seen.unruled)
+
+
+def _replace_constraint(spmd: Any) -> None:
+    original = spmd.with_logical_constraint
+
+    @functools.wraps(original)
+    def with_logical_constraint(
+        x: Any, logical_axis_resources: Any, rules: Any = None, *others: Any, **options: Any
+    ) -> Any:
+        names = logical_axis_resources
+        if _Seen.given is not None:
+            rules = [(name, tuple(axes) or None) for name, axes in _Seen.given.items()]
+        if not rules and not spmd.get_logical_axis_rules() and names is not None:
+            caller, _ = traceback.extract_stack(limit=2)
+            place = Place(file=caller.filename, line=caller.lineno)
+            if place not in _Seen.unruled:
+                _Seen.unruled.append(place)
+        return original(x, names, rules, *others, **options)
+
+    spmd.with_logical_constraint = with_logical_constraint
 
 
 def rules_for(names: Spec, own: Any) -> Rules:

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from inspect import Parameter
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from .. import compat
 from ..compat import Path, describe_array, is_random_key
 from ..errors import ProbeError
 from ..jax_patches import fake_devices, shardings
-from ..protocol import ArrayEntry, StateEntry
+from ..protocol import ArrayEntry, Spec, StateEntry
 from . import nnx_rules, train_state
 from .leaves import Leaf, is_array
 from .leaves import leaves as annotated_leaves
@@ -25,9 +25,9 @@ _MODEL_PARAMETERS = ("params", "parameters", "weights", "variables", "model", "s
 
 class Traced(NamedTuple):
     program: Any
-    result: Any
+    result: list[tuple[Path, Any]]
     arguments: tuple[Any, ...]  # with each array as a shape, and its sharding if it has one
-    shardings: list[Any]  # of each leaf of the arguments, or None
+    shardings: list[Any]  # of each input, or None
     mesh: Any  # the one that they are on
 
 
@@ -40,20 +40,83 @@ def is_step_with_arguments(result: Any) -> bool:
     return callable(step) and is_a_function and isinstance(arguments, tuple | list)
 
 
+def is_input(leaf: Any) -> bool:
+    """Whether a leaf of the arguments goes to the devices. A model may hold functions too."""
+    return is_array(leaf) or isinstance(leaf, int | float)
+
+
+def inputs_of(arguments: Any) -> list[Any]:
+    return [leaf for leaf in jax.tree_util.tree_leaves(arguments) if is_input(leaf)]
+
+
+def replace_arrays(arguments: Any, inputs: Iterable[Any]) -> Any:
+    """Puts these in place of the arrays among `inputs_of(arguments)`.
+
+    A Python number stays, since the step may take it as a static argument.
+    """
+    remaining = iter(inputs)
+
+    def replace(leaf: Any) -> Any:
+        if not is_input(leaf):
+            return leaf
+        new = next(remaining)
+        return new if is_array(leaf) else leaf
+
+    # A state that checks its fields' types lets only the functions of jax.tree_util rebuild it.
+    return jax.tree_util.tree_map(replace, arguments)
+
+
 def trace(step: Any, arguments: tuple[Any, ...], given_mesh: Any) -> Traced:
-    leaves, structure = jax.tree_util.tree_flatten(arguments)
+    if is_pmap(step) and given_mesh is not None:
+        arguments = _spread_over_all_processes(arguments, given_mesh)
+    leaves = inputs_of(arguments)
     placed = [shardings.placed_sharding(leaf) for leaf in leaves]
     mesh = _find_mesh(placed, given_mesh)
     placed = [own and shardings.to_named(own, mesh) for own in placed]
     if mesh is not None:
         placed = _apply_annotations(placed, arguments, mesh)
 
-    with mesh_context(mesh):
-        abstract = structure.unflatten(map(_abstract, leaves, placed))
-        program, result = jax.make_jaxpr(step, return_shape=True)(*abstract)
+    paths: list[Path] = []
+
+    def call(*inputs: Any) -> list[Any]:
+        """Flat, or JAX would rebuild a state that checks its fields' types from its own records."""
+        result = list(compat.flatten(step(*replace_arrays(arguments, inputs))))
+        paths[:] = [path for path, leaf in result if is_input(leaf)]
+        return [leaf for _, leaf in result if is_input(leaf)]
+
+    with mesh_context(None if is_pmap(step) else mesh):  # a pmap makes its own
+        program, leaves_out = jax.make_jaxpr(call, return_shape=True)(
+            *map(_abstract, leaves, placed)
+        )
+    result = list(zip(paths, leaves_out, strict=True))
     placed = _apply_in_shardings(placed, program.jaxpr)
-    abstract = structure.unflatten(map(_abstract, leaves, placed))
+    abstract = replace_arrays(arguments, map(_abstract, leaves, placed))
     return Traced(program, result, abstract, placed, _find_mesh(placed, mesh))
+
+
+def reshard(traced: Traced, specs: dict[int, Spec]) -> Traced:
+    """Gives the inputs with these indexes these specs, in place of their own."""
+    placed = list(traced.shardings)
+    for index, spec in specs.items():
+        partitions = jax.sharding.PartitionSpec(*(tuple(axes) or None for axes in spec))
+        placed[index] = jax.sharding.NamedSharding(traced.mesh, partitions)
+    return traced._replace(shardings=placed)
+
+
+def is_pmap(step: Any) -> bool:
+    return "pmap" in getattr(getattr(step, "lower", None), "__qualname__", "").lower()
+
+
+def _spread_over_all_processes(arguments: Any, mesh: Any) -> Any:
+    """A pmap is given a row for each local device. The job has one for each device of all."""
+    by_rows = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(mesh.axis_names))
+
+    def spread(leaf: Any) -> Any:
+        if not is_array(leaf) or leaf.shape[:1] != (jax.local_device_count(),):
+            return leaf
+        return jax.ShapeDtypeStruct((mesh.size, *leaf.shape[1:]), leaf.dtype, sharding=by_rows)
+
+    return jax.tree_util.tree_map(spread, arguments)
 
 
 def mesh_context(mesh: Any) -> Any:
@@ -81,7 +144,7 @@ def _abstract(leaf: Any, sharding: Any) -> Any:
 def _mark_leaves(arguments: tuple[Any, ...]) -> tuple[Any, dict[int, int]]:
     """Copies the arguments with an object of its own for each array, and its index by its id."""
     marked = jax.tree_util.tree_map(lambda leaf: _abstract(leaf, None), arguments)
-    leaves = jax.tree_util.tree_leaves(marked)
+    leaves = inputs_of(marked)
     return marked, {id(leaf): index for index, leaf in enumerate(leaves)}
 
 
@@ -142,9 +205,8 @@ def describe_inputs(
     """Describes each input, under a path that begins with the name of the step's parameter."""
     names = _parameter_names(step)
     entries = []
-    for (path, _leaf), array, sharding in zip(
-        compat.flatten(arguments), types, placed, strict=True
-    ):
+    paths = [path for path, leaf in compat.flatten(arguments) if is_input(leaf)]
+    for path, array, sharding in zip(paths, types, placed, strict=True):
         name, *within = path
         position = int(name)
         if position < len(names):
@@ -153,17 +215,16 @@ def describe_inputs(
     return entries
 
 
-def describe_outputs(result: Any) -> list[ArrayEntry]:
+def describe_outputs(result: list[tuple[Path, Any]]) -> list[ArrayEntry]:
     """Describes the results, with no shardings, which are the compiler's to choose."""
-    return [describe_leaf(("out", *path), leaf) for path, leaf in compat.flatten(result)]
+    return [describe_leaf(("out", *path), leaf) for path, leaf in result]
 
 
-def placed_arguments(traced: Traced) -> Any:
-    """The arguments, replicated where they have no sharding, so the compiler sees all devices."""
+def placed_inputs(traced: Traced) -> list[Any]:
+    """Replicated where they have no sharding, so that the compiler sees all devices."""
     replicated = jax.sharding.NamedSharding(traced.mesh, jax.sharding.PartitionSpec())
-    leaves, structure = jax.tree_util.tree_flatten(traced.arguments)
     placed = [shardings.to_named(own or replicated, traced.mesh) for own in traced.shardings]
-    return structure.unflatten(map(_abstract, leaves, placed))
+    return list(map(_abstract, inputs_of(traced.arguments), placed))
 
 
 def _parameter_names(step: Any) -> list[str]:

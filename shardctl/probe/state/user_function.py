@@ -106,6 +106,13 @@ def call(function: Any, code: Code, mesh: Any, mesh_parameter: str = "mesh") -> 
 # KEY=VALUE
 
 
+def integer_arguments(function: Any, code: Code, mesh_parameter: str) -> dict[str, int]:
+    """The whole numbers that a function is called with, its defaults among them."""
+    values = {name: each.default for name, each in inspect.signature(function).parameters.items()}
+    values |= _parse_keywords(function, function_name(code), code["settings"], mesh_parameter)
+    return {name: value for name, value in values.items() if type(value) is int}
+
+
 def is_required(parameter: Parameter) -> bool:
     return parameter.kind not in _VARIADIC and parameter.default is Parameter.empty
 

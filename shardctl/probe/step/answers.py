@@ -21,7 +21,7 @@ from ..protocol import (
     StepAnswer,
 )
 from ..state import step_arrays
-from . import compiler
+from . import compiler, flops
 from .backends import Target
 
 _JAX = os.path.join(os.path.dirname(jax.__file__), "")
@@ -40,6 +40,9 @@ def empty(target: Target) -> StepAnswer:
         misplaces_lines=compat.MISPLACES_LINES,
     )
     return StepAnswer(
+        name=None,
+        flops=None,
+        batch=None,
         jax=release,
         backend=target.backend,
         fallback_reason=target.fallback_reason,
@@ -53,7 +56,11 @@ def empty(target: Target) -> StepAnswer:
         rejection=None,
         refusals=[],
         stand_ins=[],
+        offloads=False,
         donates=False,
+        donated=None,
+        unruled_constraints=[],
+        uneven=None,
         compilation=None,
     )
 
@@ -64,6 +71,8 @@ def compile_into(
     """Compiles a step, if the depth and the answer's backend call for that."""
     arguments = jax.tree_util.tree_leaves(lowered.step.args_info)
     answer["donates"] = any(argument.donated for argument in arguments)
+    if lowered.jaxpr is not None:
+        answer["flops"] = flops.count(lowered.jaxpr)
     if compiling["depth"] == "lowered" or answer["backend"] is None:
         return
     if lowered.jaxpr is not None:

@@ -5,6 +5,7 @@ import os
 import re
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from ..jax_patches import lowering
@@ -13,11 +14,12 @@ from . import report_stage
 
 # The names of the files that XLA dumps.
 _PROGRAM: dict[Backend, str] = {
-    # The CPU's optimized program would mislead: it has no bfloat16, so its traffic doubles.
+    # The CPU's later passes combine and rewrite collectives in ways of their own.
     "cpu": "*after_spmd-partitioning*.txt",
     "tpu": "*.after_optimizations.txt",
     "gpu": "*gpu_after_optimizations.txt",
 }
+_SCHEDULED_ON_CPU = "*cpu_after_optimizations.txt"
 _UNPARTITIONED_PROGRAM = "*before_optimizations.txt"
 _MEMORY = "*memory-usage-report.txt"
 _BUFFERS = "*buffer-assignment.txt"
@@ -33,6 +35,28 @@ _ROOM_FOR_CODE = 2**28
 # A GPU's compiler autotunes each fusion, which is most of the wait and moves no buffer.
 # Its autotuning of matmuls must stay, since that decides the sizes of workspaces.
 _NO_FUSION_AUTOTUNING = {"xla_gpu_experimental_enable_fusion_autotuner": False}
+
+# With these the CPU fuses, schedules and assigns buffers much as a vendor's compiler does. It then
+# cannot generate code, for a bfloat16 collective say, but by then it has written its reports.
+_CPU_PASSES_OFF = (
+    "float-normalization-bf16",  # these three widen narrow floats
+    "change-op-data-type",
+    "all-reduce-promotion",
+    "float-normalization-f8e5m2",
+    "float-normalization-f8e4m3fn",
+    "tree_reduction_rewriter",  # these two split one operation into several, with buffers between
+    "dot-library-rewriter",
+    "cpu-all-reduce-combiner",  # these keep all gradients alive, to send them at once
+    "cpu-all-gather-combiner",
+    "cse_barrier_expander",  # without its barriers, what remat recomputes is merged and kept
+    "constant_folding",  # it would compute a model's masks and tables
+)
+_LIKE_A_VENDOR: dict[str, Any] = {
+    "xla_disable_hlo_passes": ",".join(_CPU_PASSES_OFF),
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_enable_concurrency_optimized_scheduler": False,
+    "xla_cpu_copy_insertion_use_region_analysis": True,
+}
 
 # The failures that a GPU would not have had, in the order they come, and the options without them.
 _DEVICELESS_WORKAROUNDS: dict[str, dict[str, Any]] = {
@@ -79,6 +103,8 @@ def compile_step(
     def attempt(folder: str, changes: dict[str, Any]) -> Compilation:
         return _run(_Compiler(lowered, options | changes, scratch, folder), backend, compiling)
 
+    if backend == "cpu":
+        return _compile_like_a_vendor(attempt)
     if backend == "gpu" and compiling["depth"] != "compiled":
         compilation = attempt("xla-quick", _NO_FUSION_AUTOTUNING)
         if compilation["memory"] is not None:
@@ -94,19 +120,32 @@ def compile_step(
     return compilation
 
 
+def _compile_like_a_vendor(attempt: Callable[[str, dict[str, Any]], Compilation]) -> Compilation:
+    options = dict(_LIKE_A_VENDOR)
+    while True:
+        compilation = attempt(f"xla-{len(options)}", options)
+        unknown = [name for name in options if name in (compilation["error"] or "")]
+        if not unknown:
+            break
+        del options[unknown[0]]  # an older JAX lacks it, and has no need of it
+    if compilation["buffers"] is not None:
+        compilation["error"] = None
+    return compilation
+
+
 def _run(compiler: _Compiler, backend: Backend, compiling: Compiling) -> Compilation:
     folder = compiler.folder
     log = os.open(compiler.log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     os.dup2(log, _STDERR)  # XLA warns from C++
 
-    wanted = [_PROGRAM[backend]]
-    if backend != "cpu":
-        wanted.append(_MEMORY)
+    wanted = [_PROGRAM[backend], _MEMORY]
+    if backend == "cpu":
+        wanted = [_SCHEDULED_ON_CPU, _BUFFERS]
 
     compiler.start()
     reports = _wait_for(wanted, compiler)
 
-    goes_on = compiling["depth"] == "compiled"
+    goes_on = compiling["depth"] == "compiled" and backend != "cpu"
     if backend == "tpu" and _MEMORY in reports:
         goes_on = goes_on or _barely_fits(folder, compiling["hardware"]["memory"])
     if goes_on:
@@ -114,13 +153,16 @@ def _run(compiler: _Compiler, backend: Backend, compiling: Compiling) -> Compila
         compiler.join()
 
     program = reports.get(_PROGRAM[backend])
-    if program is None and backend == "cpu" and compiler.error is None:
+    if backend == "cpu":
+        program = _find(folder, _PROGRAM["cpu"])
+    if program is None and _SCHEDULED_ON_CPU in reports:
         program = _find(folder, _UNPARTITIONED_PROGRAM)  # on one device nothing is partitioned
 
     # Whether a later error comes before the process ends is chance, so it is left out.
     has_ended = goes_on or len(reports) < len(wanted)
     return Compilation(
         program=program,
+        scheduled=reports.get(_SCHEDULED_ON_CPU),
         memory=reports.get(_MEMORY),
         buffers=_find(folder, _BUFFERS),
         lifetimes=_find(folder, _LIFETIMES),

@@ -3,14 +3,22 @@
 import inspect
 from typing import Any
 
-import jax
-
 from .. import compat, errors, jax_patches
 from ..errors import ProbeError
-from ..jax_patches import fake_devices, lowering
-from ..protocol import STEP, Code, Rejection, StepAnswer, StepQuestion
-from ..state import step_arrays, user_function
-from . import answers, backends, replication, report_stage
+from ..jax_patches import fake_devices, jaxprs, lowering
+from ..protocol import (
+    LIBRARIES,
+    STEP,
+    ArrayEntry,
+    Batch,
+    Code,
+    Rejection,
+    StateEntry,
+    StepAnswer,
+    StepQuestion,
+)
+from ..state import nnx_rules, step_arrays, user_function
+from . import answers, backends, flops, program, replication, report_stage, trials
 
 
 @STEP.handler
@@ -21,12 +29,13 @@ def run(question: StepQuestion, scratch: str) -> StepAnswer:
         target = backends.choose(compiling, question["mesh"])
     mesh = compat.make_mesh(target.mesh.devices, question["mesh"], question["code"]["explicit"])
     target = target._replace(mesh=mesh)
-    topology = user_function.prepare(compiling["hardware"], None, target.devices)
+    topology = user_function.prepare(compiling["hardware"], question["rules"], target.devices)
     assert topology is not None
     jax_patches.self_test(jax_patches.COMPILING, jax_patches.REPLICATION)
 
     answer = _analyse_with_retry(question, target, scratch)
-    answer["stand_ins"] = topology.stand_ins
+    answer["stand_ins"] += topology.stand_ins
+    answer["unruled_constraints"] = nnx_rules.unruled_constraints()
     return answer
 
 
@@ -43,6 +52,10 @@ def _analyse_with_retry(
             answer = answers.empty(target._replace(fallback_reason=""))
             answer["refusals"].append(errors.describe_crash(error, errors.user_frames(error)))
             return answer
+        if errors.is_uneven_shard_map(error):
+            answer = answers.empty(target._replace(fallback_reason=""))
+            answer["uneven"] = errors.describe_crash(error, errors.user_frames(error))
+            return answer
 
         # An error that goes away with the check off came from the check. Any other is a crash.
         try:
@@ -58,41 +71,59 @@ def _analyse_with_retry(
 def _analyse(
     question: StepQuestion, target: backends.Target, scratch: str, afresh: bool
 ) -> StepAnswer:
-    step, arguments = _build(question["code"], target.mesh, afresh)
+    step, arguments, numbers = _build(question["code"], target.mesh, afresh)
     report_stage("tracing")
+    jaxprs.skip_frames_of(LIBRARIES)
     traced = step_arrays.trace(step, arguments, target.mesh)
+    state = step_arrays.state_entries(step, arguments)
+
+    def described() -> list[ArrayEntry]:
+        avals = traced.program.in_avals
+        return step_arrays.describe_inputs(step, arguments, avals, traced.shardings)
+
+    paths = [entry["path"] for entry in described()]
+    by_rules = question["specs"]
+    specs = {each["input"]: by_rules[each["path"]] for each in state if each["path"] in by_rules}
+    trial = question["trial"]
+    if trial is not None:
+        specs |= {paths.index(path): spec for path, spec in trial["specs"].items()}
+        traced = trials.apply(trial, traced)
+    traced = step_arrays.reshard(traced, specs)
     jaxpr = traced.program.jaxpr
 
-    inputs = step_arrays.describe_inputs(step, arguments, traced.program.in_avals, traced.shardings)
+    inputs = described()
+    to_donate = [paths.index(path) for path in trial["donated"]] if trial else []
+    lowerable = program.Program(step, traced, bool(specs), trial is not None, to_donate)
     answer = answers.empty(target)
+    answer["name"] = program.name_of(step)
+    answer["flops"] = flops.count(jaxpr)
+    answer["offloads"] = jaxprs.moves_to_host(jaxpr)
+    answer["donated"] = lowerable.donated()
+    answer["donates"] = bool(answer["donated"])
     answer["mesh"] = compat.mesh_sizes(traced.mesh)
-    answer["inputs"] = inputs
+    answer["inputs"] = inputs + lowerable.closed_over_entries()
     answer["outputs"] = step_arrays.describe_outputs(traced.result)
-    answer["state"] = step_arrays.state_entries(step, arguments)
-    answer["replication"] = replication.analyse(jaxpr, [entry["path"] for entry in inputs])
+    answer["state"] = state
+    answer["batch"] = _batch(numbers, inputs, state)
+    answer["replication"] = replication.analyse(jaxpr, paths)
     if not step_arrays.all_divide(traced):  # JAX would raise, and the finding says more
         answer["fallback_reason"] = ""
-    elif target.backend is not None and _is_pmap(step):
+    elif target.backend is not None and _needs_real_devices(step, jaxpr, target):
         answer["backend"] = None
         answer["fallback_reason"] = "a pmap takes the devices of the machine that it runs on"
         answer["lacks_compiler"] = False
     elif target.backend is not None:
         report_stage("lowering")
-        try:
-            lowered = _lower(step, traced)
-        except ValueError as error:
-            if target.backend != "cpu" or not errors.is_pallas_on_cpu(error):
-                raise
-            answer["backend"] = None
-            answer["fallback_reason"] += ", and the CPU cannot compile a Pallas kernel"
-            return answer
+        if target.backend == "cpu":
+            lowering.make_kernels_opaque(answer["stand_ins"])
+        lowered = lowerable.lower(paths)
         lowered_step = lowering.LoweredStep(lowered, options={}, jaxpr=jaxpr)
         answers.compile_into(answer, lowered_step, question["compiling"], scratch)
     return answer
 
 
-def _build(code: Code, mesh: Any, afresh: bool) -> tuple[Any, tuple[Any, ...]]:
-    """The step and its arguments, from the user's function."""
+def _build(code: Code, mesh: Any, afresh: bool) -> tuple[Any, tuple[Any, ...], dict[str, int]]:
+    """The step and its arguments, from the user's function, and that function's whole numbers."""
     build = user_function.find(code, afresh)
     built = None
     if callable(build):
@@ -100,11 +131,25 @@ def _build(code: Code, mesh: Any, afresh: bool) -> tuple[Any, tuple[Any, ...]]:
     if isinstance(built, tuple | list) and len(built) == 2:
         step, arguments = built
         if callable(step) and isinstance(arguments, tuple | list):
-            return step, tuple(arguments)
+            numbers = user_function.integer_arguments(build, code, _mesh_parameter(build, code))
+            return step, tuple(arguments), numbers
     raise ProbeError(
         f"{code['target']} does not return (fn, args)",
         "return the step and a tuple of its arguments, which may be jax.ShapeDtypeStruct",
     )
+
+
+def _batch(
+    numbers: dict[str, int], inputs: list[ArrayEntry], state: list[StateEntry]
+) -> Batch | None:
+    """An argument that is named for the batch, and is the rows of an input that is no state."""
+    in_the_state = {entry["input"] for entry in state}
+    others = [entry for index, entry in enumerate(inputs) if index not in in_the_state]
+    rows = {entry["shape"][0] for entry in others if entry["shape"]}
+    for key, size in numbers.items():
+        if "batch" in key.lower() and size in rows:
+            return Batch(key=key, size=size)
+    return None
 
 
 def _mesh_parameter(build: Any, code: Code) -> str:
@@ -117,12 +162,8 @@ def _mesh_parameter(build: Any, code: Code) -> str:
     return first.name if user_function.is_required(first) else "mesh"
 
 
-def _lower(step: Any, traced: step_arrays.Traced) -> Any:
-    if not hasattr(step, "lower"):  # it is not jitted yet
-        step = jax.jit(step, keep_unused=True)
-    with step_arrays.mesh_context(traced.mesh):
-        return step.lower(*step_arrays.placed_arguments(traced))
-
-
-def _is_pmap(step: Any) -> bool:
-    return "pmap" in getattr(getattr(step, "lower", None), "__qualname__", "").lower()
+def _needs_real_devices(step: Any, jaxpr: Any, target: backends.Target) -> bool:
+    """A newer pmap is a shard_map under jit, over the CPU's devices."""
+    if any(equation.primitive.name == "xla_pmap" for equation in jaxpr.eqns):
+        return True
+    return step_arrays.is_pmap(step) and target.backend != "cpu"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from shardctl.core.arrays import Array
 from shardctl.core.chips import CHIPS
-from shardctl.core.diagnostics import Origin
+from shardctl.core.diagnostics import Origin, ShardctlError
 from shardctl.core.dump import Dump
 from shardctl.core.framework import Launch
 from shardctl.core.mesh import Mesh
@@ -51,6 +51,7 @@ class Reports(NamedTuple):
     """The text of each file of a `Compilation`, or None where the compiler did not write it."""
 
     program: str | None = None
+    scheduled: str | None = None
     memory: str | None = None
     buffers: str | None = None
     lifetimes: str | None = None
@@ -68,19 +69,32 @@ class RealStep(NamedTuple):
     built_in: Launch | None = None  # the same launch as shardctl models it, where it can
 
 
-def compiling(topology: Topology, depth: Depth, mesh: Mesh | None = None) -> Compiling:
+def compiling(
+    topology: Topology, depth: Depth, mesh: Mesh | None = None, processes: int | None = None
+) -> Compiling:
     return Compiling(
-        hardware=hardware(topology, mesh), depth=depth, most_cpu_devices=_MOST_CPU_DEVICES
+        hardware=hardware(topology, mesh, processes),
+        depth=depth,
+        most_cpu_devices=_MOST_CPU_DEVICES,
     )
 
 
-def hardware(topology: Topology, mesh: Mesh | None = None) -> Hardware:
+def hardware(
+    topology: Topology, mesh: Mesh | None = None, processes: int | None = None
+) -> Hardware:
+    """With one process for each host, unless `processes` says otherwise."""
+    if processes is not None and (processes < 1 or topology.devices % processes):
+        raise ShardctlError(
+            f"{processes} processes cannot share the {topology.devices} devices of {topology}",
+            help="give --processes a divisor of that",
+        )
     mesh = mesh or Mesh({})
     return Hardware(
         platform=topology.chip.platform,
         chip=topology.chip.name,
         memory=CHIPS[topology.chip.name].memory,
         slice_devices=topology.slice_devices,
+        process_devices=topology.devices // processes if processes else topology.host_devices,
         shape=list(topology.shape),
         slices=topology.slices,
         ici=[mesh.ici(axis) for axis in mesh.sizes],
@@ -101,6 +115,7 @@ def reports(answer: StepAnswer) -> Reports:
         return Reports()
     return Reports(
         program=_read(compilation["program"]),
+        scheduled=_read(compilation["scheduled"]),
         memory=_read(compilation["memory"]),
         buffers=_read(compilation["buffers"]),
         lifetimes=_read(compilation["lifetimes"]),

@@ -14,7 +14,7 @@ from shardctl.io import fields
 from shardctl.probe.protocol import PYTHON, PythonAnswer, PythonArray, PythonQuestion, RuleEntry
 from shardctl.sources.live import answers, child, code
 from shardctl.sources.live.optimizer import laid_out
-from shardctl.sources.source import Found, Given, Placing
+from shardctl.sources.source import Found, Given, OwnCode, Placing
 
 Rules = tuple[Rule, ...] | None
 
@@ -142,7 +142,10 @@ def read(given: Given) -> Found:
     def optimizer_state(params: list[Array]) -> list[Array]:
         return laid_out(answer["optimizer_state"] or [], params)
 
-    found = Found(dump, Placing.NEEDED, took_logical_rules=True, took_mesh=is_unused)
+    is_called = request.in_memory is None or callable(request.in_memory)
+    takes_mesh = is_called and request.mesh is not None and not answer["is_its_own_mesh"]
+    own_code = OwnCode(request, answer["is_step"], takes_mesh and answer["mesh"] is not None)
+    found = Found(dump, Placing.NEEDED, own_code, took_logical_rules=True, took_mesh=is_unused)
     if answer["optimizer_state"] is None:
         return found
     return found._replace(optimizer_state=optimizer_state)
@@ -173,7 +176,7 @@ def _ask(request: Request, given: Layout) -> tuple[MeshPlan | None, PythonAnswer
     devices = 1
     if request.topology is not None or request.slices is not None:
         topology = request.target()
-        question["hardware"] = answers.hardware(topology)
+        question["hardware"] = answers.hardware(topology, processes=request.processes)
         devices = topology.devices
     if plan is not None:
         mesh = plan.on(topology) if topology else plan.alone()

@@ -11,7 +11,7 @@ from ...jax_patches import jaxprs
 from ...protocol import CauseEntry, FaultEntry, Place, Replication
 from . import equations
 from .equations import Scope
-from .values import Cause, Fault, FaultLog, Sums, Value, join
+from .values import Cause, Fault, FaultLog, Sums, Value, follow_counts, join
 
 _CONSTANT = Value()
 
@@ -148,6 +148,9 @@ class _Walk:
         name = equation.primitive.name
         if name == "xla_pmap" or (scope.sizes and not jaxprs.is_pure(equation.primitive)):
             return self.log.blame(result, Fault("no rule", equation))
+        if name in ("dot_general", "conv_general_dilated"):
+            result = result._replace(is_computed=True)
+        result = follow_counts(equation, operands, result)
         if scope.backward:
             return result
         if name in ("mul", "div"):

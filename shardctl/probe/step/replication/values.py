@@ -8,6 +8,8 @@ from ...protocol import FaultKind, SummedBy
 from . import equations
 from .equations import Scope
 
+_KEEPS_A_COUNT = ("convert_element_type", "max", "add", "stop_gradient")  # as in max(count, 1)
+
 
 class Cause(NamedTuple):
     """See `protocol.CauseEntry`."""
@@ -35,6 +37,9 @@ class Value(NamedTuple):
         frozenset()
     )  # a cotangent that came back through a psum over these
     mixed_examples: Mapping[str, Any] = {}  # the sum that mixed each device's per-example gradients
+    is_computed: bool = False  # it comes of a matmul, and so is no mask
+    is_count: bool = False  # a scalar sum of an input, such as a mask
+    local_means: Mapping[str, Any] = {}  # the division by a count that differs along each axis
     gradient: bool = False
     faults: frozenset[int] = frozenset()  # their numbers in the log
     name: str = ""  # of an input that it is computed from
@@ -67,6 +72,7 @@ def join(values: Sequence[Value]) -> Value:
     summed: dict[str, SummedBy] = {}
     through_psum: frozenset[str] = frozenset()
     mixed_examples: dict[str, Any] = {}
+    local_means: dict[str, Any] = {}
     faults: frozenset[int] = frozenset()
     gradient = False
     name = ""
@@ -75,6 +81,7 @@ def join(values: Sequence[Value]) -> Value:
         summed.update(value.summed)
         through_psum |= value.through_psum
         mixed_examples.update(value.mixed_examples)
+        local_means.update(value.local_means)
         faults |= value.faults
         gradient |= value.gradient
         if value.name:
@@ -84,6 +91,8 @@ def join(values: Sequence[Value]) -> Value:
         summed=_still_sums(summed, varies),
         through_psum=through_psum,
         mixed_examples=mixed_examples,
+        local_means=local_means,
+        is_computed=any(value.is_computed for value in values),
         gradient=gradient,
         faults=faults,
         name=name,
@@ -131,6 +140,9 @@ class Sums:
                 summed[axis] = _summed_by(equation, value, axis, scope)
                 if summed[axis] == "autodiff" and equations.is_per_example(equation, index, scope):
                     value = value._replace(mixed_examples={**value.mixed_examples, axis: equation})
+                if value.gradient and axis in value.local_means:
+                    uneven = Fault("mean of means", value.local_means[axis], axis, gradient=True)
+                    value = self._log.blame(value, uneven)
                 if value.gradient and not scope.backward:
                     self.averages_gradients = True
             elif self.settled and this_sum not in self._needed:
@@ -226,3 +238,19 @@ def _axes_divided_out(equation: Any, scope: Scope) -> list[str]:
     if equations.divides_by(equation, scope.devices(axes), scope):
         return axes
     return [axis for axis in axes if equations.divides_by(equation, scope.sizes[axis], scope)]
+
+
+def follow_counts(equation: Any, operands: list[Value], result: Value) -> Value:
+    """Notes where a device divides by its own count of tokens, and where it multiplies that out."""
+    name = equation.primitive.name
+    counts = [operand for operand in operands if operand.is_count]
+    if name == "div" and operands[1].is_count:
+        divided = dict.fromkeys(operands[1].varies, equation)
+        return result._replace(local_means={**result.local_means, **divided})
+    if name == "mul" and counts and counts[0].varies:
+        return result._replace(local_means={})
+    if any(variable.aval.shape for variable in equation.outvars):
+        return result
+    if name == "reduce_sum":
+        return result._replace(is_count=not operands[0].is_computed)
+    return result._replace(is_count=bool(counts) and name in _KEEPS_A_COUNT)

@@ -17,16 +17,19 @@ from shardctl.core.diagnostics import (
 )
 from shardctl.core.dump import Dump
 from shardctl.core.framework import Launch
+from shardctl.core.mesh import spell_sizes
 from shardctl.core.request import Request
 from shardctl.core.wording import listed
 from shardctl.io.reading import STDIN
 from shardctl.sources.load import load
+from shardctl.sources.source import OwnCode
 
 if TYPE_CHECKING:
     from shardctl.checks.restore import Summary
     from shardctl.search.launches import Usage
     from shardctl.sources.matrix import Case
     from shardctl.sources.project import Project
+    from shardctl.tracing import Trace
 
 
 class Ignores(NamedTuple):
@@ -53,6 +56,7 @@ class CheckResult(NamedTuple):
     notes: Sequence[Diagnostic] = ()  # what lies outside the verdict
     usage: "Usage | None" = None  # None where only a state was counted
     restored: "Summary | None" = None
+    traced: "Trace | None" = None  # the user's own step
     error: ShardctlError | None = None  # what kept a case of a matrix from being checked
 
     @property
@@ -100,6 +104,12 @@ def check_launch(launch: Launch, request: Request, ignores: Ignores) -> CheckRes
     context = CheckContext(launch, must_fit=not ignores.covers("exceeds-memory"))
     findings = findings_of(context)
     notes = [*dump.other_notes, *_skipped(dump)]
+    traced = None
+    has_errors = any(finding.severity == "error" for finding in findings)
+    if isinstance(framework, OwnCode) and framework.can_trace and not has_errors:
+        traced = _trace(framework.request, dump)
+        findings = _add_step_findings(findings, traced, dump)
+        notes += [note for note in traced.dump.notes if note not in notes]
     restored = None
     if framework.restore_requests(request.restore):
         from shardctl.checks.restore import check_restore  # it is slow to import
@@ -111,7 +121,32 @@ def check_launch(launch: Launch, request: Request, ignores: Ignores) -> CheckRes
 
     ignored = [finding for finding in findings if not ignores.kept([finding])]
     kept = ignores.kept(findings)
-    return CheckResult(dump.model, launch, kept, ignored, notes, context.usage, restored)
+    return CheckResult(dump.model, launch, kept, ignored, notes, context.usage, restored, traced)
+
+
+def _trace(request: Request, dump: Dump) -> "Trace":
+    from shardctl.tracing.savings import trace_with_savings  # most models have no step
+
+    if request.mesh is None and dump.mesh.sizes:
+        request = request._replace(mesh=spell_sizes(dump.mesh.sizes))
+    return trace_with_savings(request._replace(restore=None, remote=False), "assigned")
+
+
+def _add_step_findings(findings: list[Diagnostic], traced: "Trace", dump: Dump) -> list[Diagnostic]:
+    """`trace` has checked the state too, under the step's own paths."""
+    known = {finding.code for finding in findings}
+    path_of = {own: path for path, own in traced.arguments.own_paths.items() if path in dump.arrays}
+    added = []
+    for finding in traced.findings:
+        is_about_state = bool(finding.paths) and all(path in path_of for path in finding.paths)
+        if finding.code not in known or not is_about_state:
+            paths = tuple(path_of[path] for path in finding.paths if path in path_of)
+            added.append(finding._replace(paths=paths))
+    if traced.memory is None and not any(finding.severity == "error" for finding in added):
+        message = "shardctl cannot tell whether the step fits: it has no peak for it"
+        advice = "`shardctl trace` says why; --ignore unverified goes on without"
+        added.append(Diagnostic(message, advice, code="unverified"))
+    return sorted([*findings, *added], key=lambda finding: finding.severity)
 
 
 def _skipped(dump: Dump) -> list[Diagnostic]:
