@@ -15,7 +15,7 @@ FOLDER = Path(__file__).parents[1] / "fixtures" / "step-peaks"
 
 
 def traced(case, python):
-    step = f"{FOLDER / 'models.py'}:{case['function']}"
+    step = str(FOLDER / case["step"])
     return shardctl.trace(step, *case["settings"], topology="8xH100", python=python)
 
 
@@ -30,7 +30,7 @@ def main():
             sys.exit("this Python has the wrong compiler for that")
         errors.append(trace.peak_bytes / case["peak_bytes"] - 1)
         codes = [finding.code for finding in trace.findings]
-        print(case["function"], *case["settings"], f"{errors[-1]:+.0%}", *codes, flush=True)
+        print(case["step"], *case["settings"], f"{errors[-1]:+.0%}", *codes, flush=True)
         case["peak_bytes"] = trace.peak_bytes
     if "record" in options:
         file.write_text("".join(json.dumps(case) + "\n" for case in cases))

@@ -13,8 +13,8 @@ from shardctl.hlo.assignment import Assignment, Life, Occupancy
 from shardctl.hlo.flow import Flow, Value, called_by
 from shardctl.hlo.parser import Instruction
 
-# A vendor's compiler fuses most of what could be fused, and not all.
-_SHARE_NOT_FUSED = 0.35
+# A vendor's compiler fuses only some of what could be. With a smaller share, estimates fall short.
+_SHARE_NOT_FUSED = 0.55
 # For the gaps between buffers, and the workspaces of matmuls and collectives.
 _OVERHEAD = 1.03
 

@@ -39,8 +39,8 @@ _BACKENDS = {
 }
 _ESTIMATE = (
     "The arguments are exact, and the rest is estimated from the CPU compiler's buffers. "
-    "Against the CUDA compiler, the peak has been 7.5% off at the median, "
-    "and from 9% too low to 26% too high."
+    "Against the CUDA compiler, the peak has been 9% off at the median, "
+    "and from 9% too low to 79% too high."
 )
 _MOST_BUFFERS = 5
 _LEAST_SHARE = 0.001  # of the peak, for --all to list a buffer

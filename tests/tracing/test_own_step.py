@@ -80,10 +80,9 @@ def codes(result):
     return [finding["code"] for finding in result["findings"]]
 
 
-@pytest.mark.parametrize("case", CASES[::3], ids=lambda case: case["function"])
+@pytest.mark.parametrize("case", CASES[1::3], ids=lambda case: case["step"])
 def test_the_estimate_is_near_the_cuda_compilers_peak(case):
-    step = f"{PEAKS / 'models.py'}:{case['function']}"
-    result = trace(step, *case["settings"], "-t", "8xH100")
+    result = trace(str(PEAKS / case["step"]), *case["settings"], "-t", "8xH100")
     assert result["memory"]["is_estimate"]
     assert 0.9 < result["memory"]["peak_bytes"] / case["peak_bytes"] < 1.3
     assert codes(result) == []

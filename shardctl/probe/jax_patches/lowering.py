@@ -109,6 +109,13 @@ def make_kernels_opaque(stand_ins: list[str]) -> None:
         register(primitive, functools.partial(_opaque_call, PALLAS_KERNEL, stand_ins), "cpu")
 
 
+def unroll_random_bits() -> None:
+    """Only the CPU runs threefry as a loop, whose state for each dropout mask would be stored."""
+    rules = private(_MLIR, "_platform_specific_lowerings")["cpu"]
+    for primitive in [each for each in rules if each.name == "threefry2x32"]:
+        del rules[primitive]
+
+
 def _opaque_call(
     name: str, stand_ins: list[str], context: Any, /, *operands: Any, **params: Any
 ) -> Any:

@@ -116,6 +116,7 @@ def _analyse(
         report_stage("lowering")
         if target.backend == "cpu":
             lowering.make_kernels_opaque(answer["stand_ins"])
+            lowering.unroll_random_bits()
         lowered = lowerable.lower(paths)
         lowered_step = lowering.LoweredStep(lowered, options={}, jaxpr=jaxpr)
         answers.compile_into(answer, lowered_step, question["compiling"], scratch)
