@@ -70,7 +70,9 @@ def test_the_python_example(tmp_path):
 
 
 def test_the_example_family_is_a_real_one():
-    quoted = texts_in(ROOT / "docs/architecture.md", "text")[-1]
+    (quoted,) = [
+        text for text in texts_in(ROOT / "docs/architecture.md", "text") if "FAMILY" in text
+    ]
     assert (ROOT / "shardctl/maxtext/families/mixtral.py").read_text().endswith(quoted)
 
 

@@ -159,11 +159,11 @@ def _describe_buffer(buffer: LiveBuffer) -> Line:
     if buffer.kind == "offloaded activation":
         title = line((f"device copy of offloaded {name or 'activation'}", "warning"))
 
-    shape = notation.shape(buffer.shape)
+    shape = "" if buffer.shape is None else notation.shape(buffer.shape)
     if shape and buffer.dtype:
         shape = f"{shape} {buffer.dtype}"
     if buffer.number > 1:
-        shape = f"{buffer.number} of {shape}"
+        shape = f"{buffer.number} of {shape or 'them'}"
     facts = [shape, _short_place(buffer.source)]
     return line(title, *[dim(f" · {fact}") for fact in facts if fact])
 

@@ -127,8 +127,9 @@ return manual(f, mesh)
 """
     result = cli("trace", step(body), "-t", "8xH100")
     assert result.status == 1
-    without_the_version = [line for line in result.out.splitlines() if not line.startswith("jax ")]
-    assert without_the_version == snapshot
+    # The peak of so small a step differs with the version of JAX.
+    header, _, rest = result.out.partition("jax  ")
+    assert (header + rest[rest.index("traffic over") :]).splitlines() == snapshot
 
 
 def test_a_predicate_that_differs_is_found_with_the_check_on_at_any_size():
