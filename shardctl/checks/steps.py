@@ -237,9 +237,10 @@ def jax_limitation(answer: StepAnswer, rejection: Rejection, mesh: Mesh) -> Diag
 
 @described("not-analysed", "warning")
 def not_analysed(answer: StepAnswer, fault: FaultEntry, mesh: Mesh) -> Diagnostic:
-    """An output depends on an operation with no rule, such as a callback or a Pallas kernel.
+    """An output depends on an operation with no rule, such as a callback.
 
-    The analysis goes on as if equal inputs gave equal results, which may not be so.
+    So it is with a Pallas kernel that asks which device it is on, or signals another. The analysis
+    goes on as if equal inputs gave equal results, which may not be so.
     """
     message = (
         f"there is no rule for {fault['operation']}, "

@@ -394,6 +394,7 @@ class StepAnswer(TypedDict):
     offloads: bool  # it moves values to the host's memory, which the CPU's compiler ignores
     donates: bool
     donated: list[int] | None  # the indexes of those inputs, for the user's own step
+    updated: list[int]  # and of the inputs of which an output is a new version
     unruled_constraints: list[Place]  # logical constraints that ran with no rules in force
     uneven: Crash | None  # what shard_map raised for an argument that its spec does not divide
     compilation: Compilation | None

@@ -255,7 +255,12 @@ def _mistakes(step: RealStep, given: Arguments) -> Iterator[Mistake]:
         inputs = given.step_arrays()
         donated = {answer["inputs"][index]["path"] for index in answer["donated"]}
         results = [answers.array(entry) for entry in answer["outputs"]]
-        yield from mistakes.undonated(inputs, donated, outputs.replaced(inputs, results))
+        updated = {answer["inputs"][index]["path"] for index in answer["updated"]}
+        replacing = {
+            output: [path for path in paths if path in updated]
+            for output, paths in outputs.replaced(inputs, results).items()
+        }
+        yield from mistakes.undonated(inputs, donated, replacing)
     if step.reports.shardings is not None:
         flow = _flow(step.reports.shardings, answer["jax"])
         yield from mistakes.Unpartitioned(flow, given).mistakes()

@@ -129,6 +129,47 @@ def test_donating_is_tried():
     assert finding["help"].endswith("the step then peaks at 128 MiB, not 260 MiB")
 
 
+def test_a_gradient_is_no_new_version_of_its_weight():
+    step = code("""
+def build(mesh):
+    gradient = jax.grad(lambda params, x: jnp.tanh(x @ params["w"]).sum())
+    return gradient, ({"w": ones(mesh, 8 * 4096, 8192)}, jnp.ones((8, 8 * 4096)))
+""")
+    assert codes(trace(step, *ON_FSDP, "--no-compile")) == []
+
+
+@pytest.mark.parametrize(
+    ("added", "found"), [("1", []), ("jax.lax.axis_index('fsdp')", ["not-analysed"])]
+)
+def test_a_pallas_kernel_counts_by_its_estimate(added, found):
+    step = code(f"""
+from jax.experimental import pallas as pl
+def build(mesh):
+    def kernel(x, out):
+        out[...] = x[...] + {added}
+    cost = pl.CostEstimate(flops=10**12, transcendentals=0, bytes_accessed=0)
+    call = pl.pallas_call(kernel, jax.ShapeDtypeStruct((1024, 1024), "float32"), cost_estimate=cost)
+    specs = dict(in_specs=P("fsdp"), out_specs=P("fsdp"), check_vma=False)
+    return jax.shard_map(call, mesh=mesh, **specs), (ones(mesh, 8 * 1024, 1024),)
+""")
+    result = trace(step, "-t", "v5e-8", "--mesh", "fsdp=8")
+    assert (codes(result), result["flops"]) == (found, 8 * 10**12)
+    assert result["step_seconds"] > 10**12 / 197e12
+    assert 8 * MIB <= result["memory"]["peak_bytes"] < 9 * MIB
+
+
+def test_cudnns_attention_has_flops_and_stores_no_scores():
+    step = code("""
+def build(mesh):
+    attend = lambda q: jax.nn.dot_product_attention(q, q, q, implementation="cudnn", is_causal=True)
+    query = ones(mesh, 64, 4096, 16, 128).astype("bfloat16")
+    return jax.grad(lambda q: attend(q).astype("float32").sum()), (query,)
+""")
+    result = trace(step, *ON_FSDP)
+    assert (codes(result), result["flops"]) == ([], 7 * 64 * 16 * 128 * 4096 * 4096)
+    assert result["memory"]["peak_bytes"] < 8 * 16 * 4096 * 4096
+
+
 def test_a_step_that_is_over_is_sent_to_the_fix_that_makes_it_fit():
     words = [model(), "mistake=gathered", "batch=8", "layers=64", "-t", "v5e-8", "--mesh", "fsdp=8"]
     over, _ = trace(*words, "--device-memory", "1.2GiB")["findings"]

@@ -23,6 +23,7 @@ _PURE_MODULES = (
     "scipy.",
 )
 _NOT_PURE = {"rng_uniform", "infeed", "empty", "empty2"}
+CUDNN_ATTENTION = "dot_product_attention_"  # how the names of its primitives begin
 
 
 class ShardMapAxes(NamedTuple):

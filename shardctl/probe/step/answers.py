@@ -59,6 +59,7 @@ def empty(target: Target) -> StepAnswer:
         offloads=False,
         donates=False,
         donated=None,
+        updated=[],
         unruled_constraints=[],
         uneven=None,
         compilation=None,

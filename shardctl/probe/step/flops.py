@@ -18,6 +18,9 @@ def _add(flops: Flops, jaxpr: Any, runs: int) -> None:
         name = equation.primitive.name
         if name == "pallas_call":
             _add_kernel(flops, equation, runs)
+        elif name.startswith(jaxprs.CUDNN_ATTENTION):
+            flops["total"] += runs * _attention(equation)
+            flops["in_kernels"] += runs * _attention(equation)
         elif name == "cond":
             branches = jaxprs.inner_jaxprs(equation)
             _add(flops, max(branches, key=lambda branch: count(branch)["total"]), runs)
@@ -50,6 +53,16 @@ def _add_kernel(flops: Flops, equation: Any, runs: int) -> None:
     name = jaxprs.kernel_name(equation)
     if name not in flops["unknown_kernels"]:
         flops["unknown_kernels"].append(name)
+
+
+def _attention(equation: Any) -> int:
+    """cuDNN's has two matmuls forward and five backward, and skips the blocks that are masked."""
+    query, key = (operand.aval for operand in equation.invars[:2])
+    keys = key.shape[2 if equation.params.get("layout") else 1]  # heads come first in layout 1
+    seen = keys / 2 if "CAUSAL" in str(equation.params.get("mask_type")) else keys
+    seen = min(seen, equation.params.get("sliding_window_length") or seen)
+    matmuls = 5 if "bwd" in equation.primitive.name else 2
+    return int(matmuls * 2 * query.size * seen)
 
 
 def _matmul(equation: Any) -> int:

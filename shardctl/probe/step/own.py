@@ -18,7 +18,7 @@ from ..protocol import (
     StepQuestion,
 )
 from ..state import nnx_rules, step_arrays, user_function
-from . import answers, backends, flops, program, replication, report_stage, trials
+from . import answers, backends, flops, program, replication, report_stage, trials, updates
 
 
 @STEP.handler
@@ -99,6 +99,7 @@ def _analyse(
     answer["flops"] = flops.count(jaxpr)
     answer["offloads"] = jaxprs.moves_to_host(jaxpr)
     answer["donated"] = lowerable.donated()
+    answer["updated"] = updates.updated_inputs(jaxpr)
     answer["donates"] = bool(answer["donated"])
     answer["mesh"] = compat.mesh_sizes(traced.mesh)
     answer["inputs"] = inputs + lowerable.closed_over_entries()

@@ -139,6 +139,8 @@ class _Walk:
     ) -> Value:
         """Any other equation: each of its results may depend on everything that goes into it."""
         everything = join(operands)
+        if equations.is_local_kernel(equation):
+            return everything._replace(is_computed=True)
         sources = [everything]
         for jaxpr in inner:
             inputs = [everything for _ in jaxpr.invars]

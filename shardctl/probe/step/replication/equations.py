@@ -36,6 +36,14 @@ CALLS = {
 }
 
 _CASTS = {*RETYPES, "convert_element_type"}
+# What a Pallas kernel uses to learn its place, to meet another device, or to draw random bits.
+_DEVICE_DEPENDENT = {
+    "axis_index",
+    "device_id",
+    "get_barrier_semaphore",
+    "semaphore_signal",
+    "prng_random_bits",
+}
 
 
 class Scope(NamedTuple):
@@ -145,3 +153,18 @@ def _readers(variable: Any, scope: Scope) -> list[Any]:
         if any(atom is variable for atom in equation.invars):
             found.append(equation)
     return found
+
+
+def is_local_kernel(equation: Any) -> bool:
+    """Whether it is a kernel that gives equal results for equal operands, on whichever device."""
+    name = equation.primitive.name
+    if name == "pallas_call":
+        return not _tells_devices_apart(equation)
+    return bool(name.startswith(jaxprs.CUDNN_ATTENTION))
+
+
+def _tells_devices_apart(equation: Any) -> bool:
+    if equation.primitive.name in _DEVICE_DEPENDENT:
+        return True
+    inner = (each for jaxpr in jaxprs.inner_jaxprs(equation) for each in jaxpr.eqns)
+    return any(map(_tells_devices_apart, inner))
