@@ -331,6 +331,21 @@ def build(mesh):
     assert found == {("all-gather", 11), ("all-reduce", 13)}
 
 
+def test_the_split_of_an_nnx_model_with_its_optimizer_is_a_train_state():
+    step = code("""
+import optax
+from flax import nnx
+def build():
+    model = nnx.Linear(4, 4, use_bias=False, rngs=nnx.Rngs(0))
+    _, state = nnx.split((model, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)))
+    return (lambda state: state), (state,)
+""")
+    dump = shardctl.load(step, topology="v5e-8", mesh="fsdp=8")
+    roles = {path: array.role for path, array in dump.arrays.items()}
+    assert roles["params/kernel"] == "parameter"
+    assert roles["opt_state/0/mu/kernel"] == "optimizer slot"
+
+
 def test_a_reduce_scatter_is_listed_by_what_it_sends():
     step = code("""
 def build(mesh):

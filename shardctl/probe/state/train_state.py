@@ -79,6 +79,8 @@ def _is_graph_definition(node: Any) -> bool:
 
 
 def _fields(node: Any) -> dict[str, Any]:
+    if isinstance(node, Mapping) and set(node) == {0, 1} and "opt_state" in _fields(node[1]):
+        return {"params": node[0], "opt_state": node[1]}  # of nnx.split((model, optimizer))
     if isinstance(node, Mapping):
         return {str(key): value for key, value in node.items()}
     if hasattr(node, "_asdict"):
