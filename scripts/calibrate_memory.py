@@ -20,6 +20,7 @@ KEYS = [key for key, count in LISTED.items() if count]
 CORRECTIONS_KEPT = 10
 # Few launches have a tensor axis, and without this most of them come out too low.
 ALWAYS_KEPT = ("mlp", "widened")
+FULLEST_RUN = 0.98  # of a chip's memory
 LEANING = 0.1  # towards the counts that the lists of buffers show
 
 
@@ -34,7 +35,7 @@ class Case(NamedTuple):
     @property
     def fitted_the_chip(self):
         """Where it did not, the compiler has traded speed for room, which is not modelled."""
-        return self.record["peak_bytes"] <= self.planned.topology.chip.memory
+        return self.record.get("peak_bytes", 0) <= self.planned.topology.chip.memory
 
     @property
     def is_modelled(self):
@@ -45,11 +46,12 @@ class Case(NamedTuple):
         return self.planned.estimate.peak_bytes / self.record["peak_bytes"] - 1
 
 
-def read_cases(name):
+def read_cases(name, folder=PEAKS):
     cases = []
-    for line in (PEAKS / f"{name}.jsonl").read_text().splitlines():
+    for line in (folder / f"{name}.jsonl").read_text().splitlines():
         record = json.loads(line)
-        launch = load(Request("default", tuple(record["args"])))
+        target = {key: record[key] for key in ("topology", "slices") if "step_seconds" in record}
+        launch = load(Request("default", tuple(record["args"]), **target))
         dump = launch.dump
         chip = dump.topology.chip
         model = Variant(
@@ -90,7 +92,10 @@ class Peaks:
                 self.of_key[key][index, : len(now)] = now - sizes(case, {**LISTED, key: 0})
         self.state = np.array([case.planned.estimate.state for case in cases])
         self.fullest = estimate.FULLEST * np.array([c.planned.topology.chip.memory for c in cases])
-        self.compiled = np.array([case.record["peak_bytes"] for case in cases])
+        # A published run has no peak. All that is known is that it fitted its chip.
+        self.is_published = np.array(["peak_bytes" not in case.record for case in cases])
+        self.memory = np.array([case.planned.topology.chip.memory for case in cases])
+        self.compiled = np.array([case.record.get("peak_bytes", 1) for case in cases])
 
     def log_errors(self, corrections):
         live = self.listed.copy()
@@ -98,7 +103,9 @@ class Peaks:
             live += (correction - 1) * self.of_key[key]
         needed = self.state + live[..., 0].max(axis=1)
         with_slack = np.minimum(self.state + live.sum(axis=2).max(axis=1), self.fullest)
-        return np.log(np.maximum(needed, with_slack) / self.compiled)
+        errors = np.log(np.maximum(needed, with_slack) / self.compiled)
+        excesses = np.maximum(np.log(needed / (FULLEST_RUN * self.memory)), 0)
+        return np.where(self.is_published, excesses, errors)
 
 
 def moves(keys, corrections):
@@ -140,7 +147,8 @@ def summary(label, cases):
 
 def main():
     calibration = read_cases("calibration")
-    compiled = [case for case in calibration if case.is_modelled]
+    published = read_cases("published-runs", PEAKS.parent)
+    compiled = [case for case in calibration + published if case.is_modelled]
     for platform in ("tpu", "gpu"):
         print(platform, fitted(Peaks([case for case in compiled if case.platform == platform])))
 

@@ -54,16 +54,16 @@ _OF_THE_STEP = {
 # Each multiplies a count.
 CORRECTIONS: Mapping[str, Copies] = {
     "tpu": {
-        ("other layers", "widened"): 7.26,
-        ("backward", "layers with inputs"): 0.15,
+        ("other layers", "widened"): 7.34,
+        ("backward", "layers with inputs"): 0.14,
         ("attention", "partial sums"): 2.42,
-        ("slack", "layers with inputs"): 0.31,
+        ("slack", "layers with inputs"): 0.32,
         ("backward", "staged stream"): 0.57,
         ("slack", "logits, past long blocks"): 1.97,
         ("loss", "cast weights"): 2.57,
-        ("attention", "weights"): 2.78,
+        ("attention", "weights"): 2.76,
         ("mlp", "routed"): 1.79,
-        ("mlp", "widened"): 1.6,
+        ("mlp", "widened"): 1.43,
     },
     "gpu": {
         ("mlp", "hidden"): 1.59,

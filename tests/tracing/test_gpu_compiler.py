@@ -79,7 +79,7 @@ def test_the_launchs_flags_reach_the_compiler(monkeypatch):
 
 def test_steps_that_go_wrong():
     huge = "return (lambda x: x * 2), (array(mesh, (2**19, 2**18), 'data'),)"
-    assert codes(trace(step(huge), "-t", "8xH100", *JAX)) == ["exceeds-memory"]
+    assert codes(trace(step(huge), "-t", "8xH100", *JAX)) == ["exceeds-memory", "not-donated"]
 
     result = trace(step(REMATERIALIZING), "-t", "8xH100", "--mesh", "a=2,b=2,c=2", *JAX)
     assert codes(result) == ["rematerialization"]
