@@ -184,13 +184,13 @@ def trace_against_train_compile(chips: str, launch: list[str], train_compile: Co
     goal(f"trace / train_compile for {chips}, time", ours.seconds / theirs.seconds, most=1 / 3)
 
 
-def estimate_against_cuda(python: str) -> None:
-    """`shardctl`'s own Python has no vendor's compiler."""
+def estimate_against_cuda(without_cuda: str, with_cuda: str) -> None:
+    """The two Pythons have the same JAX."""
     step = os.environ.get("BENCH_STEP", "").split() or [f"{STEPS}:lora"]
     trace = [SHARDCTL, "trace", *step, "-t", "8xH100", "--python"]
     commands = {
-        "trace of a decoder, estimated": [*trace, sys.executable],
-        "the same, with the CUDA compiler": [*trace, python],
+        "trace of a decoder, estimated": [*trace, without_cuda],
+        "the same, with the CUDA compiler": [*trace, with_cuda],
     }
     ours, theirs = measure(commands, runs=5)
     goal("estimate / CUDA compiler, time", ours.seconds / theirs.seconds, most=1 / 2)
@@ -356,7 +356,7 @@ def main() -> None:
                 print("Not measured without libtpu: a trace for TPUs")
         for python in maxtext_pythons[1:]:
             trace_for_gpus(python)
-            estimate_against_cuda(python)
+            estimate_against_cuda(maxtext_pythons[0], python)
         page_in_a_browser()  # last, or the peak memory of every command would be Playwright's
     if missed_goals:
         sys.exit(f"missed: {', '.join(missed_goals)}")
