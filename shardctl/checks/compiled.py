@@ -154,7 +154,7 @@ def exceeds_memory(what: str, needed: int, limit: int, advice: str) -> Diagnosti
     return Diagnostic(message, advice, bytes_per_device=excess, code="exceeds-memory")
 
 
-def near_the_limit(estimate: int, limit: int) -> Iterator[Diagnostic]:
+def tight_memory(estimate: int, limit: int) -> Iterator[Diagnostic]:
     """Their codes are those of the checks of a config's estimate."""
     advice = "the real compiler can tell; the note says how to install it"
     message = f"the step peaks at an estimated {size(estimate)} of the {size(limit)} usable"

@@ -129,8 +129,9 @@ def _peak(trace: Trace, memory: Memory) -> Iterator[Block]:
 
 def _step_time(trace: Trace, timing: Timing) -> Line:
     limit = "compute" if timing.limit == "compute" else f"the traffic over {timing.limit}"
+    time = f"about {seconds(timing.step)}" if timing.step >= 0.001 else "under 1 ms"
     return line(
-        f"A step takes about {seconds(timing.step)}, at {trace.mfu or 0:.0%} MFU with remat "
+        f"A step takes {time}, at {trace.mfu or 0:.0%} MFU with remat "
         f"counted. It is limited by {limit}."
     )
 

@@ -93,7 +93,7 @@ def memory_findings(memory: Memory, step: RealStep, limits: Limits) -> Iterator[
         advice = _how_to_fit(memory, step, limits)
         yield compiled.exceeds_memory(what, memory.peak, limits.device, advice)
     elif memory.with_margin > limits.device:
-        yield from compiled.near_the_limit(memory.peak, limits.device)
+        yield from compiled.tight_memory(memory.peak, limits.device)
     if limits.host and memory.host > limits.host:
         advice = "offload less, or lower the batch"
         yield compiled.exceeds_memory("the host has to hold", memory.host, limits.host, advice)

@@ -51,7 +51,7 @@ _CPU_PASSES_OFF = (
     "cse_barrier_expander",  # without its barriers, what remat recomputes is merged and kept
     "constant_folding",  # it would compute a model's masks and tables
 )
-_LIKE_A_VENDOR: dict[str, Any] = {
+_CPU_OPTIONS: dict[str, Any] = {
     "xla_disable_hlo_passes": ",".join(_CPU_PASSES_OFF),
     "xla_backend_optimization_level": 0,
     "xla_cpu_enable_concurrency_optimized_scheduler": False,
@@ -104,7 +104,7 @@ def compile_step(
         return _run(_Compiler(lowered, options | changes, scratch, folder), backend, compiling)
 
     if backend == "cpu":
-        return _compile_like_a_vendor(attempt)
+        return _compile_on_cpu(attempt)
     if backend == "gpu" and compiling["depth"] != "compiled":
         compilation = attempt("xla-quick", _NO_FUSION_AUTOTUNING)
         if compilation["memory"] is not None:
@@ -120,8 +120,8 @@ def compile_step(
     return compilation
 
 
-def _compile_like_a_vendor(attempt: Callable[[str, dict[str, Any]], Compilation]) -> Compilation:
-    options = dict(_LIKE_A_VENDOR)
+def _compile_on_cpu(attempt: Callable[[str, dict[str, Any]], Compilation]) -> Compilation:
+    options = dict(_CPU_OPTIONS)
     while True:
         compilation = attempt(f"xla-{len(options)}", options)
         unknown = [name for name in options if name in (compilation["error"] or "")]
