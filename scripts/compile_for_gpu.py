@@ -37,7 +37,8 @@ def hosts_of_h100s(count: int) -> Hardware:
 
 
 def gpu_mesh(config: Any) -> jax.sharding.Mesh:
-    return topology_mesh(config, hosts_of_h100s(config.compile_topology_num_slices))
+    hardware = hosts_of_h100s(config.compile_topology_num_slices)
+    return topology_mesh(config, hardware, backends.devices(hardware))
 
 
 def do_without_a_gpu() -> None:

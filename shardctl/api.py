@@ -48,7 +48,9 @@ _Path = str | os.PathLike[str]
 class Dump(core.Dump):
     """A train state and its step's arrays, placed on a mesh. It draws itself in a notebook."""
 
-    _framework: Framework  # held beside the fields, which are data alone
+    # These two are held beside the fields, which are data alone.
+    _framework: Framework
+    _request: Request
 
     def _repr_html_(self) -> str:
         from shardctl.report.html import write_notebook
@@ -56,8 +58,10 @@ class Dump(core.Dump):
         return write_notebook(_show_document(self, None))
 
 
-def _public(launch: Launch) -> Dump:
+def _public(request: Request) -> Dump:
+    launch = load_or_advise(request)
     dump = Dump._make(launch.dump)
+    dump._request = request
     dump._framework = launch.framework
     return dump
 
@@ -79,6 +83,8 @@ def load(
     live: bool = False,
     mesh_selector: str | None = None,
     explicit: bool = False,
+    step: str | None = None,
+    remote: bool = False,
     processes: int | None = None,
     python: _Path | None = None,
     timeout: float = 600,
@@ -87,7 +93,7 @@ def load(
 
     It may also be a pytree, a module or a function that is in memory. Warnings are in `notes`.
     """
-    return _public(load_or_advise(_request(locals())))
+    return _public(_request(locals()))
 
 
 def save(dump: Dump, path: _Path) -> None:
@@ -126,7 +132,7 @@ def check(
     """
     launch = _launch("dump", dump)
     checkpoint = None if restore is None else _path("restore", restore)
-    request = Request(dump.model, restore=checkpoint, remote=_switch("remote", remote))
+    request = dump._request._replace(restore=checkpoint, remote=_switch("remote", remote))
     result = check_launch(launch, request, Ignores(_texts("ignore", ignore)))
     return Findings(result.findings, result.notes)
 
@@ -174,6 +180,8 @@ def trace(
     device_memory: str | None = None,
     mesh_selector: str | None = None,
     explicit: bool = False,
+    step: str | None = None,
+    remote: bool = False,
     processes: int | None = None,
     compile: bool = True,
     python: _Path | None = None,

@@ -18,10 +18,10 @@ from shardctl.core.diagnostics import (
 from shardctl.core.dump import Dump
 from shardctl.core.framework import Launch
 from shardctl.core.mesh import spell_sizes
-from shardctl.core.request import Request
+from shardctl.core.request import Request, other_command
 from shardctl.core.wording import listed
 from shardctl.io.reading import STDIN
-from shardctl.sources.load import load
+from shardctl.sources.load import load, runs_step
 from shardctl.sources.source import OwnCode
 
 if TYPE_CHECKING:
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from shardctl.sources.matrix import Case
     from shardctl.sources.project import Project
     from shardctl.tracing import Trace
+
+_ON_MEMORY = ("exceeds-memory", "tight-memory", "unverified")
 
 
 class Ignores(NamedTuple):
@@ -71,6 +73,8 @@ class CheckResult(NamedTuple):
 def check(request: Request, ignores: Ignores) -> CheckResult:
     """Load a model, and run every check on it."""
     ignores.kept([])  # a misspelt code is refused before any code runs
+    if runs_step(request):
+        return _check_live(request, ignores)
     try:
         launch = load_or_advise(request, must_fit=not ignores.covers("exceeds-memory"))
     except ShardingTypeError as fault:
@@ -92,7 +96,9 @@ def load_or_advise(request: Request, must_fit: bool = True) -> Launch:
 
 
 def check_launch(launch: Launch, request: Request, ignores: Ignores) -> CheckResult:
-    """Of `request` only the checkpoint's options count."""
+    """`request` is what the launch was loaded from."""
+    if runs_step(request):
+        return _check_live(request, ignores)
     dump, framework = launch
     if not dump.mesh.sizes:
         message = "this source has no mesh, so nothing can be checked"
@@ -110,26 +116,70 @@ def check_launch(launch: Launch, request: Request, ignores: Ignores) -> CheckRes
         traced = _trace(framework.request, dump)
         findings = _add_step_findings(findings, traced, dump)
         notes += [note for note in traced.dump.notes if note not in notes]
-    restored = None
-    if framework.restore_requests(request.restore):
+    result = CheckResult(dump.model, launch, findings, (), notes, context.usage, traced=traced)
+    return _finished(result, request, ignores)
+
+
+def _finished(result: CheckResult, request: Request, ignores: Ignores) -> CheckResult:
+    """Check the restore too, and set aside what is ignored."""
+    findings = list(result.findings)
+    if result.launch and result.launch.framework.restore_requests(request.restore):
         from shardctl.checks.restore import check_restore  # it is slow to import
 
-        restore = check_restore(launch, request)
-        findings = sorted([*restore.findings, *findings], key=lambda finding: finding.severity)
-        notes += restore.notes
-        restored = restore.summary
-
+        restore = check_restore(result.launch, request)
+        findings = [*restore.findings, *findings]
+        result = result._replace(notes=[*result.notes, *restore.notes], restored=restore.summary)
+    findings.sort(key=lambda finding: finding.severity)
     ignored = [finding for finding in findings if not ignores.kept([finding])]
-    kept = ignores.kept(findings)
-    return CheckResult(dump.model, launch, kept, ignored, notes, context.usage, restored, traced)
+    return result._replace(findings=ignores.kept(findings), ignored=ignored)
+
+
+def _check_live(request: Request, ignores: Ignores) -> CheckResult:
+    """The launch's own program gives the verdict."""
+    from shardctl.tracing.savings import trace_with_savings
+
+    must_fit = not ignores.covers("exceeds-memory")
+    traced = trace_with_savings(
+        request._replace(restore=None), "assigned" if must_fit else "lowered"
+    )
+    launch = traced.step.launch
+    findings = _add_step_findings([], traced, launch.dump) if launch else traced.findings
+    notes = traced.dump.notes
+    result = CheckResult(traced.dump.model, launch, findings, (), notes, traced=traced)
+    if traced.step.framework and launch and launch.dump.program:
+        doubts = [
+            each._replace(code="unverified", severity="error") for each in other_command(request)
+        ]
+        result = _with_better_estimate(result, must_fit)
+        result = result._replace(findings=[*result.findings, *doubts])
+    return _finished(result, request, ignores)
+
+
+def _with_better_estimate(result: CheckResult, must_fit: bool) -> CheckResult:
+    """Where the built-in model vouches for a launch, it is nearer than the CPU's compiler."""
+    from shardctl import tracing
+
+    traced = result.traced
+    assert traced is not None
+    built_in = traced.step.built_in
+    is_exact = traced.memory is not None and not traced.memory.is_estimate
+    if is_exact or not must_fit or built_in is None or not tracing.is_as_built_in(traced.step):
+        return result
+    context = CheckContext(built_in, must_fit=True)
+    found = findings_of(context, _ON_MEMORY)
+    if context.usage is None or any(finding.code == "unverified" for finding in found):
+        return result
+    others = [finding for finding in result.findings if finding.code not in _ON_MEMORY]
+    notes = [note for note in result.notes if note.cause != tracing.FALLBACK]
+    return result._replace(findings=[*others, *found], notes=notes, usage=context.usage)
 
 
 def _trace(request: Request, dump: Dump) -> "Trace":
     from shardctl.tracing.savings import trace_with_savings  # most models have no step
 
-    if request.mesh is None and dump.mesh.sizes:
+    if request.mesh is None and dump.mesh.devices == request.target().devices:
         request = request._replace(mesh=spell_sizes(dump.mesh.sizes))
-    return trace_with_savings(request._replace(restore=None, remote=False), "assigned")
+    return trace_with_savings(request._replace(restore=None), "assigned")
 
 
 def _add_step_findings(findings: list[Diagnostic], traced: "Trace", dump: Dump) -> list[Diagnostic]:
@@ -139,13 +189,9 @@ def _add_step_findings(findings: list[Diagnostic], traced: "Trace", dump: Dump) 
     added = []
     for finding in traced.findings:
         is_about_state = bool(finding.paths) and all(path in path_of for path in finding.paths)
-        if finding.code not in known or not is_about_state:
+        if finding not in findings and (finding.code not in known or not is_about_state):
             paths = tuple(path_of[path] for path in finding.paths if path in path_of)
             added.append(finding._replace(paths=paths))
-    if traced.memory is None and not any(finding.severity == "error" for finding in added):
-        message = "shardctl cannot tell whether the step fits: it has no peak for it"
-        advice = "`shardctl trace` says why; --ignore unverified goes on without"
-        added.append(Diagnostic(message, advice, code="unverified"))
     return sorted([*findings, *added], key=lambda finding: finding.severity)
 
 

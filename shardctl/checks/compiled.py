@@ -10,8 +10,9 @@ from shardctl.checks.finding import described
 from shardctl.checks.steps import origins_of
 from shardctl.core import secrets
 from shardctl.core.arrays import Array, Shape
-from shardctl.core.diagnostics import Diagnostic, Origin, ShardingTypeError
+from shardctl.core.diagnostics import Diagnostic, Origin, ShardingTypeError, distinct_origins
 from shardctl.core.dump import Dump
+from shardctl.core.framework import SetUpPeak
 from shardctl.core.rules import Axes, Spec, spell_spec
 from shardctl.core.wording import listed, size
 
@@ -19,6 +20,10 @@ if TYPE_CHECKING:  # only `trace` needs the probe
     from shardctl.probe.protocol import Backend, Crash, Place
 
 _LONGEST_QUOTATION = 500
+
+# The causes of findings on memory.
+SET_UP = "set-up"
+PEAK = "peak"
 
 
 def _quoted(message: str) -> str:
@@ -31,7 +36,7 @@ def _quoted(message: str) -> str:
 
 @described("refused", "error")
 def refused(refusal: Crash, framework: str) -> Diagnostic:
-    """The framework raises before its first step, or JAX does on the framework's step.
+    """The framework raises before its first step, JAX refuses a mesh or a sharding, or XLA a flag.
 
     The message and the line are its own. Where shardctl models the launch, the findings of `check`
     follow with their fixes.
@@ -154,26 +159,60 @@ def exceeds_memory(what: str, needed: int, limit: int, advice: str) -> Diagnosti
     return Diagnostic(message, advice, bytes_per_device=excess, code="exceeds-memory")
 
 
+def set_up_is_over(set_up: Sequence[SetUpPeak], limit: int) -> Diagnostic | None:
+    """At the line where a device first holds too much."""
+    first = next((each for each in set_up if each.bytes > limit), None)
+    if first is None:
+        return None
+    most = set_up[-1]
+    advice = (
+        "delete the old arrays before making new ones, or donate them; "
+        "restore a checkpoint into jax.eval_shape's result, and not beside initialised weights"
+    )
+    if first.bytes > 2 * first.emptiest:
+        advice = (
+            "they are made on one device; make them under jax.jit(init, out_shardings=...), "
+            'or on the host, under jax.default_device(jax.devices("cpu")[0])'
+        )
+    message = (
+        f"the set-up runs out of memory here, and needs {size(most.bytes)} on one device, "
+        f"{size(most.bytes - limit)} more than the {size(limit)} usable"
+    )
+    return Diagnostic(
+        message,
+        advice,
+        origins=distinct_origins(first.at),
+        bytes_per_device=most.bytes - limit,
+        code="exceeds-memory",
+        cause=SET_UP,
+    )
+
+
+def peak_unknown(reason: str, advice: str) -> Diagnostic:
+    return Diagnostic(
+        f"shardctl cannot tell whether the step fits: {reason}",
+        f"{advice}; --ignore unverified goes on without",
+        code="unverified",
+        cause=PEAK,
+    )
+
+
 def tight_memory(estimate: int, limit: int) -> Iterator[Diagnostic]:
     """Their codes are those of the checks of a config's estimate."""
     advice = "the real compiler can tell; the note says how to install it"
     message = f"the step peaks at an estimated {size(estimate)} of the {size(limit)} usable"
     yield Diagnostic(message, advice, code="tight-memory", severity="warning")
     if estimate > limit:
-        yield Diagnostic(
-            "shardctl cannot tell whether the step fits: its estimate is over the limit, "
-            "by less than the estimate's error",
-            f"{advice}; --ignore unverified goes on without",
-            code="unverified",
-        )
+        reason = "its estimate is over the limit, by less than the estimate's error"
+        yield peak_unknown(reason, advice)
 
 
-def offloading_unknown(estimate: int, limit: int) -> Diagnostic:
+def bad_xla_flags(complaint: str) -> Diagnostic:
+    """Its code is that of a framework's refusal."""
     return Diagnostic(
-        f"shardctl cannot tell whether the step fits: it peaks at an estimated {size(estimate)} of "
-        f"the {size(limit)} usable, but that counts what it offloads as on the device",
-        "the real compiler can tell; --ignore unverified goes on without",
-        code="unverified",
+        f"XLA aborts as it starts: {_quoted(complaint)}",
+        "correct XLA_FLAGS; a TPU's flags belong in LIBTPU_INIT_ARGS",
+        code="refused",
     )
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from shardctl.checks import compiled
 from shardctl.checks.advice import from_fault
 from shardctl.checks.context import CheckContext
 from shardctl.checks.finding import check, finding
@@ -25,7 +26,8 @@ def exceeds_memory(context: CheckContext) -> Iterator[Diagnostic]:
 
     For a config this is the estimate of `plan` for the whole step, and the fix fits. A preset or a
     Hugging Face config with no batch fails only if no batch fits. RL's sampler counts too. For
-    your own step it is the peak of `trace`. Any other MODEL has only a state, so passing says
+    your own step, and under `--live`, it is the peak of `trace`. Code that has been run can be over
+    in its set-up too, before the first step. Any other MODEL has only a state, so passing says
     nothing of its step.
     """
     dump = context.dump
@@ -43,6 +45,8 @@ def exceeds_memory(context: CheckContext) -> Iterator[Diagnostic]:
         yield _state_is_over(context, dump.topology, held, limits)
     elif candidate and candidate.is_over and not candidate.may_yet_fit:
         yield _step_is_over(context, candidate, limits)
+    elif set_up := compiled.set_up_is_over(context.framework.set_up, limits.device):
+        yield set_up
     elif limits.host and offloaded > limits.host:
         message = f"the offloaded state takes {_host_excess(offloaded, limits.host)}"
         advice = "offload less, or split it over more devices"

@@ -34,9 +34,6 @@ RestorePath = Annotated[
     str | None,
     typer.Option("--restore", metavar="PATH", help="Check the launch against this checkpoint."),
 ]
-Remote = Annotated[
-    bool, typer.Option("--remote", help="Also read the gs:// checkpoints that the config names.")
-]
 _OPTIONS_FOR_ALL_CASES = ("python", "verbose", "remote")
 _MODEL_OR_MATRIX = (
     "name one, as in `shardctl check llama3.1-8b -t v5e-16`, or write a [[matrix]] in "
@@ -49,7 +46,6 @@ def command(
     request: Request,
     pattern: CaseFilter = "",
     restore: RestorePath = None,
-    remote: Remote = False,
     ignore: Ignore = None,
     config: Config = None,
     fail_on: FailOnFinding = Severity.error,
@@ -66,10 +62,11 @@ def command(
       shardctl check llama3.1-8b -t v5e-16 ici_tensor_parallelism=16
       shardctl check qwen3-14b -t v5p-64 per_device_batch_size=4 --fail-on warning
       shardctl check qwen3-14b -t v5p-64 --ignore replicated:token_embedder
+      shardctl check -t 32xH100 --live -- python -m mylab.train --batch 512
       shardctl check -k llama --format github
       shardctl check model.py:state -t 32xH100 --mesh fsdp=-1 --restore ckpt
     """
-    request = request._replace(restore=restore, remote=remote)
+    request = request._replace(restore=restore)
     if restore == "":  # a script's unset variable must not pass for no checkpoint
         raise ShardctlError("--restore is empty", help="name a checkpoint, or leave it out")
     ignores = read_ignores(ignore, config)

@@ -79,7 +79,7 @@ def rewrite_pasted_command(arguments: Sequence[str]) -> Iterator[list[str]]:
     command = commands.parse(words)
     terminal.show_notes(command.notes)
     _pasted.append(command.runs)
-    job = ["--job", command.job]
+    job = ["--job", command.job] if command.job else []
     # The user's own words come last, so that a fix that is pasted before the -- counts.
     if name == "explain":  # its pattern stands before all settings
         settings = [

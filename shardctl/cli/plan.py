@@ -13,6 +13,7 @@ from shardctl.planning import DEFAULT_TOP, Detail, plan
 from shardctl.planning.meshes import Search
 from shardctl.report import terminal
 from shardctl.report.plan import document, to_json
+from shardctl.sources.load import runs_step
 from shardctl.sources.source import OwnCode
 
 _DETAILS: dict[str, Detail] = {"json": "survey", "html": "chart"}
@@ -82,7 +83,8 @@ def command(
         launch = load_or_advise(request)
     terminal.show_notes(launch.dump.other_notes)
     detail = _DETAILS.get(format, "summary")
-    confirm = partial(_confirm, request) if compile else None
+    is_confirmed = compile or (runs_step(request) and request.script is None)
+    confirm = partial(_confirm, request) if is_confirmed else None
     ignores = read_ignores(ignore, config)
     if isinstance(launch.framework, OwnCode):
         with terminal.stages("Planning", request.verbose, is_logged=False) as tell:

@@ -16,12 +16,12 @@ from shardctl.report.trace import document, to_json
 from shardctl.sources.kinds import is_python
 from shardctl.tracing.savings import trace_with_savings
 
-Step = Annotated[
+Model = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
         help="A MaxText preset or config, axlearn:MODULE:CONFIG, "
-        "or FILE.py:NAME that takes mesh and returns (fn, args).",
+        "FILE.py:NAME that takes mesh and returns (fn, args), or -- and a script's command.",
     ),
 ]
 NoCompile = Annotated[
@@ -59,6 +59,8 @@ TextOrJson = Annotated[DataFormat, typer.Option("--format", help="json is for sc
     "device_memory",
     "mesh_selector",
     "explicit",
+    "step",
+    "remote",
     "processes",
     "job",
     "python",
@@ -67,7 +69,7 @@ TextOrJson = Annotated[DataFormat, typer.Option("--format", help="json is for sc
 )
 def command(
     request: Request,
-    step: Step,
+    model: Model,
     no_compile: NoCompile = False,
     full: Full = False,
     show_all: All = False,
@@ -77,21 +79,23 @@ def command(
     fail_on: FailOnFinding = Severity.error,
     format: TextOrJson = DataFormat.text,
 ) -> None:
-    """Ask the real compiler about a train step: does it launch, does it fit, what does it send?
+    """Compile a train step: does it launch, does it fit, what does it send?
 
     This runs the framework's code, or yours, under --python. For a function with no --mesh, one
     axis called data has all the devices.
 
     \b
     Examples:
+      shardctl trace -t v5e-64 -- python train.py --config large.yaml
       shardctl trace llama3.1-70b -t v6e-256 per_device_batch_size=5 --python ~/envs/maxtext
       shardctl trace axlearn:text.gpt.c4_trainer:fuji-7B-v2 -t v5e-256 --python ~/envs/axlearn
       shardctl trace step.py:build -t 8xH100 --mesh data=8
       shardctl trace step.py:build -t v5p-8192 --mesh data=4,fsdp=-1 --no-compile
     """
     depth = _depth(no_compile, full)
-    with terminal.stages(f"Tracing {step}", request.verbose, not is_python(step)) as tell:
-        result = trace_with_savings(request._replace(model=step), depth, tell)
+    is_slow = not is_python(model) and request.script is None
+    with terminal.stages(f"Tracing {model}", request.verbose, is_slow) as tell:
+        result = trace_with_savings(request._replace(model=model), depth, tell)
     terminal.show_notes(result.dump.notes)
     findings = read_ignores(ignore, config).kept(result.findings)
     if format == "json" or output == STDOUT:
@@ -100,7 +104,7 @@ def command(
         write_document(document(result, findings, in_full=show_all), format)
     if output not in (None, STDOUT):
         write_json(to_json(result, findings), output)
-    raise exit_status(failed=CheckResult(step, findings=findings).fails(fail_on))
+    raise exit_status(failed=CheckResult(model, findings=findings).fails(fail_on))
 
 
 def _depth(no_compile: bool, full: bool) -> Depth:

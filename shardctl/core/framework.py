@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from shardctl.core.arrays import Array
-from shardctl.core.diagnostics import COMMAND_LINE, Diagnostic, Fix, ShardctlError
+from shardctl.core.diagnostics import COMMAND_LINE, Diagnostic, Fix, Origin, ShardctlError
 from shardctl.core.dump import Dump, Layout, place
 from shardctl.core.mesh import Mesh, MeshPlan, Sizes
 from shardctl.core.optimizers import is_two_dimensional
@@ -17,6 +17,14 @@ if TYPE_CHECKING:
     from shardctl.core.workload import Workload
 
 
+class SetUpPeak(NamedTuple):
+    """A moment, before the first step, at which a device holds more than any has so far."""
+
+    bytes: int
+    emptiest: int  # what the device with the least holds then
+    at: Origin | None
+
+
 class Framework:
     """Plain JAX. A framework overrides what it does differently.
 
@@ -26,6 +34,8 @@ class Framework:
     title = "JAX"
     has_config = False  # it was built from one, so its settings can be changed
     has_train_step = False  # and that config's train step is modelled
+
+    set_up: Sequence[SetUpPeak] = ()  # in order; known only of code that has been run
 
     # Specs
 
@@ -57,6 +67,7 @@ class Framework:
     # How a fix is spelt
 
     has_mesh_settings = False  # which can say what crosses slices, as `--mesh` cannot
+    mesh_option = "--mesh"
     split_axes_setting = ""
     batch_key = "the batch size"
     remat_key = "the remat policy"
@@ -67,7 +78,7 @@ class Framework:
 
     def mesh_settings(self, layout: Layout, mesh: Mesh) -> str:
         """The arguments with which its own program would get this mesh."""
-        return f"--mesh {self.spell_mesh(mesh)}"
+        return f"{self.mesh_option} {self.spell_mesh(mesh)}"
 
     def rules_setting(self, rules: Sequence[Rule]) -> str:
         """The argument that gives these rules, if it has one. For a dump without its config."""
@@ -189,14 +200,14 @@ def mesh_arguments(launch: Launch, mesh: Mesh) -> str:
     """The arguments that turn this launch's mesh into `mesh`, in the form that the user chose."""
     plan = launch.dump.layout.mesh_plan
     if plan and plan.dcn is None and (plan.is_requested or not plan.ignores_slices):
-        return f"--mesh {launch.framework.spell_mesh(mesh)}"
+        return f"{launch.framework.mesh_option} {launch.framework.spell_mesh(mesh)}"
     return launch_arguments(launch, mesh)
 
 
 def launch_arguments(launch: Launch, mesh: Mesh) -> str:
     """The arguments for `mesh`, as the framework itself takes them."""
     if launch.dump.layout.mesh_plan is None:
-        return f"--mesh {launch.framework.spell_mesh(mesh)}"
+        return f"{launch.framework.mesh_option} {launch.framework.spell_mesh(mesh)}"
     return launch.framework.mesh_settings(launch.dump.layout, mesh)
 
 

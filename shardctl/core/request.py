@@ -1,10 +1,11 @@
 """What the user asked to load, and the options with which they can ask."""
 
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from shardctl.core.diagnostics import Origin, ShardctlError
+from shardctl.core.diagnostics import Diagnostic, Origin, ShardctlError
 from shardctl.core.topology import Topology, parse_topology
-from shardctl.core.wording import parse_size
+from shardctl.core.wording import listed, parse_size
 
 Job = Literal["train", "sft", "dpo", "distill", "rl", "serve"]
 
@@ -31,6 +32,15 @@ class Command(NamedTuple):
     interpreter: str
     entry_point: str  # a module, or the path of a script
     redirections: tuple[str, ...] = ()  # words before it that change its folder or its devices
+    script: "Script | None" = None  # unless it is one of a framework's entry points
+
+
+class Script(NamedTuple):
+    """A program of the user's own, which only `--live` and `trace` can tell anything about."""
+
+    kind: Literal["file", "module", "text"]  # text is that of `python -c`
+    arguments: tuple[str, ...]
+    interpreter_options: tuple[str, ...] = ()
 
 
 class Request(NamedTuple):
@@ -51,6 +61,7 @@ class Request(NamedTuple):
     live: bool = False
     mesh_selector: str | None = None
     explicit: bool = False
+    step: str | None = None
     processes: int | None = None
     python: str | None = None
     timeout: float = 600
@@ -59,6 +70,10 @@ class Request(NamedTuple):
     remote: bool = False
     in_memory: object = None  # from the Python API: the model or the function that `model` names
     command: Command | None = None  # where `model` and `overrides` come from one
+
+    @property
+    def script(self) -> Script | None:
+        return self.command.script if self.command else None
 
     def target(self, own: Topology | None = None) -> Topology:
         """The topology to shard on: `-t` and `--slices`, where given, else the source's own."""
@@ -91,6 +106,22 @@ class Request(NamedTuple):
         for option in options:
             if getattr(self, option):
                 raise ShardctlError(f"{flag(option)} does not apply to {kind}", help="leave it out")
+
+
+def other_command(request: Request) -> Iterator[Diagnostic]:
+    """Where what was checked may not be what the pasted command runs."""
+    if request.command is None:
+        return
+    if request.command.redirections:
+        words = listed(request.command.redirections)
+        message = f"shardctl does not follow {words}, which may change the code or the devices"
+        advice = "run shardctl in the launch's folder, name its devices with -t, and leave that out"
+        yield Diagnostic.warning(message, help=advice)
+    options = [name for name in ("optimizer", "accumulate", "rules") if getattr(request, name)]
+    if options:
+        flags = listed(f"--{name}" for name in options)
+        message = f"the verdict is about a launch with {flags}, which the command does not have"
+        yield Diagnostic.warning(message, help="put the framework's own settings into the command")
 
 
 class Option(NamedTuple):
@@ -148,7 +179,7 @@ OPTIONS = {
         "KIND",
         example="sft",
     ),
-    "live": Option("Let the installed MaxText build the train state."),
+    "live": Option("Run the launch itself, with no data: your script, or the installed MaxText."),
     "mesh_selector": Option(
         "AXLearn's mesh selector, in place of the topology's.",
         "text",
@@ -158,8 +189,12 @@ OPTIONS = {
     "explicit": Option(
         "Give your function a mesh with Explicit axes, as jax.make_mesh makes them."
     ),
+    "step": Option(
+        "Which of a script's jitted functions is the step.", "text", "NAME", example="train_step"
+    ),
+    "remote": Option("Let your code use the network. `check` also reads a config's checkpoints."),
     "processes": Option(
-        "How many processes your function's job has. By default, one for each host.", "count", "N"
+        "How many processes your code's job has. By default, one for each host.", "count", "N"
     ),
     "python": Option(
         "The Python that runs the model's code. Default: the active environment's.", "path", "PATH"

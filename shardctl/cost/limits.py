@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from shardctl.core.chips import CHIPS, Chip
@@ -27,27 +28,29 @@ class Limits(NamedTuple):
         return self.host and self.host * _HOST_SHARE
 
 
-def limits_of(chip: Chip, jax_version: str | None = None) -> Limits:
+def limits_of(
+    chip: Chip, jax_version: str | None = None, variables: Mapping[str, str] = os.environ
+) -> Limits:
     """`--device-memory` says what the launch gets, so no share is taken of it.
 
     With no `jax_version`, the limits are those of the newest JAX.
     """
     if chip.platform != "gpu" or chip.memory != CHIPS[chip.name].memory:
         return Limits(chip.memory, None, chip.host_memory)
-    share = _configured_share()
+    share = _configured_share(variables)
     if share is None:
-        share = LARGEST_SHARE if _pool_grows(jax_version) else _PREALLOCATED_SHARE
+        share = LARGEST_SHARE if _pool_grows(jax_version, variables) else _PREALLOCATED_SHARE
     return Limits(int(chip.memory * share), share, chip.host_memory)
 
 
-def _configured_share() -> float | None:
-    names = [name for name in (SHARE_VARIABLE, _OLDER_VARIABLE) if os.environ.get(name, "").strip()]
+def _configured_share(variables: Mapping[str, str]) -> float | None:
+    names = [name for name in (SHARE_VARIABLE, _OLDER_VARIABLE) if variables.get(name, "").strip()]
     if not names:
         return None
     if len(names) > 1:
         message = f"JAX refuses {SHARE_VARIABLE} together with {_OLDER_VARIABLE}"
         raise ShardctlError(message, help=f"unset {_OLDER_VARIABLE}")
-    written = os.environ[names[0]].strip()
+    written = variables[names[0]].strip()
     try:
         share = float(written)
     except ValueError:
@@ -57,14 +60,14 @@ def _configured_share() -> float | None:
     return min(share, 1)
 
 
-def _pool_grows(jax_version: str | None) -> bool:
+def _pool_grows(jax_version: str | None, variables: Mapping[str, str]) -> bool:
     """Whether JAX goes past what it preallocates. Only its preallocated BFC pool can."""
     if jax_version is not None:
         version = tuple(int(number) for number in re.findall(r"\d+", jax_version)[:3])
         if version < _POOL_GROWS_SINCE:
             return False
-    if os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") in ("false", "False", "0"):
+    if variables.get("XLA_PYTHON_CLIENT_PREALLOCATE") in ("false", "False", "0"):
         return False
-    if os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR", "default").lower() not in ("default", "bfc"):
+    if variables.get("XLA_PYTHON_CLIENT_ALLOCATOR", "default").lower() not in ("default", "bfc"):
         return False
-    return not re.search(_PINS_THE_POOL, os.environ.get("XLA_FLAGS", ""))
+    return not re.search(_PINS_THE_POOL, variables.get("XLA_FLAGS", ""))

@@ -7,6 +7,7 @@ pipeline differs from a vendor's. docs/trace.md has the error that is left.
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from shardctl.hlo import parser
 from shardctl.hlo.assignment import Assignment, Life, Occupancy
@@ -14,7 +15,7 @@ from shardctl.hlo.flow import Flow, Value, called_by
 from shardctl.hlo.parser import Instruction
 
 # A vendor's compiler fuses only some of what could be. With a smaller share, estimates fall short.
-_SHARE_NOT_FUSED = 0.55
+_SHARE_NOT_FUSED = {"gpu": 0.55, "tpu": 0.55}
 # For the gaps between buffers, and the workspaces of matmuls and collectives.
 _OVERHEAD = 1.03
 
@@ -40,9 +41,15 @@ class _Buffer:
     read_from: "list[_Buffer] | None" = None
 
 
-def estimate_peak(assigned: Assignment, flow: Flow) -> tuple[int, Assignment]:
-    """The bytes beside the arguments, and the buffers at the peak that are sure to be stored."""
+class Estimate(NamedTuple):
+    temporaries: int  # bytes beside the arguments
+    at_the_peak: Assignment  # the buffers that are sure to be stored
+    offloaded: int  # bytes on the host
+
+
+def estimate_peak(assigned: Assignment, flow: Flow, platform: str) -> Estimate:
     corrected = _Corrected(assigned, flow)
+    offloaded = corrected.offload()
     corrected.delay_constants()
     corrected.update_in_place()
     corrected.pad_convolutions()
@@ -50,7 +57,13 @@ def estimate_peak(assigned: Assignment, flow: Flow) -> tuple[int, Assignment]:
     corrected.fuse()
     fused = corrected.peak()
     fusible = max(unfused.temporaries - fused.temporaries, 0)
-    return round(_OVERHEAD * (fused.temporaries + _SHARE_NOT_FUSED * fusible)), fused
+    temporaries = _OVERHEAD * (fused.temporaries + _SHARE_NOT_FUSED[platform] * fusible)
+    return Estimate(round(temporaries), fused, offloaded)
+
+
+def _moves_to_host(instruction: Instruction) -> bool:
+    marks = ('custom_call_target="MoveToHost"', '_xla_buffer_placement="pinned_host"')
+    return instruction.opcode == "custom-call" and any(mark in instruction.rest for mark in marks)
 
 
 class _Corrected:
@@ -77,6 +90,34 @@ class _Corrected:
         return self._assigned._replace(buffers=stored).peak()
 
     # The rules
+
+    def offload(self) -> int:
+        """Takes out what is moved to the host, and a scan's stack of it. Gives their bytes."""
+        total = 0
+        for buffer, _maker in self._made():
+            names = (life.value.instruction for life in buffer.aliases)
+            writers = list(filter(None, map(self._flow.instructions.get, names)))
+            if any(self._stacks_offloaded(each) for each in writers):
+                total += buffer.size
+            elif not any(map(_moves_to_host, writers)):
+                continue
+            elif not any(map(self._stacks_offloaded, self._users(writers[0]))):
+                total += buffer.size
+            buffer.read_from = []
+        return total
+
+    def _stacks_offloaded(self, instruction: Instruction) -> bool:
+        if "dynamic-update-slice" not in self._opcodes(instruction):
+            return False
+        makers = (
+            self._flow.instructions[each.instruction] for each in self._flow.operands(instruction)
+        )
+        return any(_moves_to_host(self._before_bitcasts(each)) for each in makers)
+
+    def _before_bitcasts(self, instruction: Instruction) -> Instruction:
+        while instruction.opcode in ("bitcast", "copy") and self._flow.operands(instruction):
+            instruction = self._flow.instructions[self._flow.operands(instruction)[0].instruction]
+        return instruction
 
     def delay_constants(self) -> None:
         """Zeros are made when they are needed. The CPU makes them once, early, and copies them."""

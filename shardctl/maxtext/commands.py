@@ -3,11 +3,10 @@
 import os
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from shardctl.core import secrets
 from shardctl.core.diagnostics import Diagnostic, ShardctlError
-from shardctl.core.request import Command, Job
+from shardctl.core.request import Command, Job, Script
 from shardctl.maxtext import keys, presets, program
 
 # By the last part of a module's name, which has stayed as MaxText moved its files about.
@@ -39,6 +38,7 @@ _ABSL_FLAG = re.compile(
 _QUOTED_COMMAND = re.compile(r"\bpython[\d.]* +\S")
 # Those that count here.
 _VARIABLE = re.compile(r"(M_\w+|XLA_\w+|LIBTPU_INIT_ARGS|PYTHONPATH)=(.*)", re.DOTALL)
+_ANY_VARIABLE = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 # These have the launch run in another folder, or on other devices than the topology's.
 _REDIRECTS = re.compile(
     r"(cd|pushd|-C)$|--chdir|JAX_PLATFORMS?(_NAME)?=cpu$|(CUDA|HIP|ROCR|TPU)_VISIBLE_\w+(?==)"
@@ -48,7 +48,7 @@ _REDIRECTS = re.compile(
 class Parsed(NamedTuple):
     model: str  # its config
     settings: list[str]
-    job: Job
+    job: Job | None  # None for a script of the user's own
     variables: dict[str, str]  # those that stand before it
     runs: Command
     notes: list[Diagnostic]
@@ -69,12 +69,18 @@ def quotes_a_command(words: Sequence[str]) -> bool:
 
 def parse(words: Sequence[str]) -> Parsed:
     start = _start(words)
-    variables = {match[1]: match[2] for match in map(_VARIABLE.fullmatch, words[:start]) if match}
-    entry, arguments = _entry_point(words[start + 1 :])
-    job, config = _job_and_config(entry)
-    settings = _strip_absl_flags(arguments)
+    options, kind, entry, arguments = _entry_point(words[start + 1 :])
     redirections = tuple(match[0] for match in map(_REDIRECTS.match, words[:start]) if match)
     runs = Command(words[start], entry, redirections)
+    known = None if kind == "text" else _job_and_config(entry)
+    pattern = _VARIABLE if known else _ANY_VARIABLE
+    variables = {match[1]: match[2] for match in map(pattern.fullmatch, words[:start]) if match}
+    if known is None:
+        runs = runs._replace(script=Script(kind, tuple(arguments), tuple(options)))
+        return Parsed("python -c" if kind == "text" else entry, [], None, variables, runs, notes=[])
+
+    job, config = known
+    settings = _strip_absl_flags(arguments)
     if not settings or not settings[0].lower().endswith((".yml", ".yaml")) or "=" in settings[0]:
         return Parsed(_stock(config), settings, job, variables, runs, notes=[])
 
@@ -97,19 +103,28 @@ def _start(words: Sequence[str]) -> int:
     return next(position for position, word in enumerate(words) if is_an_interpreter(word))
 
 
-def _entry_point(words: Sequence[str]) -> tuple[str, list[str]]:
+def _entry_point(
+    words: Sequence[str],
+) -> tuple[list[str], Literal["file", "module", "text"], str, list[str]]:
+    """The interpreter's own options, what it runs, and the arguments of that."""
+    options = []
     remaining = iter(words)
     for word in remaining:
         if word in _FLAGS_WITH_A_VALUE:
-            next(remaining, None)
-        elif word.startswith("-m") and len(word) > 2:
-            return word[2:], list(remaining)
-        elif not word.startswith("-"):
-            return word, list(remaining)
+            options += [word, next(remaining, "")]
+        elif match := re.fullmatch(r"-([bBOqsu]*)([mc])(.*)", word, re.DOTALL):
+            options += [f"-{match[1]}"] if match[1] else []
+            if entry := match[3] or next(remaining, ""):
+                return options, "module" if match[2] == "m" else "text", entry, list(remaining)
+        elif word.startswith("-"):
+            options.append(word)
+        else:
+            return options, "file", word, list(remaining)
     raise ShardctlError("the command names no module or script", help="paste all of it after --")
 
 
-def _job_and_config(entry: str) -> tuple[Job, str]:
+def _job_and_config(entry: str) -> tuple[Job, str] | None:
+    """None for what is not MaxText's."""
     *folders, name = re.split(r"[./]", entry.removesuffix(".py"))
     if name == "vllm_decode":
         message = "vLLM keeps a paged cache of its own, which is not modelled"
@@ -121,13 +136,7 @@ def _job_and_config(entry: str) -> tuple[Job, str]:
         name = "train_sft"
     is_maxtexts = "maxtext" in map(str.lower, folders) or program.is_in_maxtext(entry)
     if name not in _ENTRY_POINTS or not is_maxtexts:
-        raise ShardctlError(
-            f"{secrets.redact(entry)} is none of MaxText's trainers or decoders",
-            help=(
-                "if it wraps one, give its config and KEY=VALUE arguments alone; "
-                "for code of your own, give FILE.py:NAME"
-            ),
-        )
+        return None
     return _ENTRY_POINTS[name]
 
 

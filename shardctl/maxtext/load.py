@@ -14,7 +14,7 @@ from shardctl.core.diagnostics import Diagnostic, ShardctlError
 from shardctl.core.dump import Dump, Layout, build
 from shardctl.core.framework import Framework, Launch
 from shardctl.core.mesh import Mesh
-from shardctl.core.request import Job, Request
+from shardctl.core.request import Job, Request, other_command
 from shardctl.io import fields
 from shardctl.io.documents import Table
 from shardctl.maxtext import fp8, history, jobs, lora, presets, program
@@ -271,4 +271,4 @@ def _note_unverified(launch: Launch, model: Model, version: Version, request: Re
             "RL's steps are not modelled: only the state of its trainer and sampler is counted"
         )
         gaps.append(Diagnostic.warning(message, help=advice))
-    return program.doubting(launch.dump, *gaps, *program.other_command(request))
+    return program.doubting(launch.dump, *gaps, *other_command(request))

@@ -26,7 +26,7 @@ from shardctl.maxtext.settings import Settings
 
 NAME = f"MaxText {keys.RELEASE}"
 
-_COMPILE = "`shardctl trace` compiles its step"
+_LIVE = "--live has your MaxText build and lower its step"
 _PEAK = "`shardctl trace` has the compiler's own peak"
 _ONLY_A_RUN = "only a run can tell, such as one with steps=1"
 
@@ -39,8 +39,8 @@ def how_to_verify(job: Job, request: Request) -> str:
     if not jobs.TRAITS[job].is_pre_training:
         return _ONLY_A_RUN
     if request.live:
-        return f"--live has had your MaxText build the state; {_COMPILE}"
-    return f"--live has your MaxText build its config and state, and {_COMPILE}"
+        return "`shardctl check --live` lowers its step too"
+    return _LIVE
 
 
 def program_of(config: Table | None, request: Request, settings: Settings, job: Job) -> Program:
@@ -74,22 +74,6 @@ def other_config(
             message = f"{NAME} has no {listed(unknown, 'or', 3)}, so this config is for another"
             yield Diagnostic.warning(message, layer.origin(unknown[0]), advice)
             return
-
-
-def other_command(request: Request) -> Iterator[Diagnostic]:
-    """Where what was checked may not be what the pasted command runs."""
-    if request.command is None:
-        return
-    if request.command.redirections:
-        words = listed(request.command.redirections)
-        message = f"shardctl does not follow {words}, which may change the code or the devices"
-        advice = "run shardctl in the launch's folder, name its devices with -t, and leave that out"
-        yield Diagnostic.warning(message, help=advice)
-    options = [name for name in ("optimizer", "accumulate", "rules") if getattr(request, name)]
-    if options:
-        flags = listed(f"--{name}" for name in options)
-        message = f"the verdict is about a launch with {flags}, which the command does not have"
-        yield Diagnostic.warning(message, help="put MaxText's own settings into the command")
 
 
 def other_source(config: Table | None, request: Request, advice: str) -> Iterator[Diagnostic]:

@@ -91,8 +91,8 @@ def _compile(candidate: Candidate, request: Request, progress: Progress) -> Cand
         progress(f"{candidate.mesh}: {stage}")
 
     step = steps.real_step_of(request, "assigned", tell)
-    is_own_step = not step.framework and step.reports.buffers is not None
-    if step.answer["fallback_reason"] and not is_own_step:
+    may_estimate = request.live or not step.framework
+    if step.answer["fallback_reason"] and not may_estimate:
         raise ShardctlError(
             f"--compile needs the real compiler, but {step.answer['fallback_reason']}",
             help=steps.note_on_fallback(step, request).help or "leave --compile out",

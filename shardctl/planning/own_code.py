@@ -123,6 +123,8 @@ def _meshes(search: Search) -> Iterator[Mesh]:
 
 
 def _request_for(code: OwnCode, mesh: Mesh) -> Request:
+    if code.request.script is not None:
+        return code.request
     return code.request._replace(mesh=spell_sizes(mesh.sizes))
 
 

@@ -70,6 +70,13 @@ def set_mesh(mesh: Any) -> Any:
     return mesh
 
 
+def no_mesh() -> Any:
+    """A context in which the mesh that the code has put in force is not."""
+    if hasattr(jax, "set_mesh"):
+        return jax.set_mesh(jax.sharding.Mesh(np.empty((), object), ()))
+    return contextlib.nullcontext()
+
+
 def has_mesh_context() -> bool:
     return hasattr(jax, "set_mesh") and not jax.sharding.get_abstract_mesh().empty
 

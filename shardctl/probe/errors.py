@@ -6,7 +6,7 @@ import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from traceback import FrameSummary
 from types import TracebackType
 
@@ -24,6 +24,15 @@ _PATCHES = os.path.join(_PROBE, "jax_patches", "")
 # What a missing name, another signature or a result of another form raises.
 _MISMATCHES = (AttributeError, ImportError, LookupError, TypeError, ValueError)
 _ACCESSORS = ("getattr", "setattr")  # how their names end, without underscores
+
+_NO_NETWORK = (
+    r"Network is unreachable|[Nn]ame resolution|Name or service not known|resolve host"
+    r"|^ConnectionError|OfflineModeIsEnabled|LocalEntryNotFound|DefaultCredentialsError"
+)
+_BAD_PLACEMENT = (
+    r"divisible|evenly divide|incompatible devices|does not match the sharding|Number of devices"
+    r"|cannot lay out|mesh_shape|not found in mesh|duplicate entries"
+)
 
 _MOST_FRAMES = 8
 _MOST_CHOICES = 8
@@ -83,6 +92,14 @@ def is_user_file(filename: str) -> bool:
     return _INSTALL_FOLDERS.isdisjoint(filename.split(os.sep))
 
 
+def user_line() -> Place | None:
+    """The line of the user's code that this thread is running."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if is_user_file(frame.f_code.co_filename):
+            return Place(file=frame.f_code.co_filename, line=line)
+    return None
+
+
 def user_frames(error: BaseException) -> list[FrameSummary]:
     frames = traceback.extract_tb(error.__traceback__)
     return [frame for frame in frames if is_user_file(frame.filename)]
@@ -114,6 +131,15 @@ def is_uneven_shard_map(error: BaseException) -> bool:
     return isinstance(error, ValueError) and "that are not evenly divisible" in str(error)
 
 
+def is_refused_placement(error: BaseException) -> bool:
+    """Whether JAX refused a mesh or a sharding, as it would on the real devices."""
+    if not isinstance(error, ValueError | AssertionError | NotImplementedError):
+        return False
+    frames = traceback.extract_tb(error.__traceback__)
+    is_jaxs = f"{os.sep}jax{os.sep}" in frames[-1].filename or _PATCHES in frames[-1].filename
+    return is_jaxs and re.search(_BAD_PLACEMENT, str(error)) is not None
+
+
 def describe_crash(error: BaseException, frames: list[FrameSummary]) -> Crash:
     at = innermost_place(frames)
     if isinstance(error, SyntaxError) and error.filename:  # that file never ran, so has no frame
@@ -128,8 +154,26 @@ def describe_crash(error: BaseException, frames: list[FrameSummary]) -> Crash:
         at=at,
         frames="".join(traceback.format_list(frames[-_MOST_FRAMES:])),
         missing_module=_missing_module(error),
+        missing_file=_missing_file(error),
+        needs_network=any(re.search(_NO_NETWORK, repr(each)) for each in _causes(error)),
         jax=getattr(sys.modules.get("jax"), "__version__", None),
     )
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    """The error, and those that led to it."""
+    seen: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and cause not in seen:
+        seen.append(cause)
+        yield cause
+        cause = cause.__cause__ or cause.__context__
+
+
+def _missing_file(error: BaseException) -> str | None:
+    if not isinstance(error, FileNotFoundError):
+        return None
+    return os.fsdecode(error.filename) if isinstance(error.filename, str | os.PathLike) else ""
 
 
 def _missing_module(error: BaseException) -> str | None:

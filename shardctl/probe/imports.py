@@ -1,9 +1,11 @@
 """Imports the user's code and their framework."""
 
 import importlib
+import importlib.abc
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -38,6 +40,37 @@ def import_first(*names: str) -> ModuleType | None:
             if lacks_a_dependency:
                 raise
     return None
+
+
+def once_imported(name: str, then: Callable[[Any], None]) -> None:
+    """Calls a function with a module, which is not imported for code that does without it."""
+    if name in sys.modules:
+        then(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _OnImport(name, then))
+
+
+class _OnImport(importlib.abc.MetaPathFinder):
+    def __init__(self, name: str, then: Callable[[Any], None]) -> None:
+        self._name = name
+        self._then = then
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name != self._name:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]  # an editable install has its own
+        spec: Any = next(filter(None, (each.find_spec(name, path) for each in later)), None)
+        if spec is None or spec.loader is None:
+            return spec
+        execute = spec.loader.exec_module
+
+        def execute_and_then(module: Any) -> None:
+            execute(module)
+            sys.meta_path.remove(self)
+            self._then(module)
+
+        spec.loader.exec_module = execute_and_then
+        return spec
 
 
 def _import(source: str, afresh: bool) -> ModuleType:

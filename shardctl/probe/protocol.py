@@ -27,8 +27,9 @@ WANTS_A_DEVICE = (
 class Job(Generic[Question, Answer]):
     """Something that the probe can do: the function `run` of one of its modules."""
 
-    def __init__(self, module: str, framework: str | None = None) -> None:
+    def __init__(self, module: str, framework: str | None = None, imports_jax: bool = True) -> None:
         self.module = module
+        self.imports_jax = imports_jax  # otherwise the user's code does, once it has set JAX up
         self.framework = framework  # the one that it drives, by the name that its makers write
 
     def handler(self, run: Callable[[Question, str], Answer]) -> Callable[[Question, str], Answer]:
@@ -80,6 +81,7 @@ class Hardware(TypedDict):
 class Call(TypedDict):
     job: str  # its module
     framework: str | None
+    imports_jax: bool
     scratch: str  # a folder that lasts until shardctl has read the reply
     question: object
 
@@ -96,6 +98,8 @@ class Crash(TypedDict):
     at: Place | None
     frames: str  # a traceback, cut down to the user's code
     missing_module: str | None
+    missing_file: str | None
+    needs_network: bool
     jax: str | None  # its version, if it has been imported
 
 
@@ -124,6 +128,21 @@ class Code(TypedDict):
     pickled: Pickled | None
     settings: list[str]  # KEY=VALUE
     explicit: bool  # the type of the axes of the mesh that it is given
+    step: str | None  # the jitted function to stop at, where the code calls its step
+
+
+class HighWater(TypedDict):
+    """A moment at which a device holds more than any has before."""
+
+    bytes: int
+    emptiest: int  # what the device with the least holds then
+    at: Place | None
+
+
+class DryRun(TypedDict):
+    high_water: list[HighWater]  # in order
+    made_up: list[Place | None]  # where the code read a value that was not computed
+    skipped_saves: list[Place | None]  # of checkpoints that would have needed such values
 
 
 class PythonQuestion(TypedDict):
@@ -149,6 +168,8 @@ class PythonAnswer(TypedDict):
     rules: list[RuleEntry]
     arrays: list[PythonArray]
     optimizer_state: list[ArrayEntry] | None  # of the optimizer in the question
+    dry_run: DryRun | None
+    calls_step: bool  # it is a whole training run, which was stopped; so there are no arrays
 
 
 PYTHON: Job[PythonQuestion, PythonAnswer] = Job("state")
@@ -179,7 +200,7 @@ OPTIMIZER: Job[OptimizerQuestion, OptimizerAnswer] = Job("state.optimizer")
 
 
 class MaxTextQuestion(TypedDict):
-    config: str | None  # None for its own base.yml
+    config: str  # a relative path is among its own configs
     overrides: list[str]  # KEY=VALUE
     topology: str
     slices: int
@@ -374,6 +395,24 @@ class Batch(TypedDict):
     size: int
 
 
+class OtherCall(TypedDict):
+    """A jitted function that a script calls besides its step, such as the optimizer's update."""
+
+    answer: "StepAnswer"
+    is_update: bool
+
+
+class Called(TypedDict):
+    """How a script calls a jitted function."""
+
+    at: Place | None
+    beside: int  # the bytes on a device that are alive then, and are none of its arguments
+    across_slices: Sizes | None  # how many slices each axis of its mesh spans
+    is_pmap: bool
+    lacks_update: bool  # it gives a gradient, and nothing was seen to use that
+    others: list[OtherCall]
+
+
 class StepAnswer(TypedDict):
     name: str | None  # of the step's function
     flops: Flops | None
@@ -398,9 +437,28 @@ class StepAnswer(TypedDict):
     unruled_constraints: list[Place]  # logical constraints that ran with no rules in force
     uneven: Crash | None  # what shard_map raised for an argument that its spec does not divide
     compilation: Compilation | None
+    calls_step: bool  # the function is a whole training run, and nothing else is known
+    called: Called | None
+    dry_run: DryRun | None
+    variables: dict[str, str]  # those of XLA's and libtpu's that a script has set
 
 
 STEP: Job[StepQuestion, StepAnswer] = Job("step.own")
+
+
+# A script, run as far as its first train step
+
+
+class ScriptQuestion(TypedDict):
+    kind: Literal["file", "module", "text", "function"]  # text is that of `python -c`
+    code: Code  # its `settings` are the script's arguments
+    compiling: Compiling
+    limit: int  # bytes per device
+    mesh: Sizes | None  # for a function that takes one
+    trial: Trial | None
+
+
+SCRIPT: Job[ScriptQuestion, StepAnswer] = Job("script", imports_jax=False)
 
 
 # A framework's own train step. Its `inputs` are the batch, and the state stands beside them.

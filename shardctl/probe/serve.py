@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from types import ModuleType
@@ -19,35 +20,52 @@ _STDIN = 0
 _WRITING = os.O_WRONLY | os.O_RDWR
 
 
+class _Serving:
+    call: Call
+    files_read: Callable[[], list[str]]
+    concluding = threading.RLock()
+
+
 def serve() -> NoReturn:
-    call: Call = json.loads(sys.stdin.buffer.readline())
+    call = _Serving.call = json.loads(sys.stdin.buffer.readline())
     _start_watchdog(call["scratch"])
-    files_read = _track_files()
+    _Serving.files_read = _track_files()
 
     # The user's code gets neither our input, which the watchdog reads, nor our arguments.
     os.dup2(os.open(os.devnull, os.O_RDONLY), _STDIN)
     del sys.argv[1:]
+    _reply_with(lambda: _run(call))
 
+
+def conclude(work: Callable[[], object]) -> NoReturn:
+    """Answers from the middle of the user's code, in any thread. None of that code is unwound."""
+    with _Serving.concluding:
+        _reply_with(work)
+
+
+def _reply_with(work: Callable[[], object]) -> NoReturn:
+    call = _Serving.call
     reply = Reply(answer=None, error=None, crash=None, files=[])
     try:
-        reply["answer"] = _run(call)
+        reply["answer"] = work()
     except (errors.ProbeError, errors.Unsupported) as error:
         reply["error"] = KnownError(message=error.message, help=error.help)
     except BaseException as error:
         traceback.print_exc()  # for --verbose
         frames = errors.user_frames(error) or errors.framework_frames(error, call["framework"])
         reply["crash"] = errors.describe_crash(error, frames)
-    reply["files"] = files_read()
-
-    _write(reply, os.path.join(call["scratch"], REPLY_FILE))
-    _exit_at_once()
+    with _Serving.concluding:
+        reply["files"] = _Serving.files_read()
+        _write(reply, os.path.join(call["scratch"], REPLY_FILE))
+        _exit_at_once()
 
 
 def _run(call: Call) -> object:
-    # JAX is imported only now: after the watchdog has forked, and where its absence is reported.
-    from .jax_patches import fake_devices
+    if call["imports_jax"]:
+        # Only now: after the watchdog has forked, and where its absence is reported.
+        from .jax_patches import fake_devices
 
-    fake_devices.restrict_to_cpu()
+        fake_devices.restrict_to_cpu()
     job = importlib.import_module("." + call["job"], __package__)
     try:
         return job.run(call["question"], call["scratch"])

@@ -50,7 +50,10 @@ def _verdict(result: CheckResult) -> str:
     assert result.launch is not None
     dump, framework = result.launch
     ignored = _ignored_errors(result)
-    if result.traced and result.traced.memory and not ignored:
+    is_live = result.traced is not None and bool(result.traced.framework)
+    if result.traced and not result.traced.memory and not result.usage and not ignored:
+        return "Its step lowers; its memory was not checked."
+    if result.traced and result.traced.memory and not result.usage and not ignored:
         memory = result.traced.memory
         at = "at an estimated" if memory.is_estimate else "at"
         limit = size(result.traced.limits.device)
@@ -59,7 +62,7 @@ def _verdict(result: CheckResult) -> str:
         return _state_verdict(dump, "exceeds-memory" in ignored)
     if ignored:
         return f"With {listed(ignored)} ignored, it may not launch and fit."
-    launches = f"Under {dump.program.name} it launches"
+    launches = "Its step lowers" if is_live else f"Under {dump.program.name} it launches"
     if result.usage is None:
         return f"{launches}; its memory was not checked."
 
@@ -209,9 +212,12 @@ def to_json(result: CheckResult, largest_batch: float | None) -> dict[str, Any]:
 def _checked_json(result: CheckResult, largest_batch: float | None) -> dict[str, Any]:
     """Say what the verdict is about. With no estimate of a step, its figures are null."""
     program = result.dump.program if result.dump else None
-    described: dict[str, Any] = {"program": program and program.name, "step": bool(result.usage)}
+    name = program and program.name
+    if result.traced and result.traced.framework:
+        name = f"the installed {result.traced.framework}"
+    described: dict[str, Any] = {"program": name, "step": bool(result.usage)}
     described |= dict.fromkeys(["needed_bytes", "allowed_bytes", "host_bytes", "largest_batch"])
-    if result.traced and result.traced.memory:
+    if result.traced and result.traced.memory and not result.usage:
         memory = result.traced.memory
         allowed = result.traced.limits.device
         figures = {"needed_bytes": memory.peak, "allowed_bytes": allowed, "host_bytes": memory.host}

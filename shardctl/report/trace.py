@@ -78,8 +78,9 @@ def _verdict(trace: Trace) -> Line:
     limit = size(trace.limits.device)
     if outcome == "fails":
         errors = dict.fromkeys(each.code for each in trace.findings if each.severity == "error")
-        if "refused" in errors and trace.framework:
-            return line(("It would not launch", "error"), f": {trace.framework} refuses it.")
+        if "refused" in errors:
+            by = "XLA" if trace.step.xla_complaint else trace.framework or "JAX"
+            return line(("It would not launch", "error"), f": {by} refuses it.")
         return line(("The step is at fault", "error"), f": {listed(errors)}.")
 
     if trace.memory is None:
@@ -90,15 +91,25 @@ def _verdict(trace: Trace) -> Line:
         return line((f"The step {done}", "good"), f". Its peak is not known; {arguments}.")
 
     at = "at an estimated" if trace.memory.is_estimate else "at"
-    needs = f"the step peaks {at} {size(trace.memory.peak)} of {limit} per device"
+    what = trace.memory.during or "the step"
+    needs = f"{what} peaks {at} {size(trace.memory.peak)} of {limit} per device"
+    if trace.memory.peak <= trace.limits.device < _set_up_bytes(trace):
+        set_up = f"the set-up needs {size(_set_up_bytes(trace))} on one device"
+        return line(("It does not fit", "error"), f": {set_up}, although {needs}.")
     if trace.memory.is_estimate and any(each.code == "tight-memory" for each in trace.findings):
         return line(("It may not fit", "warning"), f": {needs}.")
+    if outcome == "fits" and any(each.code == "unverified" for each in trace.findings):
+        return line(("It is unverified", "warning"), f": {needs}.")
     if outcome == "fits":
         return line(("It fits", "good"), f": {needs}.")
     if trace.memory.peak <= trace.limits.device:
         host = f"{size(trace.memory.host)} of {size(trace.limits.host or 0)} per device"
         return line(("It does not fit the host", "error"), f": the step offloads {host}.")
     return line(("It does not fit", "error"), f": {needs}.")
+
+
+def _set_up_bytes(trace: Trace) -> int:
+    return trace.set_up[-1].bytes if trace.set_up else 0
 
 
 def _header(trace: Trace) -> Section:
@@ -334,6 +345,7 @@ def _memory_json(trace: Trace) -> dict[str, Any]:
         "argument_bytes": trace.argument_bytes,
         "peak_bytes": memory.peak if memory else None,
         "is_estimate": memory.is_estimate if memory else None,
+        "set_up_bytes": _set_up_bytes(trace) or None,
         "usable_bytes": trace.topology.chip.memory,
         "allowed_bytes": trace.limits.device,
         "host_bytes": memory.host if memory else None,

@@ -3,6 +3,7 @@
 from shardctl.core.chips import MACHINES
 from shardctl.core.diagnostics import Diagnostic, Origin, ShardctlError
 from shardctl.core.dump import Layout, build
+from shardctl.core.framework import Launch
 from shardctl.core.mesh import Mesh, MeshPlan, parse_sizes
 from shardctl.core.request import Request
 from shardctl.core.topology import Topology
@@ -55,7 +56,8 @@ def step(request: Request, depth: Depth, progress: Progress) -> RealStep:
         if not answer["step"]["refusals"]:
             raise
         state = found.dump._replace(topology=topology, arrays={})  # it has refused the mesh too
-    return RealStep(answer["step"], reports, topology, state.mesh, "AXLearn", state)
+    launch = Launch(state) if state.arrays else None
+    return RealStep(answer["step"], reports, topology, state.mesh, "AXLearn", state, launch=launch)
 
 
 def _question(request: Request) -> AXLearnQuestion:

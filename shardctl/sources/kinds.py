@@ -37,6 +37,10 @@ def is_python(model: str) -> bool:
     return ":" in model and re.fullmatch(_PYTHON, model) is not None and not os.path.exists(model)
 
 
+def is_script(request: Request) -> bool:
+    return request.script is not None
+
+
 def is_code(request: Request) -> bool:
     return request.in_memory is not None or is_python(request.model)
 
@@ -107,7 +111,8 @@ def document_at(model: str) -> Table:
         raise _not_found(model)
     if model.endswith(".py"):
         message = "a Python file needs the name of a function"
-        raise ShardctlError(message, help=f"write {model}:NAME")
+        advice = f"write {model}:NAME, or run it as a script: --live -- python {model}"
+        raise ShardctlError(message, help=advice)
     return read_table(model, "a config or a dump")
 
 

@@ -38,6 +38,19 @@ class IsATrace(ShardctlError):
 
 
 CODE = Source("Python code", refuses=("maxtext", "mesh_selector"))
+SCRIPT = Source(
+    "a script, which makes its own mesh and state",
+    refuses=(
+        "overrides",
+        "mesh",
+        "rules",
+        "optimizer",
+        "accumulate",
+        "explicit",
+        "maxtext",
+        "mesh_selector",
+    ),
+)
 PRESET = Source("a MaxText config", refuses=("mesh_selector",))
 STOCK_CONFIG = Source("a MaxText config", refuses=("mesh_selector",))
 CONFIG = Source("a MaxText config", refuses=("mesh_selector",))
@@ -51,6 +64,7 @@ ARRAY_LIST = Source("an array list", refuses=_MAXTEXT_OPTIONS)
 
 # In each table the first test that holds decides. A name comes before a file of that name.
 _BY_NAME: list[tuple[Callable[[Request], bool], Source]] = [
+    (kinds.is_script, SCRIPT),
     (kinds.is_code, CODE),
     (kinds.is_preset, PRESET),
     (kinds.is_stock_config, STOCK_CONFIG),
@@ -71,6 +85,8 @@ def _reader(source: Source) -> Callable[[Given], Found]:
     """Only the one that is used is imported, to keep start-up short."""
     if source is CODE:
         from shardctl.sources.live.python import read
+    elif source is SCRIPT:
+        from shardctl.sources.live.script import read
     elif source is PRESET:
         from shardctl.sources.config import read_preset as read
     elif source is STOCK_CONFIG:
@@ -113,8 +129,8 @@ def load(request: Request) -> Launch:
 
 def refuse_options(request: Request, source: Source) -> None:
     request.reject(source.title, *source.refuses)
-    if source is not CODE:
-        request.reject(source.title, "explicit", "processes")
+    if source not in (CODE, SCRIPT):
+        request.reject(source.title, "explicit", "processes", "step")
     if "maxtext" in source.refuses:
         request.reject(source.title, "serve", "job")
     if request.live:
@@ -136,8 +152,19 @@ def runs_code(request: Request) -> bool:
     return is_python(request.model) or is_python(request.optimizer or "")
 
 
+def runs_step(request: Request) -> bool:
+    """Whether `--live` can ask the launch's own program about its step, as it is."""
+    if not request.live or kinds.is_code(request):
+        return False
+    changes = (request.optimizer, request.accumulate, request.rules, request.maxtext, request.serve)
+    return request.script is not None or (not any(changes) and request.job in (None, "train"))
+
+
 def checked(request: Request) -> Request:
     secrets.remember_arguments([request.model, *request.overrides])
+    if request.script is not None:
+        secrets.remember_arguments(request.script.arguments)
+        return request
     request = request._replace(model=expanded(request.model))
     if request.optimizer is not None and not is_python(request.optimizer):
         request = request._replace(optimizer=_optimizer_name(request.optimizer))

@@ -121,7 +121,8 @@ def apply_options(case: Case, options: Request) -> Case:
     elif "/" in python:
         # A case runs in the config's folder, where a relative path would mean another file.
         python = str(Path(python).absolute())
-    request = case.request._replace(python=python, verbose=options.verbose, remote=options.remote)
+    remote = options.remote or case.request.remote
+    request = case.request._replace(python=python, verbose=options.verbose, remote=remote)
     return case._replace(request=request)
 
 

@@ -1,13 +1,13 @@
 """What each kind of MODEL is given, and what it hands back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
 from shardctl.core.arrays import Array
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump, Layout
-from shardctl.core.framework import Framework, Launch
+from shardctl.core.framework import Framework, Launch, SetUpPeak
 from shardctl.core.mesh import Mesh, spell_sizes
 from shardctl.core.request import Request
 from shardctl.io.documents import Table
@@ -49,8 +49,13 @@ class Found(NamedTuple):
 class OwnCode(Framework):
     """The user's function, which can be called again: to compile its step, or on another mesh."""
 
-    def __init__(self, request: Request, returns_step: bool, takes_mesh: bool) -> None:
+    def __init__(
+        self, request: Request, returns_step: bool, takes_mesh: bool, set_up: Sequence[SetUpPeak]
+    ) -> None:
         self.request = request
+        self.set_up = set_up
+        if request.script is not None:
+            self.mesh_option = "the mesh"
         self.takes_mesh = takes_mesh
         # These options change the state, and the step's own code knows nothing of them.
         is_as_written = not (request.optimizer or request.accumulate)

@@ -1,13 +1,16 @@
 """Works out whose train step a MODEL stands for, and has it lowered and compiled."""
 
+import os
+
 from shardctl.core.diagnostics import Diagnostic, ShardctlError
 from shardctl.core.framework import Launch
 from shardctl.core.mesh import MeshPlan, parse_sizes, spell_sizes
 from shardctl.core.request import Request
 from shardctl.io.documents import Table
+from shardctl.maxtext import presets
 from shardctl.probe.protocol import STEP, Depth, RuleEntry, StepQuestion, Trial
 from shardctl.sources import axlearn, config, load
-from shardctl.sources.live import answers, child, code, environment, failures, maxtext
+from shardctl.sources.live import answers, child, code, environment, failures, maxtext, script
 from shardctl.sources.live.answers import RealStep
 from shardctl.sources.live.child import Progress
 
@@ -17,10 +20,12 @@ _NOT_IN_THE_STEP = ("optimizer", "accumulate", "maxtext", "serve", "job")
 
 def real_step_of(request: Request, depth: Depth, progress: Progress) -> RealStep:
     step = _compile_step(request, depth, progress)
+    python = environment.interpreter(request)
     compilation = step.answer["compilation"]
     if compilation and compilation["error"]:
-        failures.require_cuda_tools(environment.interpreter(request.python), compilation["error"])
-    return step
+        failures.require_cuda_tools(python, compilation["error"])
+    flags = step.answer["variables"].get("XLA_FLAGS", os.environ.get("XLA_FLAGS", ""))
+    return step._replace(xla_complaint=environment.xla_complaint(python, flags))
 
 
 def _compile_step(request: Request, depth: Depth, progress: Progress) -> RealStep:
@@ -31,6 +36,8 @@ def _compile_step(request: Request, depth: Depth, progress: Progress) -> RealSte
     request = request._replace(live=False)
     load.refuse_options(request, source)
 
+    if source is load.SCRIPT:
+        return script.step(request, depth, progress)
     if source is load.CODE:
         return _compile_python_step(request, depth, progress)
     request.reject("a framework's step, which its own config shards", "rules")
@@ -41,8 +48,7 @@ def _compile_step(request: Request, depth: Depth, progress: Progress) -> RealSte
     if source is load.CONFIG:
         return _compile_maxtext_step(documents[0], request, depth, progress)
     if source is load.STOCK_CONFIG:
-        message = f"the installed MaxText needs {request.model} as a file"
-        raise ShardctlError(message, help="name it by its path in that MaxText's configs")
+        return _compile_maxtext_step(presets.stock_config(request.model), request, depth, progress)
     raise ShardctlError(
         f"there is no train step to compile in {source.title}",
         help="give a MaxText preset or config, axlearn:MODULE:CONFIG, "
@@ -52,6 +58,8 @@ def _compile_step(request: Request, depth: Depth, progress: Progress) -> RealSte
 
 def tried_step(request: Request, trial: Trial, progress: Progress) -> RealStep:
     """The user's own step, with a fix made in it."""
+    if request.script is not None:
+        return script.step(request, "assigned", progress, trial)
     return _compile_python_step(load.checked(request), "assigned", progress, trial)
 
 
@@ -79,9 +87,12 @@ def _compile_python_step(
     devices = answers.cpu_devices(topology, depth)
     with child.asking(request, STEP, question, devices, progress, depth != "lowered") as answer:
         reports = answers.reports(answer)
+    if answer["calls_step"]:
+        return script.step(request, depth, progress, trial)
     if answer["mesh"] is not None and answer["mesh"] != mesh.sizes:  # the code has made its own
         mesh = MeshPlan(answer["mesh"]).on(topology)
-    return RealStep(answer, reports, topology, mesh)
+    notes = list(answers.dry_run_notes(answer["dry_run"]))
+    return RealStep(answer, reports, topology, mesh, notes=notes)
 
 
 def _compile_maxtext_step(
@@ -103,18 +114,20 @@ def note_on_fallback(step: RealStep, request: Request) -> Diagnostic:
     if answer["backend"] is None:
         outcome = "nothing was compiled"
     elif answer["compilation"] is None:
-        outcome = "lowered for the CPU"
+        outcome = "lowered on stand-in devices"
     else:
         outcome = "the peak is estimated with the CPU's compiler"
 
     message = f"{outcome}, since {answer['fallback_reason']}"
-    if step.framework:
-        chips = step.topology.chip.platform.upper()
-        message += f"; {step.framework}'s kernels for {chips}s were not tried"
+    is_tpu = step.topology.chip.platform == "tpu"
+    if step.framework and not is_tpu:
+        message += f"; {step.framework}'s kernels for GPUs were traced, and not lowered"
+    if is_tpu and answer["variables"].get("LIBTPU_INIT_ARGS", os.environ.get("LIBTPU_INIT_ARGS")):
+        message += "; LIBTPU_INIT_ARGS was not checked"
 
     advice = ""
     if answer["lacks_compiler"]:
-        python = environment.interpreter(request.python)
+        python = environment.interpreter(request)
         platform = step.topology.chip.platform
         command = failures.compiler_command(python, platform, answer["jax"]["version"])
         advice = f"for the real compiler, run: {command}"

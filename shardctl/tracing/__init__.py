@@ -1,6 +1,7 @@
 """A real train step on a named topology: whether it launches, what it holds and what it sends."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from shardctl import hlo
@@ -8,6 +9,7 @@ from shardctl.checks import compiled, run_checks
 from shardctl.checks import steps as step_checks
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump, Layout, build
+from shardctl.core.framework import SetUpPeak
 from shardctl.core.request import Request
 from shardctl.core.step_cost import Amount, Collective, Shares, StepCost
 from shardctl.core.topology import Topology
@@ -16,16 +18,18 @@ from shardctl.cost.limits import Limits, limits_of
 from shardctl.cost.timing import CostModel, Timing
 from shardctl.hlo import parser
 from shardctl.hlo.flow import Flow
-from shardctl.probe.protocol import Backend, Batch, Depth, JaxRelease
+from shardctl.probe.protocol import SHARDING_TYPE_ERRORS, Backend, Batch, Depth, JaxRelease
 from shardctl.search.candidates import Candidate, Variant
 from shardctl.sources.live import answers
-from shardctl.sources.live.answers import RealStep
+from shardctl.sources.live.answers import RealStep, Reports
 from shardctl.sources.live.child import Progress, no_progress
 from shardctl.sources.steps import note_on_fallback, real_step_of
 from shardctl.tracing import arguments, memory, mistakes, outputs, rematerialization
 from shardctl.tracing.arguments import Arguments
 from shardctl.tracing.memory import Memory
 from shardctl.tracing.mistakes import Mistake
+
+FALLBACK = "fallback"  # the cause of the note that the CPU has stood in
 
 Verdict = Literal[
     "fails",  # it would not launch, or would compute something wrong
@@ -59,6 +63,8 @@ class Trace(NamedTuple):
     stand_ins: list[str]
     replacing: dict[str, list[str]]  # an output, and the inputs that it may be the new value of
     resharded: dict[str, str]  # one of those that has another sharding than its input
+    set_up: Sequence[SetUpPeak]
+    step: RealStep
 
     @property
     def collectives(self) -> list[Collective] | None:
@@ -86,11 +92,11 @@ def verdict(trace: Trace) -> Verdict:
     errors = {finding.code for finding in trace.findings if finding.severity == "error"}
     if errors - {"exceeds-memory", "unverified"}:
         return "fails"
-    if errors:
+    if "exceeds-memory" in errors:
         return "over"
     if trace.memory is None:
         return "lowers"
-    return "fits"
+    return "over" if trace.memory.peak > trace.limits.device else "fits"
 
 
 def trace(request: Request, depth: Depth, progress: Progress = no_progress) -> Trace:
@@ -98,7 +104,12 @@ def trace(request: Request, depth: Depth, progress: Progress = no_progress) -> T
     progress("reading the result")
     result = analysed(step, request.model)
     if step.answer["fallback_reason"]:
-        result = result._replace(dump=result.dump.noting(note_on_fallback(step, request)))
+        note = note_on_fallback(step, request)._replace(cause=FALLBACK)
+        result = result._replace(dump=result.dump.noting(note))
+    if depth != "lowered" and verdict(result) == "lowers":
+        reason = step.answer["fallback_reason"] or "the compiler gave no peak"
+        unknown = compiled.peak_unknown(reason, "--no-compile asks only whether it lowers")
+        result = result._replace(findings=[unknown, *result.findings])
     return result
 
 
@@ -106,7 +117,9 @@ def analysed(step: RealStep, name: str) -> Trace:
     answer = step.answer
     given = arguments.step_arguments(step, name)
     inputs = given.step_arrays()
-    limits = limits_of(step.topology.chip, answer["jax"]["version"])
+    limits = limits_of(
+        step.topology.chip, answer["jax"]["version"], {**os.environ, **answer["variables"]}
+    )
 
     results = []
     flow = None
@@ -118,6 +131,10 @@ def analysed(step: RealStep, name: str) -> Trace:
         scheduled = _flow(step.reports.scheduled, answer["jax"])
     peak = memory.read_memory(step, scheduled, given.together)
     cost = _cost(step, given, flow, scheduled, peak) if flow and scheduled else None
+    for other in step.others:
+        during = analysed(other, name).memory
+        if peak and during and during.peak > peak.peak:
+            peak = during._replace(during=other.answer["name"] or "")
 
     settled = [array._replace(declared=array.spec) for array in inputs]
     layout = Layout(given.state.layout.mesh_plan)
@@ -132,7 +149,7 @@ def analysed(step: RealStep, name: str) -> Trace:
         framework=step.framework,
         topology=step.topology,
         limits=limits,
-        dump=dump.noting(*given.state.notes, *_notes(step)),
+        dump=dump.noting(*given.state.notes, *step.notes, *_notes(step)),
         arguments=given,
         findings=[],
         mistakes=[] if step.framework else list(_mistakes(step, given)),
@@ -146,9 +163,18 @@ def analysed(step: RealStep, name: str) -> Trace:
         stand_ins=answer["stand_ins"],
         replacing=replacing,
         resharded=_resharded_state(dump, replacing, given, answer["donates"]),
+        set_up=_set_up(step),
+        step=step._replace(reports=Reports(), others=()),
     )
     findings = _distinct(_findings(step, result))
     return result._replace(findings=sorted(findings, key=lambda finding: finding.severity))
+
+
+def _set_up(step: RealStep) -> Sequence[SetUpPeak]:
+    """A function that leaves its weights for jit to shard is glue, and no launch's set-up."""
+    dry_run = step.answer["dry_run"]
+    marks = answers.set_up_of(dry_run)
+    return marks if step.answer["called"] or any(each.emptiest for each in marks) else ()
 
 
 def _flow(text: str, jax: JaxRelease) -> Flow:
@@ -183,17 +209,13 @@ def _notes(step: RealStep) -> Iterator[Diagnostic]:
     for part in step.answer["stand_ins"]:
         message = f"{part} needs a device, so a call with the same buffers stands in for it"
         yield Diagnostic.note(message)
-    if step.answer["offloads"] and step.answer["backend"] == "cpu":
-        yield Diagnostic.note(
-            "what the step offloads is counted on the device, and not on the host"
-        )
     if step.answer["flops"] and step.answer["flops"]["unknown_kernels"]:
         kernels = listed(step.answer["flops"]["unknown_kernels"])
         message = f"the FLOPs and the time leave out {kernels}"
         yield Diagnostic.note(message, help="give its pallas_call a cost_estimate")
 
 
-def _is_as_built_in(step: RealStep) -> bool:
+def is_as_built_in(step: RealStep) -> bool:
     """A fork may build another model from the same settings."""
     if step.built_in is None or step.state is None:
         return False
@@ -202,7 +224,7 @@ def _is_as_built_in(step: RealStep) -> bool:
 
 
 def _estimate(step: RealStep, limits: Limits) -> Candidate | None:
-    if step.built_in is None or step.answer["refusals"] or not _is_as_built_in(step):
+    if step.built_in is None or step.answer["refusals"] or not is_as_built_in(step):
         return None
     variant = Variant(step.built_in, limits)
     if variant.work is None:
@@ -227,8 +249,12 @@ def _findings(step: RealStep, result: Trace) -> Iterator[Diagnostic]:
     for refusal in answer["refusals"]:
         if step.framework:
             yield compiled.refused(refusal, step.framework)
-        else:
+        elif refusal["message"].startswith(SHARDING_TYPE_ERRORS):
             yield compiled.sharding_type(refusal["message"], answers.origin(refusal["at"]))
+        else:
+            yield compiled.refused(refusal, "JAX")
+    if step.xla_complaint:
+        yield compiled.bad_xla_flags(step.xla_complaint)
     yield from step_checks.replication_findings(answer, step.mesh)
     if not step.framework:
         yield from _own_step_findings(step, result)
@@ -247,6 +273,15 @@ def _own_step_findings(step: RealStep, result: Trace) -> Iterator[Diagnostic]:
     if answer["unruled_constraints"]:
         yield compiled.constraint_without_rules(answer["unruled_constraints"])
     yield from (mistake.finding for mistake in result.mistakes)
+    set_up = compiled.set_up_is_over(result.set_up, result.limits.device)
+    if set_up and result.argument_bytes <= result.limits.device:  # or the step's finding says it
+        yield set_up
+    if answer["called"] and answer["called"]["lacks_update"]:
+        reason = f"{answer['name']} gives a gradient, and the script ended before any update"
+        yield compiled.peak_unknown(reason, "let it take a whole step")
+    if step.launch and step.launch.dump.program:
+        for doubt in step.launch.dump.program.unverified:
+            yield doubt._replace(code="unverified", severity="error")
 
 
 def _mistakes(step: RealStep, given: Arguments) -> Iterator[Mistake]:
@@ -290,12 +325,12 @@ def _compiler_findings(step: RealStep, result: Trace) -> Iterator[Diagnostic]:
 def _check_findings(step: RealStep, given: Arguments) -> list[Diagnostic]:
     """Whether a launch is refused is the framework's to say. The built-in checks add the fixes."""
     if step.built_in is None:
-        return arguments.findings(given)
+        return arguments.findings(given, step)
     if step.answer["refusals"]:
         errors = [each for each in run_checks(step.built_in) if each.severity == "error"]
-        return errors or arguments.findings(given)
-    if not _is_as_built_in(step):
-        return arguments.findings(given)
+        return errors or arguments.findings(given, step)
+    if not is_as_built_in(step):
+        return arguments.findings(given, step)
     return [each for each in run_checks(step.built_in) if _survives_lowering(each)]
 
 

@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-from shardctl.checks import run_checks
+from shardctl.checks import compiled, run_checks
 from shardctl.core.arrays import OPT_STATE, PARAMS, Array
 from shardctl.core.diagnostics import Diagnostic
-from shardctl.core.dump import Dump, Layout, build, place
-from shardctl.core.mesh import MeshPlan
+from shardctl.core.dump import Dump, place
 from shardctl.sources.live import answers
 from shardctl.sources.live.answers import RealStep
 from shardctl.sources.source import launch_of
@@ -30,16 +29,9 @@ class Arguments(NamedTuple):
 
 def step_arguments(step: RealStep, name: str) -> Arguments:
     inputs = [answers.array(entry) for entry in step.answer["inputs"]]
-    own_paths = {}
     state = step.state
     if state is None:
-        arrays = []
-        for entry in step.answer["state"]:
-            array = inputs[entry["input"]]
-            own_paths[entry["path"]] = array.path
-            arrays.append(array._replace(path=entry["path"], trainable=entry["trainable"]))
-        layout = Layout(MeshPlan(step.mesh.sizes), allow_split_physical_axes=True)
-        state = build(name, arrays, layout, step.topology, step.mesh)
+        state, own_paths = answers.state_of(step, name)
     else:
         own_paths = {path: path for path in state.arrays}
 
@@ -57,11 +49,15 @@ def step_arguments(step: RealStep, name: str) -> Arguments:
     return Arguments(state, state._replace(arrays=placed), own_paths)
 
 
-def findings(arguments: Arguments) -> list[Diagnostic]:
+def findings(arguments: Arguments, step: RealStep) -> list[Diagnostic]:
     """Those of `check` on the state, and of the other inputs whether they divide."""
     if not arguments.state.mesh.sizes:
         return []
-    found = run_checks(launch_of(arguments.state)) if arguments.state.arrays else []
+    launch = launch_of(arguments.state)
+    if step.launch and not step.framework:  # a script's fixes are spelt otherwise
+        launch = launch._replace(framework=step.launch.framework)
+    found = run_checks(launch) if arguments.state.arrays else []
+    found = [each for each in found if each.cause != compiled.SET_UP]
     found += [
         _advise_padding_batch(each, arguments.others)
         for each in run_checks(launch_of(arguments.others), _OF_ANY_INPUT)

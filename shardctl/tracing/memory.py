@@ -7,7 +7,7 @@ from typing import NamedTuple
 from shardctl.checks import compiled
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
-from shardctl.core.step_cost import LiveBuffer
+from shardctl.core.step_cost import Amount, LiveBuffer
 from shardctl.core.wording import MIB, size
 from shardctl.cost.limits import LARGEST_SHARE, SHARE_VARIABLE, Limits
 from shardctl.hlo import assignment, buffers
@@ -28,6 +28,7 @@ class Memory(NamedTuple):
     arguments: int  # with the padding that the device's layouts need
     buffers: list[LiveBuffer]  # the largest first; none where the compiler does not say
     is_estimate: bool = False  # from the CPU's compiler, where the vendor's is not installed
+    during: str = ""  # the other function of a script's in which the peak comes
 
     @property
     def with_margin(self) -> float:
@@ -40,6 +41,23 @@ class Memory(NamedTuple):
 
 def read_memory(step: RealStep, flow: Flow | None, arguments: Dump) -> Memory | None:
     """`flow` is of the program whose buffers were assigned."""
+    memory = _program_memory(step, flow, arguments)
+    called = step.answer["called"]
+    if memory is None or called is None or not called["beside"]:
+        return memory
+    beside = called["beside"]
+    found = [
+        *memory.buffers,
+        LiveBuffer("", "arrays that the script holds besides", Amount.fixed(beside)),
+    ]
+    return memory._replace(
+        peak=memory.peak + beside,
+        arguments=memory.arguments + beside,
+        buffers=sorted(found, key=lambda buffer: buffer.bytes, reverse=True),
+    )
+
+
+def _program_memory(step: RealStep, flow: Flow | None, arguments: Dump) -> Memory | None:
     reports = step.reports
     backend = step.answer["backend"]
     if backend == "cpu":
@@ -58,12 +76,13 @@ def read_memory(step: RealStep, flow: Flow | None, arguments: Dump) -> Memory | 
 def _estimated(step: RealStep, flow: Flow | None, arguments: Dump) -> Memory | None:
     if flow is None or step.reports.buffers is None:
         return None
-    temporaries, peak = estimate_peak(_read_assignment(step), flow)
+    estimate = estimate_peak(_read_assignment(step), flow, step.topology.chip.platform)
     # The CPU has no host memory apart, and drops the arguments that the step does not read.
     on_device = arguments.bytes_per_device or 0
     host = sum(array.bytes_per_device or 0 for array in arguments.arrays.values() if array.host)
-    found = _name_buffers(step, flow, peak, arguments)
-    return Memory(on_device + temporaries, host, on_device, found, is_estimate=True)
+    found = _name_buffers(step, flow, estimate.at_the_peak, arguments)
+    peak = on_device + estimate.temporaries
+    return Memory(peak, host + estimate.offloaded, on_device, found, is_estimate=True)
 
 
 def _read_assignment(step: RealStep) -> Assignment:
@@ -82,14 +101,9 @@ def _name_buffers(
 
 def memory_findings(memory: Memory, step: RealStep, limits: Limits) -> Iterator[Diagnostic]:
     error = ESTIMATE_ERROR if memory.is_estimate else 0
-    if (
-        memory.is_estimate
-        and step.answer["offloads"]
-        and memory.peak > limits.device > memory.arguments
-    ):
-        yield compiled.offloading_unknown(memory.peak, limits.device)
-    elif memory.scaled(1 - error) > limits.device:
-        what = "the step peaks at an estimated" if memory.is_estimate else "the step peaks at"
+    if memory.scaled(1 - error) > limits.device:
+        what = f"{memory.during or 'the step'} peaks at"
+        what += " an estimated" if memory.is_estimate else ""
         advice = _how_to_fit(memory, step, limits)
         yield compiled.exceeds_memory(what, memory.peak, limits.device, advice)
     elif memory.with_margin > limits.device:
@@ -118,5 +132,5 @@ def _how_to_fit(memory: Memory, step: RealStep, limits: Limits) -> str:
     if not step.answer["donates"]:
         advice += "; and donate the state"
     if step.built_in is not None:
-        advice += "; `shardctl plan --compile` finds a launch that fits"
+        advice += "; `shardctl plan --live` finds a launch that fits"
     return advice

@@ -31,7 +31,12 @@ DRY_RUN = {
         "register_constant_handler",
         "register_lowering",
     ),
-    "jax._src.interpreters.pxla": ("MeshComputation.compile", "MeshExecutable._out_shardings"),
+    "jax._src.interpreters.pxla": (
+        "MeshComputation.compile",
+        "MeshExecutable._in_shardings",
+        "MeshExecutable._out_shardings",
+        "_cached_lowering_to_hlo",
+    ),
     "jax._src.lax.lax": ("full",),
     "jax._src.numpy.array_methods": ("_set_array_base_attributes",),
     "jax._src.pjit": ("_pjit_call_impl_python",),
@@ -41,9 +46,15 @@ DRY_RUN = {
         "parse_flatten_op_sharding",
     ),
     "jax._src.xla_bridge": ("devices",),
+    "jax.interpreters.partial_eval": ("dce_jaxpr",),
 }
 COMPILING = {
-    "jax._src.interpreters.mlir": ("_lowerings", "aval_to_ir_type", "custom_call"),
+    "jax._src.interpreters.mlir": (
+        "_lowerings",
+        "aval_to_ir_type",
+        "custom_call",
+        "lower_jaxpr_to_module",
+    ),
     "jax._src.core": ("Jaxpr.replace", "JaxprEqn.replace", "JaxprEqn.source_info"),
     "jax._src.source_info_util": ("SourceInfo.traceback", "register_exclusion"),
     "jax._src.stages": ("Lowered._lowering",),

@@ -2,16 +2,16 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from ..errors import ProbeError
+from ..live_arrays import Allocation
 from . import private
-
-_LARGEST_COMPUTED = 2**28  # bytes
+from .values import Value
 
 # Where one release of JAX or another says what may be an argument.
 _TABLES = (
@@ -27,6 +27,7 @@ _TABLES = (
 class Shard(NamedTuple):
     device: Any
     index: Any
+    replica_id: int
     data: Any
 
 
@@ -45,8 +46,15 @@ class AbstractArray(jax.Array):  # type: ignore[misc]
     is_fully_addressable = True
 
     def __init__(
-        self, like: Any, sharding: Any, committed: bool, is_placed: bool, compute: Callable[[], Any]
+        self,
+        like: Any,
+        sharding: Any,
+        committed: bool,
+        is_placed: bool,
+        value: Value,
+        allocation: Allocation | None = None,
     ) -> None:
+        """With no allocation, it is a view of another array's memory."""
         self.shape = tuple(like.shape)
         self.dtype = np.dtype(like.dtype)
         self.ndim = len(self.shape)
@@ -59,18 +67,25 @@ class AbstractArray(jax.Array):  # type: ignore[misc]
         self.committed = committed
         self._committed = committed
         self.is_placed = is_placed  # the code has chosen its sharding, or it is sharded
-        self._compute = compute
-        self._real: Any = None
+        self.lazy_value = value
+        self.allocation = allocation
 
     def computed(self) -> Any:
-        if self._real is None:
-            if self.size * self.dtype.itemsize > _LARGEST_COMPUTED:
-                raise unreadable_error(self, "is too large to compute here")
-            self._real = self._compute()
-        return self._real
+        return self.lazy_value.read()
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        return np.asarray(self.computed(), dtype)
+        data = self.computed()
+        if copy:
+            return np.array(data, dtype)
+        view = np.asarray(data, dtype).view()
+        view.flags.writeable = False
+        return view
+
+    def __reduce__(self) -> Any:
+        return jax.numpy.asarray, (np.asarray(self),)
+
+    def __complex__(self) -> complex:
+        return complex(self.computed())
 
     def __bool__(self) -> bool:
         return bool(self.computed())
@@ -85,7 +100,7 @@ class AbstractArray(jax.Array):  # type: ignore[misc]
         return int(self.computed().__index__())
 
     def __format__(self, format: str) -> str:
-        return self.computed().__format__(format) if format else repr(self)
+        return self.computed().__format__(format) if format else str(self)
 
     def tolist(self) -> Any:
         return self.computed().tolist()
@@ -103,6 +118,10 @@ class AbstractArray(jax.Array):  # type: ignore[misc]
     def __repr__(self) -> str:
         return f"Array(shape={self.shape}, dtype={self.dtype.name})"
 
+    def __str__(self) -> str:
+        """A scalar, such as the step, may become a part of a path."""
+        return repr(self) if self.shape else str(self.computed())
+
     def __deepcopy__(self, memo: Any) -> "AbstractArray":
         return self
 
@@ -116,7 +135,15 @@ class AbstractArray(jax.Array):  # type: ignore[misc]
         pass
 
     def delete(self) -> None:
-        pass
+        if self.allocation is not None:
+            self.allocation.free()
+
+    def is_ready(self) -> bool:
+        return True
+
+    @property
+    def format(self) -> Any:
+        return private("jax._src.layout", "Format")(None, self.sharding)
 
     def is_deleted(self) -> bool:
         return False
@@ -136,9 +163,12 @@ class AbstractArray(jax.Array):  # type: ignore[misc]
     @property
     def addressable_shards(self) -> list[Any]:
         indices = self.sharding.devices_indices_map(self.shape)
-        return [
-            Shard(device, index, self._shard(device, index)) for device, index in indices.items()
-        ]
+        shards = []
+        replicas: Counter[str] = Counter()
+        for device, index in indices.items():
+            shards.append(Shard(device, index, replicas[str(index)], self._shard(device, index)))
+            replicas[str(index)] += 1
+        return shards
 
     global_shards = addressable_shards
 
@@ -148,14 +178,9 @@ class AbstractArray(jax.Array):  # type: ignore[misc]
     def _shard(self, device: Any, index: Any) -> "AbstractArray":
         like = jax.ShapeDtypeStruct(self.sharding.shard_shape(self.shape), self.dtype)
         sharding = jax.sharding.SingleDeviceSharding(device)
-        return AbstractArray(like, sharding, True, False, lambda: np.asarray(self)[index])
-
-
-def unreadable_error(array: Any, reason: str) -> ProbeError:
-    return ProbeError(
-        f"the code reads the values of an array of shape {tuple(array.shape)}, which {reason}",
-        "return the state without reading it; only its shapes and shardings matter",
-    )
+        whole = self.lazy_value
+        value = Value(like, (lambda: whole.read()[index]) if whole.is_cheap else None)
+        return AbstractArray(like, sharding, True, False, value)
 
 
 def register() -> None:

@@ -5,28 +5,39 @@ and `jit(f)(x)` cannot be told from `f(x)`. All eager work goes through a few of
 and these are replaced with ones that give abstract arrays.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
 
 import jax
 import numpy as np
 
-from .. import compat
-from . import UnsupportedJax, abstract_array, patch, private, private_attribute, shardings
+from .. import compat, live_arrays
+from ..live_arrays import Allocation
+from . import UnsupportedJax, abstract_array, patch, private, private_attribute, shardings, values
 from .abstract_array import AbstractArray
+from .values import Value
 
 _JIT_PARAMS = ("jaxpr", "in_shardings", "out_shardings", "donated_invars")
 
+# It is given a jitted call's arguments, its parameters, and a function that makes its results.
+Watcher = Callable[[Sequence[Any], shardings.Params, Callable[[], list[Any]]], list[Any]]
+
 
 class _Mode:
-    is_real = False  # while a value that the code reads is being computed
     key_type: Any = None  # the class of a typed random key, which JAX does not publish
+    real_call: Any = None  # JAX's function that compiles and runs a jitted call
+    watcher: Watcher | None = None
+    is_strict = False  # arguments that JAX would refuse are refused
 
 
 meshes_used: set[Any] = set()
+
+
+def watch(watcher: Watcher | None, is_strict: bool = False) -> None:
+    _Mode.watcher = watcher
+    _Mode.is_strict = is_strict
 
 
 def begin() -> None:
@@ -44,77 +55,96 @@ def begin() -> None:
     register(AbstractArray, _lower_constant)
 
 
-@contextlib.contextmanager
-def _real_execution() -> Iterator[None]:
-    shardings.drop_stubbed_executables()
-    with mock.patch.object(_Mode, "is_real", True), jax.ensure_compile_time_eval():
-        yield
-
-
 def _during_dry_run(original: Callable[..., Any], replacement: Callable[..., Any]) -> Any:
     @functools.wraps(original)
     def either(*arguments: Any, **options: Any) -> Any:
-        return (original if _Mode.is_real else replacement)(*arguments, **options)
+        if values.mode.is_real:
+            return original(*arguments, **options)
+        with values.LOCK:
+            return replacement(*arguments, **options)
 
     return either
 
 
-def _unwrap_key(array: Any) -> Any:
+def unwrap_key(array: Any) -> Any:
     """The integers that a random key wraps. Any other array stays as it is."""
     return getattr(array, "_base_array", array)
 
 
-def _materialize(array: Any) -> Any:
-    data = _unwrap_key(array)
-    if not isinstance(data, AbstractArray):
-        return array
-    if data is array:
-        return data.computed()
-    return type(array)(array.dtype._impl, data.computed())
+def value_of(array: Any) -> Value:
+    data = unwrap_key(array)
+    return data.lazy_value if isinstance(data, AbstractArray) else values.of_host_data(data)
 
 
-def _make_abstract(like: Any, placement: shardings.Placement, compute: Callable[[], Any]) -> Any:
-    def checked() -> Any:
-        if not shardings.can_compute_on(placement.sharding):
-            raise abstract_array.unreadable_error(like, "is on more devices than are here")
-        with _real_execution():
-            return _unwrap_key(compute())
+def allocation_of(array: Any) -> Allocation | None:
+    return getattr(unwrap_key(array), "allocation", None)
 
+
+def _storage(like: Any) -> Any:
+    if not compat.is_random_key(like):
+        return like
+    return jax.ShapeDtypeStruct((*like.shape, *like.dtype._impl.key_shape), "uint32")
+
+
+def _make_abstract(
+    like: Any, placement: shardings.Placement, value: Value, source: Allocation | None = None
+) -> Any:
     if shardings.named(placement.sharding):
         meshes_used.add(placement.sharding.mesh)
-    if not compat.is_random_key(like):
-        return AbstractArray(like, *placement, checked)
-    generator = like.dtype._impl
-    data = jax.ShapeDtypeStruct((*like.shape, *generator.key_shape), "uint32")
-    return _Mode.key_type(generator, AbstractArray(data, *placement, checked))
+    allocation = Allocation(_storage(like), placement.sharding, source)
+    array = AbstractArray(_storage(like), *placement, value, allocation)
+    return _Mode.key_type(like.dtype._impl, array) if compat.is_random_key(like) else array
 
 
 # jax.jit, and with it every eager operation
 
 
 def _replace_jit() -> None:
-    original = private("jax._src.pjit", "_pjit_call_impl_python")
+    original = _Mode.real_call = private("jax._src.pjit", "_pjit_call_impl_python")
 
-    # Beside the results it returns the executable, and in some releases more.
+    # Beside the results it returns the executable, and in some releases more. Given one, JAX would
+    # run the next such call from its cache, and not ask again.
     extras: list[Any] = [None, None, []]
     nothing_else = extras[: len(original(**_sample_jit_params(original))) - 1]
 
     def call(*arguments: Any, **params: Any) -> Any:
-        @functools.cache
-        def results() -> Any:
-            kept = (False,) * len(arguments)
-            return original(*map(_materialize, arguments), **{**params, "donated_invars": kept})[0]
+        if values.mode.is_real:
+            return (original(*arguments, **params)[0], *nothing_else)
+        return (call_jitted(arguments, params), *nothing_else)
 
-        def result(index: int) -> Any:
-            return results()[index]
+    patch("jax._src.pjit", "_pjit_call_impl_python", call)
 
-        placements = shardings.result_placements(original, arguments, params)
-        made = []
-        for index, aval in enumerate(params["jaxpr"].out_avals):
-            made.append(_make_abstract(aval, placements[index], functools.partial(result, index)))
-        return (made, *nothing_else)
 
-    patch("jax._src.pjit", "_pjit_call_impl_python", _during_dry_run(original, call))
+def call_jitted(arguments: Sequence[Any], params: shardings.Params) -> list[Any]:
+    with values.LOCK:
+        if _Mode.is_strict:
+            shardings.require_compatible(_Mode.real_call, arguments, params)
+        if _Mode.watcher is None:
+            return _results(arguments, params)
+        return _Mode.watcher(arguments, params, lambda: _results(arguments, params))
+
+
+def argument_shardings(arguments: Sequence[Any], params: shardings.Params) -> list[Any]:
+    """Those that the compiler gives the arguments of a call, the uncommitted ones too."""
+    return shardings.propagate(_Mode.real_call, arguments, {**params, "keep_unused": True}).inputs
+
+
+def _results(arguments: Sequence[Any], params: shardings.Params) -> list[Any]:
+    placements = shardings.result_placements(_Mode.real_call, arguments, params)
+    operands = []
+    for argument, is_donated in zip(arguments, params["donated_invars"], strict=True):
+        is_committed = getattr(unwrap_key(argument), "_committed", False)
+        sharding = argument.sharding if is_committed else None
+        operands.append(values.Operand(value_of(argument), sharding))
+        if is_donated and (allocation := allocation_of(argument)):
+            allocation.donate()
+
+    made = []
+    for index, aval in enumerate(params["jaxpr"].out_avals):
+        call = values.Call(_Mode.real_call, params, operands, placements[index].sharding)
+        made.append(_make_abstract(aval, placements[index], Value(_storage(aval), call, index)))
+    live_arrays.mark()
+    return made
 
 
 def _sample_jit_params(original: Callable[..., Any]) -> Any:
@@ -138,7 +168,7 @@ def _lower_constant(array: AbstractArray, *others: Any, **options: Any) -> Any:
 
 
 def _value_or_noise(array: AbstractArray) -> Any:
-    if shardings.can_compute_on(array.sharding):
+    if array.lazy_value.is_cheap:
         return np.asarray(array)
     return np.resize(np.arange(2, 9).astype(array.dtype), array.shape)
 
@@ -148,7 +178,9 @@ def _value_or_noise(array: AbstractArray) -> Any:
 
 def _replace_device_put() -> None:
     def put_all(*arrays: Any, devices: Sequence[Any], **_others: Any) -> list[Any]:
-        return [_put(array, device) for array, device in zip(arrays, devices, strict=True)]
+        made = [_put(array, device) for array, device in zip(arrays, devices, strict=True)]
+        live_arrays.mark()
+        return made
 
     original = private("jax._src.dispatch", "_batched_device_put_impl")
     replacement = _during_dry_run(original, put_all)
@@ -157,15 +189,9 @@ def _replace_device_put() -> None:
 
 
 def _put(array: Any, destination: Any) -> Any:
-    placement = shardings.device_put_placement(_unwrap_key(array), destination)
+    placement = shardings.device_put_placement(unwrap_key(array), destination)
     like = private("jax.api_util", "shaped_abstractify")(array)
-
-    def compute() -> Any:
-        return jax.device_put(
-            _materialize(array), placement.sharding if placement.committed else None
-        )
-
-    return _make_abstract(like, placement, compute)
+    return _make_abstract(like, placement, value_of(array), allocation_of(array))
 
 
 # The functions that make an array shard by shard
@@ -178,10 +204,13 @@ def _replace_full() -> None:
     def full(shape: Any, fill_value: Any, dtype: Any = None, *, sharding: Any = None) -> Any:
         if not shardings.has_devices(sharding):
             return original(shape, fill_value, dtype, sharding=sharding)
-        replicated = original(shape, fill_value, dtype)
+        with live_arrays.unmarked():  # JAX fills each shard where it is
+            replicated = original(shape, fill_value, dtype)
         if isinstance(replicated, jax.core.Tracer):
             return original(shape, fill_value, dtype, sharding=sharding)
         made = _put(replicated, sharding)
+        del replicated
+        live_arrays.mark()
         if isinstance(made, AbstractArray):  # it may only have copied an unplaced array's sharding
             made.is_placed = shardings.is_sharded(sharding)
         return made
@@ -199,14 +228,28 @@ def _replace_assembly() -> None:
             first_shard = tuple(map(slice, placement.sharding.shard_shape(tuple(shape))))
             dtype = data_callback(first_shard).dtype
         like = jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))
-        return _make_abstract(like, placement, lambda: by_callback(shape, sharding, data_callback))
+
+        def shards() -> list[tuple[Any, Any]]:
+            indices = placement.sharding.devices_indices_map(tuple(shape)).values()
+            distinct = {str(index): index for index in indices}.values()
+            return [(index, data_callback(index)) for index in distinct]
+
+        made = _make_abstract(like, placement, values.assembled(like, shards))
+        live_arrays.mark()
+        return made
 
     def from_shards(shape: Any, sharding: Any, arrays: Sequence[Any], **_others: Any) -> Any:
         like = jax.ShapeDtypeStruct(shape, arrays[0].dtype)
         placement = shardings.device_put_placement(None, sharding)
-        return _make_abstract(
-            like, placement, lambda: by_shards(shape, sharding, list(map(_materialize, arrays)))
-        )
+        pieces = [(next(iter(each.devices())), value_of(each)) for each in arrays]
+
+        def shards() -> list[tuple[Any, Any]]:
+            indices = placement.sharding.devices_indices_map(tuple(shape))
+            return [(indices[device], value.read()) for device, value in pieces]
+
+        for allocation in filter(None, map(allocation_of, arrays)):  # the new array has them now
+            allocation.free()
+        return _make_abstract(like, placement, values.assembled(_storage(like), shards))
 
     by_callback = private("jax._src.array", "make_array_from_callback")
     by_shards = private("jax._src.array", "make_array_from_single_device_arrays")

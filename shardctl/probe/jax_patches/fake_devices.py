@@ -30,6 +30,7 @@ _KINDS = {
     "H100": "NVIDIA H100 80GB HBM3",
     "MI300X": "AMD Instinct MI300X",
 }
+_MEGACORE = ("v4", "v5p")  # a device is both cores of a chip
 _NO_GRID = "JAX cannot lay out these devices: they are of several slices, or no whole part of one"
 _GPU_PLATFORMS = ("gpu", "cuda", "rocm")
 _PLATFORM_OPTIONS = ("jax_platforms", "jax_platform_name", "jax_num_cpu_devices")
@@ -73,15 +74,25 @@ def restrict_to_cpu() -> None:
         if name not in _PLATFORM_OPTIONS:
             update(name, value)
 
-    def do_nothing(*arguments: Any, **options: Any) -> None:
-        pass
+    def initialize(*arguments: Any, **options: Any) -> None:
+        jax.distributed.is_initialized = lambda: True
 
     jax.config.update = update_except_platform
-    jax.distributed.initialize = do_nothing
+    jax.distributed.initialize = initialize
+    jax.distributed.shutdown = lambda: None
 
 
 def cpu_devices() -> list[Any]:
-    """The real devices, even once `jax.devices` gives the target's."""
+    """The real devices that stand in for the target's, even once `jax.devices` gives those."""
+    return _all_cpu_devices()[:-1] or _all_cpu_devices()
+
+
+def host_device() -> Any:
+    """What `jax.devices("cpu")` gives. It is one apart, since its arrays take no device memory."""
+    return _all_cpu_devices()[-1]
+
+
+def _all_cpu_devices() -> list[Any]:
     return list(private("jax._src.xla_bridge", "devices")())
 
 
@@ -135,7 +146,10 @@ class _Device:
         self.process_index = number // hardware["process_devices"]
         if hardware["slices"] > 1:
             self.slice_index = slice_number
+        if hardware["chip"] in GPUS:
+            self.compute_capability = f"{GPUS[hardware['chip']].capability}.0"
         if hardware["shape"]:
+            self.num_cores = 2 if hardware["chip"] in _MEGACORE else 1
             cores = hardware["slice_devices"] // len(coordinates)
             chip, self.core_on_chip = divmod(within, cores)
             self.coords = list(coordinates[chip])
@@ -168,10 +182,17 @@ class FakeTopology:
         self._slices_by_grid_shape: dict[tuple[int, ...], Any] = {}
         self.stand_ins: list[str] = []
 
+    @property
+    def devices(self) -> list[Any]:
+        return list(self._devices)
+
     def install(self) -> None:
         """Patches JAX, for as long as the process lasts."""
         self._patch_device_lists()
-        self._patch_local_data()
+        self.disguise()
+
+    def disguise(self) -> None:
+        """Has the devices pass for the target's, and leaves the lists of devices as they are."""
         self._patch_mesh_builders()
         if self._is_cpu:
             self._disguise_cpu()
@@ -204,7 +225,7 @@ class FakeTopology:
 
         def devices(backend: Any = None) -> list[Any]:
             if backend == "cpu":
-                return cpu_devices()[:1]
+                return [host_device()]
             if isinstance(backend, str) and backend not in own_names:
                 raise RuntimeError(f"Unknown backend {backend}: the target is a {platform.upper()}")
             return list(self._devices)
@@ -212,51 +233,45 @@ class FakeTopology:
         def local_devices(
             process_index: Any = None, backend: Any = None, host_id: Any = None
         ) -> Any:
+            if _is_called_by_orbax():
+                return devices(backend)
             first = (process_index or host_id or 0) * per_process
             return devices(backend)[first : first + per_process]
+
+        def process_count(backend: Any = None) -> int:
+            return 1 if _is_called_by_orbax() else len(self._devices) // per_process
 
         jax.devices = devices
         jax.local_devices = local_devices
         jax.device_count = lambda backend=None: len(devices(backend))
         jax.local_device_count = lambda backend=None: len(local_devices(backend=backend))
-        jax.process_count = lambda backend=None: len(self._devices) // per_process
+        jax.process_count = process_count
         jax.process_indices = lambda backend=None: list(range(jax.process_count()))
         jax.default_backend = lambda: platform
 
-    def _patch_local_data(self) -> None:
-        """The real JAX is one process, and would take one process's rows for the whole batch."""
+        # `jit(f, backend="cpu")` is an older way to initialise on the host.
+        pjit: Any = sys.modules["jax._src.pjit"]
+        for_backend = getattr(pjit, "_create_sharding_with_device_backend", None)
+        if for_backend is not None:
+            pjit._create_sharding_with_device_backend = lambda device, backend: for_backend(
+                device or devices(backend)[0], None
+            )
 
-        def from_local_data(sharding: Any, local_data: Any, global_shape: Any = None) -> Any:
-            def assemble(local: Any) -> Any:
-                shape = global_shape or self._global_shape(sharding, local.shape)
-                return jax.make_array_from_callback(
-                    tuple(shape),
-                    sharding,
-                    lambda index: np.resize(local, shape)[index],
-                    local.dtype,
-                )
-
-            return jax.tree_util.tree_map(assemble, local_data)
-
-        if self._hardware["process_devices"] < len(self._devices):
-            jax.make_array_from_process_local_data = from_local_data
-
-    def _global_shape(self, sharding: Any, local_shape: Sequence[int]) -> list[int]:
-        """Each dimension grows by the share of its shards that the first process lacks."""
-        mesh = sharding.mesh
+    def own_places(self, mesh: Any) -> Any:
+        """Where in a mesh the devices of its first process are."""
         if self._repeats:
             processes = np.arange(mesh.size).reshape(mesh.devices.shape)
             processes //= self._hardware["process_devices"]
         else:
             processes = _map_grid(mesh.devices, lambda each: self._describe(each).process_index)
-        own = np.argwhere(processes == processes.flat[0])
-        shape = list(local_shape)
-        for dimension, axes in enumerate(compat.spec_entries(sharding.spec)):
-            positions = [mesh.axis_names.index(axis) for axis in axes]
-            shards = math.prod(mesh.shape[axis] for axis in axes)
-            own_shards = len({tuple(place[positions]) for place in own})
-            shape[dimension] = shape[dimension] * shards // own_shards
-        return shape
+        return np.argwhere(processes == processes.min())
+
+    def own_devices(self, mesh: Any) -> list[Any]:
+        return [mesh.devices[tuple(place)] for place in self.own_places(mesh)]
+
+    def own_mesh(self, mesh: Any) -> Any:
+        along_axes = [np.unique(column) for column in self.own_places(mesh).T]
+        return compat.replace_devices(mesh, mesh.devices[np.ix_(*along_axes)])
 
     def _patch_mesh_builders(self) -> None:
         for name, position in (("create_device_mesh", 1), ("create_hybrid_device_mesh", 2)):
@@ -310,13 +325,22 @@ class FakeTopology:
             "device_kind",
             "coords",
             "core_on_chip",
+            "num_cores",
+            "compute_capability",
             "slice_index",
             "process_index",
         ):
-            _disguise(type(device), name, functools.partial(self._attribute, name))
-        _disguise(type(device.client), "platform", lambda client: self._hardware["platform"])
+            disguise(type(device), name, functools.partial(self._attribute, name))
+        disguise(type(device.client), "platform", lambda client: self._hardware["platform"])
+        disguise(type(device), "memory_stats", lambda device: self._memory_stats)
+
+    def _memory_stats(self) -> dict[str, int]:
+        """Code that logs these would fail on the CPU's None."""
+        return {"bytes_limit": self._hardware["memory"], "bytes_in_use": 0, "peak_bytes_in_use": 0}
 
     def _attribute(self, name: str, device: Any) -> Any:
+        if device == host_device() and name in ("platform", "device_kind"):
+            return "cpu"
         value = getattr(self._describe(device), name)
         if self._repeats and name in ("coords", "slice_index", "process_index"):
             raise ProbeError(
@@ -326,11 +350,16 @@ class FakeTopology:
         return value
 
 
+def _is_called_by_orbax() -> bool:
+    """It would wait for the other processes, so it is told the truth: that there are none."""
+    return bool(sys._getframe(2).f_globals.get("__name__", "").startswith("orbax."))
+
+
 def _map_grid(grid: Any, function: Callable[[Any], Any]) -> Any:
     return np.array([function(device) for device in grid.flat], dtype=object).reshape(grid.shape)
 
 
-def _disguise(owner: type, name: str, pretended: Callable[[Any], Any]) -> None:
+def disguise(owner: type, name: str, pretended: Callable[[Any], Any]) -> None:
     """Fakes an attribute for all but JAX itself, which must go on seeing the CPU."""
     original = vars(owner).get(name)
 
@@ -338,7 +367,9 @@ def _disguise(owner: type, name: str, pretended: Callable[[Any], Any]) -> None:
         caller = sys._getframe(1).f_globals.get("__name__", "")
         is_jax = caller.startswith(("jax._src.", "jaxlib.")) and ".pallas." not in caller
         # Pallas asks the abstract mesh for the kind of chip.
-        if not is_jax or (caller, name) == ("jax._src.mesh", "device_kind"):
+        if name == "process_index" and _is_called_by_orbax():
+            return 0
+        if not is_jax or (caller == "jax._src.mesh" and name != "process_index"):
             return pretended(instance)
         if original is None:
             raise AttributeError(name)

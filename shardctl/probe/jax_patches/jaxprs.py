@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import jax
+
 from .. import compat
 from . import UnsupportedJax, private, private_attribute
 
@@ -202,3 +204,50 @@ def moves_to_host(jaxpr: Any) -> bool:
         elif any(map(moves_to_host, inner_jaxprs(equation))):
             return True
     return False
+
+
+def nbytes(variable: Any) -> int:
+    """On all devices together. A token has none."""
+    aval = variable.aval
+    return int(getattr(aval, "size", 0) * getattr(getattr(aval, "dtype", None), "itemsize", 0))
+
+
+def source_file(jaxpr: Any) -> str:
+    """The file of the function that was traced, or "" for one of JAX's primitives."""
+    source = getattr(open_jaxpr(jaxpr).debug_info, "func_src_info", None) or ""
+    return source.partition(" at ")[2].rpartition(":")[0]
+
+
+def argument_names(jaxpr: Any) -> list[str]:
+    """As in `state.params['w']`, or "" where JAX has kept none."""
+    opened = open_jaxpr(jaxpr)
+    names = getattr(opened.debug_info, "arg_names", None) or ()
+    if len(names) != len(opened.invars):
+        return [""] * len(opened.invars)
+    return [name or "" for name in names]
+
+
+def bind_jit(arguments: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+    """Makes a jitted call again, from the parameters that it had."""
+    primitives = private("jax.extend.core", "primitives")
+    primitive = getattr(primitives, "jit_p", None) or private_attribute(primitives, "pjit_p")
+    return list(primitive.bind(*arguments, **params))
+
+
+def current_transforms() -> list[str]:
+    """Those that are being applied eagerly, outside any jit."""
+    transform = private("jax._src.source_info_util", "Transform")
+    stack = private("jax._src.source_info_util", "current_name_stack")().stack
+    return [entry.name for entry in stack if isinstance(entry, transform)]
+
+
+def first_mesh(jaxpr: Any) -> Any:
+    """That of a shard_map or a sharding constraint, if it has devices; else None."""
+    for equation in jaxpr.eqns:
+        sharding = equation.params.get("sharding")
+        mesh = equation.params.get("mesh", getattr(sharding, "mesh", None))
+        if isinstance(mesh, jax.sharding.Mesh):
+            return mesh
+        for found in filter(None, map(first_mesh, inner_jaxprs(equation))):
+            return found
+    return None

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -12,7 +12,7 @@ import jax
 
 from .. import compat
 from ..errors import ProbeError
-from . import SHARD_MAP, jaxprs, private, private_attribute
+from . import SHARD_MAP, jaxprs, patch, private, private_attribute
 from .fake_devices import record_stand_in
 
 PALLAS_KERNEL = "a Pallas kernel"
@@ -34,8 +34,13 @@ class _Captured(BaseException):
         self.lowered = lowered
 
 
-def capture(compile_step: Callable[[], object]) -> LoweredStep:
-    """Runs the framework's own way to compile ahead of time, up to its call of the compiler."""
+def capture(
+    compile_step: Callable[[], object], platforms: Sequence[str | None] = (None,)
+) -> LoweredStep:
+    """Runs the framework's own way to compile ahead of time, up to its call of the compiler.
+
+    The step is lowered for each of `platforms`, where None is that of its devices. The last counts.
+    """
     traced_jaxprs = [None]
 
     def intercept(
@@ -43,7 +48,10 @@ def capture(compile_step: Callable[[], object]) -> LoweredStep:
     ) -> None:
         raise _Captured(LoweredStep(step, dict(compiler_options or {}), traced_jaxprs[-1]))
 
-    with _record_jaxprs(traced_jaxprs), mock.patch.object(jax.stages.Lowered, "compile", intercept):
+    with (
+        _record_jaxprs(traced_jaxprs, platforms),
+        mock.patch.object(jax.stages.Lowered, "compile", intercept),
+    ):
         try:
             compile_step()
         except _Captured as captured:
@@ -54,13 +62,17 @@ def capture(compile_step: Callable[[], object]) -> LoweredStep:
     )
 
 
-def _record_jaxprs(traced_jaxprs: list[Any]) -> contextlib.AbstractContextManager[Any]:
+def _record_jaxprs(
+    traced_jaxprs: list[Any], platforms: Sequence[str | None]
+) -> contextlib.AbstractContextManager[Any]:
     if not hasattr(jax.stages, "Traced"):
         return contextlib.nullcontext()
     lower = jax.stages.Traced.lower
 
     def record_and_lower(traced: Any, *arguments: Any, **options: Any) -> Any:
-        lowered = lower(traced, *arguments, **options)
+        for platform in platforms:
+            chosen = {"lowering_platforms": (platform,)} if platform else {}
+            lowered = lower(traced, *arguments, **options | chosen)
         traced_jaxprs.append(jaxprs.open_jaxpr(traced.jaxpr))
         return lowered
 
@@ -94,11 +106,19 @@ def drop_host_callbacks(lowered: Any) -> None:
         arguments["host_callbacks"] = []
 
 
-def make_kernels_opaque(stand_ins: list[str]) -> None:
-    """Lets the CPU lower what only an accelerator can, as calls with the same buffers.
+def stand_in_for_accelerator(stand_ins: list[str]) -> None:
+    """From now on the CPU lowers what only an accelerator can, as calls with the same buffers."""
+    lower = inspect.unwrap(private(_MLIR, "lower_jaxpr_to_module"))
 
-    Call it after tracing, by when the step has imported its kernels.
-    """
+    @functools.wraps(lower)
+    def lower_with_stand_ins(*arguments: Any, **options: Any) -> Any:
+        _make_kernels_opaque(stand_ins)  # only by now has the step imported its kernels
+        return lower(*arguments, **options)
+
+    patch(_MLIR, "lower_jaxpr_to_module", lower_with_stand_ins)
+
+
+def _make_kernels_opaque(stand_ins: list[str]) -> None:
     rules = private(_MLIR, "_platform_specific_lowerings")
     lowerable = {*private(_MLIR, "_lowerings"), *rules["cpu"]}
     register = private(_MLIR, "register_lowering")
@@ -109,11 +129,30 @@ def make_kernels_opaque(stand_ins: list[str]) -> None:
         register(primitive, functools.partial(_opaque_call, PALLAS_KERNEL, stand_ins), "cpu")
 
 
-def unroll_random_bits() -> None:
-    """Only the CPU runs threefry as a loop, whose state for each dropout mask would be stored."""
+def lower_like_accelerator() -> None:
+    """Has the CPU's lowering keep the buffers that an accelerator's would. It can then not run."""
+    # Only the CPU runs threefry as a loop, whose state for each dropout mask would be stored.
     rules = private(_MLIR, "_platform_specific_lowerings")["cpu"]
     for primitive in [each for each in rules if each.name == "threefry2x32"]:
         del rules[primitive]
+    device_put = private("jax._src.dispatch", "device_put_p")
+    private(_MLIR, "register_lowering")(device_put, _mark_offloading, "cpu")
+
+
+def _mark_offloading(context: Any, /, *operands: Any, **params: Any) -> list[Any]:
+    """The CPU would drop these moves. XLA shards its own two marks as it does their operands."""
+    results = []
+    for operand, destination in zip(operands, params.get("devices", [None]), strict=True):
+        if destination is not None and not hasattr(destination, "device_set"):
+            target = "MoveToHost" if "host" in str(destination).lower() else "MoveToDevice"
+        elif getattr(destination, "memory_kind", None) == compat.HOST_MEMORY:
+            target = "MoveToHost"
+        else:
+            results.append(operand)
+            continue
+        call = private(_MLIR, "custom_call")
+        results.append(call(target, result_types=[operand.type], operands=[operand]).result)
+    return results
 
 
 def _opaque_call(

@@ -13,7 +13,7 @@ import jax
 
 from .. import compat
 from ..compat import HOST_MEMORY
-from . import fake_devices, jaxprs, private
+from . import fake_devices, jaxprs, private, values
 from .abstract_array import AbstractArray
 
 _FAST_COMPILE = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
@@ -78,15 +78,13 @@ def is_sharded_or_offloaded(sharding: Any) -> bool:
 
 
 def default_sharding() -> Any:
-    return jax.sharding.SingleDeviceSharding(fake_devices.cpu_devices()[0])
-
-
-def can_compute_on(sharding: Any) -> bool:
-    """Whether a sharding is on distinct CPU devices, and not on repeated ones or a compiler's."""
-    distinct = sharding.device_set
-    if named(sharding) and len(distinct) < sharding.mesh.size:
-        return False
-    return bool(distinct <= set(fake_devices.cpu_devices()))
+    """`jax.default_device` may have chosen another device, or by its name the host."""
+    device = jax.config.jax_default_device
+    if device == "cpu":
+        device = fake_devices.host_device()
+    if not isinstance(device, jax.Device):
+        device = fake_devices.cpu_devices()[0]
+    return jax.sharding.SingleDeviceSharding(device)
 
 
 def to_named(sharding: Any, mesh: Any) -> Any:
@@ -105,6 +103,22 @@ def to_named(sharding: Any, mesh: Any) -> Any:
     return sharding
 
 
+def on_mesh(sharding: Any, mesh: Any, rank: int) -> Any:
+    """The same placement as a NamedSharding on this mesh, or None if there is none."""
+    if named(sharding) and dict(sharding.mesh.shape) == dict(mesh.shape):
+        return to_named(sharding, mesh)
+    if not is_sharded(sharding) or sharding.is_fully_replicated:
+        whole = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+        return whole.with_memory_kind(HOST_MEMORY) if is_offloaded(sharding) else whole
+    tiled = private("jax._src.sharding_impls", "GSPMDSharding")(
+        sharding._device_assignment, sharding._to_xla_hlo_sharding(rank)
+    )
+    try:
+        return named(to_named(tiled, mesh))
+    except (ValueError, AssertionError, KeyError):
+        return None
+
+
 def device_put_placement(array: Any, destination: Any) -> Placement:
     """Where `device_put` puts an array, given a sharding, layout, device, memory kind or None."""
     destination = getattr(destination, "sharding", destination)
@@ -115,6 +129,8 @@ def device_put_placement(array: Any, destination: Any) -> Placement:
 
     sharding = getattr(array, "sharding", None) or default_sharding()
     if destination is None:
+        if not getattr(array, "_committed", False) and not named(sharding):
+            sharding = default_sharding()
         return Placement(
             sharding, getattr(array, "_committed", False), placed_sharding(array) is not None
         )
@@ -127,28 +143,43 @@ def device_put_placement(array: Any, destination: Any) -> Placement:
 # The results of a jitted call
 
 
+class Propagated(NamedTuple):
+    inputs: list[Any]
+    outputs: list[Any]
+
+
 class _Compiler:
     is_running = False
-    has_run = False
-    answers: dict[object, list[Any]] = {}  # noqa: RUF012 - layers repeat the same few operations
+    answers: dict[object, Propagated] = {}  # noqa: RUF012 - layers repeat the same few operations
 
 
 class _Compiled(BaseException):
     """Ends JAX's call before it runs anything."""
 
-    def __init__(self, out_shardings: Sequence[Any]) -> None:
-        self.out_shardings = list(out_shardings)
+    def __init__(self, executable: Any) -> None:
+        self.executable = executable
 
 
 def is_compiling() -> bool:
     return _Compiler.is_running
 
 
-def drop_stubbed_executables() -> None:
-    """Clears what was compiled with its random numbers stubbed out, which must never be run."""
-    if _Compiler.has_run:
-        _Compiler.has_run = False
-        jax.clear_caches()
+def require_compatible(call: Callable[..., Any], arguments: Sequence[Any], params: Params) -> None:
+    """Has JAX raise, as it would in the launch, if committed arguments clash with the call."""
+    committed = {each.sharding for each in arguments if getattr(each, "_committed", False)}
+    stated = (*params["in_shardings"], *params["out_shardings"])
+    if not committed or len(committed | set(filter(has_devices, stated))) < 2:
+        return
+
+    def stop(*_arguments: Any, **_options: Any) -> None:
+        raise _Compiled(None)
+
+    with (
+        mock.patch("jax._src.interpreters.pxla._cached_lowering_to_hlo", stop),
+        mock.patch("jax._src.interpreters.pxla.MeshComputation.compile", stop),  # if it is cached
+        contextlib.suppress(_Compiled),
+    ):
+        call(*arguments, **params)
 
 
 def result_placements(
@@ -158,14 +189,14 @@ def result_placements(
     given = [each.sharding for each in arguments if getattr(each, "_committed", False)]
     given += [each for each in params["in_shardings"] if has_devices(each)]
     stated = [each if is_settled(each) else None for each in params["out_shardings"]]
-    mesh = _call_mesh(params, [*stated, *given])
+    mesh = call_mesh(params, [*stated, *given])
 
     if all(each is not None for each in stated):
         found = stated
     elif mesh is not None and compat.is_all_explicit(mesh):
         found = [_explicit_sharding(aval, mesh) for aval in params["jaxpr"].out_avals]
     elif any(map(is_sharded_or_offloaded, [*given, *stated])) or _places_something(params["jaxpr"]):
-        found = _propagate(call, arguments, params)
+        found = propagate(call, arguments, params).outputs
     else:
         found = [_replicated(mesh, given)] * len(stated)
 
@@ -178,7 +209,7 @@ def result_placements(
     return placements
 
 
-def _call_mesh(params: Params, known: Sequence[Any]) -> Any:
+def call_mesh(params: Params, known: Sequence[Any]) -> Any:
     in_force = params.get("ctx_mesh")
     if in_force is None and params.get("resource_env") is not None:  # in an older JAX
         in_force = params["resource_env"].physical_mesh
@@ -225,7 +256,7 @@ def _places_something(jaxpr: Any) -> bool:
     return False
 
 
-def _propagate(call: Callable[..., Any], arguments: Sequence[Any], params: Params) -> list[Any]:
+def propagate(call: Callable[..., Any], arguments: Sequence[Any], params: Params) -> Propagated:
     placed = [
         (getattr(each, "sharding", None), getattr(each, "_committed", 0)) for each in arguments
     ]
@@ -235,7 +266,10 @@ def _propagate(call: Callable[..., Any], arguments: Sequence[Any], params: Param
             with _stop_after_compile(), _stub_random_numbers():
                 call(*arguments, **params)
         except _Compiled as compiled:
-            _Compiler.answers[key] = compiled.out_shardings
+            executable = compiled.executable
+            _Compiler.answers[key] = Propagated(
+                list(executable._in_shardings), list(executable._out_shardings)
+            )
     return _Compiler.answers[key]
 
 
@@ -245,9 +279,9 @@ def _stop_after_compile() -> Iterator[None]:
     compile = computation.compile
 
     def stop(lowered: Any, *_arguments: Any, **_options: Any) -> None:
-        raise _Compiled(compile(lowered, compiler_options=_FAST_COMPILE)._out_shardings)
+        raise _Compiled(compile(lowered, compiler_options=_FAST_COMPILE))
 
-    _Compiler.has_run = True
+    values.note_stubbed_executables()
     with (
         mock.patch.object(computation, "compile", stop),
         mock.patch.object(_Compiler, "is_running", True),

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from .. import imports
-from ..errors import UnsupportedFramework
+from ..errors import ProbeError, UnsupportedFramework
 from ..jax_patches import fake_devices
 from ..protocol import MaxTextQuestion, Sizes
 
@@ -64,7 +64,9 @@ def module(*names: str) -> Any:
 
 def make_config(question: MaxTextQuestion) -> Any:
     configs = pyconfig()
-    path = question["config"] or _base_config(configs)
+    path = os.path.join(os.path.dirname(_base_config(configs)), question["config"])
+    if not os.path.exists(path):
+        raise ProbeError(f"this MaxText has no {question['config']}", "name the config by its path")
 
     arguments = ["", path, *question["overrides"]]  # as in sys.argv, after the program's name
     forced = _forced_settings(question)

@@ -34,7 +34,7 @@ class _Context(NamedTuple):
 
 
 def install(hardware: Hardware, device: Any, stand_ins: list[str]) -> None:
-    """Patches all that would ask for a real GPU. `device` is one of the real compiler's."""
+    """Patches all that would ask for a real GPU. `device` is the real compiler's, or None."""
     fake_devices.patch_gpu_libraries(hardware, device, stand_ins)
     _replace_transformer_engine(stand_ins)
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from .. import compat, imports, jax_patches, maxtext
 from ..compat import Path
-from ..errors import ProbeError
 from ..jax_patches import lowering
+from ..jax_patches.fake_devices import FakeTopology
 from ..protocol import (
     MAXTEXT_STEP,
     Hardware,
@@ -25,43 +25,48 @@ from .state import describe_state, strip_collection, to_linen_path
 
 @MAXTEXT_STEP.handler
 def run(question: MaxTextStepQuestion, scratch: str) -> MaxTextStepAnswer:
-    hardware = question["compiling"]["hardware"]
+    compiling = question["compiling"]
     jax_patches.self_test(jax_patches.COMPILING)
     report_stage("loading MaxText")
     maxtext.train_compile()
-    # The CPU cannot stand in, even to lower: MaxText picks its kernels by the platform.
-    obstacle = backends.obstacle(hardware)
-    if obstacle:
-        raise backends.missing_compiler_error(hardware, obstacle)
-
-    step = answers.empty(backends.Target(mesh=None, backend=hardware["platform"]))
+    target = backends.choose(compiling)
+    step = answers.empty(target)
     answer = MaxTextStepAnswer(state=None, step=step)
     lowered = None
     with answers.recording_refusals(step, maxtext.FRAMEWORK):
-        lowered = _lower(question["launch"], hardware, answer)
+        lowered = _lower(question, target, answer)
     if lowered is not None:
         step["outputs"] = answers.describe_framework_outputs(lowered.step, _state_path)
-        answers.compile_into(step, lowered, question["compiling"], scratch)
+        if target.devices is None:  # the CPU's compiler has none of these
+            lowered = lowered._replace(options={})
+        answers.compile_into(step, lowered, compiling, scratch)
     return answer
 
 
 def _lower(
-    question: MaxTextQuestion, hardware: Hardware, answer: MaxTextStepAnswer
+    question: MaxTextStepQuestion, target: backends.Target, answer: MaxTextStepAnswer
 ) -> lowering.LoweredStep:
+    hardware = question["compiling"]["hardware"]
     train_compile = maxtext.train_compile()
-    makes_its_devices = _register_topology(question, hardware)
-    config = maxtext.make_config(question)
+    makes_its_devices = _register_topology(question["launch"], hardware)
+    config = maxtext.make_config(question["launch"])
     own_mesh = train_compile.get_topology_mesh
     own_inputs = train_compile.get_shaped_inputs
 
     def make_mesh(config: Any) -> Any:
         report_stage("building the state")
-        if makes_its_devices:
+        if makes_its_devices and target.devices is not None:
             return own_mesh(config)
-        mesh = topology_mesh(config, hardware)
+        devices = target.devices
+        if devices is None:  # MaxText picks its kernels by what its devices say they are
+            topology = FakeTopology(hardware)
+            topology.stand_ins = answer["step"]["stand_ins"]
+            topology.disguise()
+            devices = topology.devices
         if hardware["platform"] == "gpu":
-            gpu.install(hardware, mesh.devices.flat[0], answer["step"]["stand_ins"])
-        return mesh
+            real_device = target.devices[0] if target.devices else None
+            gpu.install(hardware, real_device, answer["step"]["stand_ins"])
+        return topology_mesh(config, hardware, devices)
 
     def shaped_inputs(mesh: Any, config: Any) -> Any:
         shaped = own_inputs(mesh, config)
@@ -81,7 +86,9 @@ def _lower(
         # With dump_jaxpr, this would send the jaxpr to a bucket.
         mock.patch.object(maxtext.maxtext_utils(), "maybe_dump_jaxpr", create=True),
     ):
-        return lowering.capture(lambda: train_compile.main([""]))
+        return answers.lower_framework_step(
+            lambda: train_compile.main([""]), answer["step"], question["compiling"]
+        )
 
 
 def _replace(module: Any, name: str, replacement: Callable[..., Any]) -> Any:
@@ -111,13 +118,8 @@ def _register_topology(question: MaxTextQuestion, hardware: Hardware) -> bool:
     return False
 
 
-def topology_mesh(config: Any, hardware: Hardware) -> Any:
-    """The config's mesh, made of the real compiler's devices."""
+def topology_mesh(config: Any, hardware: Hardware, devices: list[Any]) -> Any:
     maxtext.configure_jax(config)
-    try:
-        devices = backends.devices(hardware)
-    except Exception as error:
-        raise ProbeError(backends.topology_complaint(error), "try a newer JAX") from None
     if hardware["platform"] == "gpu":
         # These devices do not know their nodes, so the DCN sizes are taken as the outer ones.
         sizes = maxtext.mesh_sizes(config, len(devices), config.compile_topology_num_slices)

@@ -6,15 +6,16 @@ from typing import Any
 
 import jax
 
-from .. import compat
+from .. import compat, serve
 from ..compat import describe_array, describe_rules
 from ..errors import ProbeError
-from ..jax_patches import fake_devices, shardings
+from ..jax_patches import dry_run, fake_devices, shardings
 from ..protocol import PYTHON, PythonAnswer, PythonArray, PythonQuestion, RuleEntry
 from . import nnx_rules, optimizer, step_arrays, train_state, user_function
 from .leaves import Leaf, is_array, trainable_tree
 from .train_state import Parts
 from .user_function import is_function
+from .watcher import Watcher
 
 __all__ = ["describe", "is_function", "run"]
 
@@ -27,6 +28,8 @@ def run(question: PythonQuestion, scratch: str) -> PythonAnswer:
     if question["mesh"]:
         mesh = fake_devices.cpu_mesh(question["mesh"], code["explicit"])
 
+    watcher = Watcher(code["step"], stop=lambda _step: serve.conclude(_stopped_answer))
+    watcher.install(is_strict=False)
     result = user_function.find(code)
     if is_function(result):
         result = user_function.call(result, code, mesh)
@@ -36,11 +39,31 @@ def run(question: PythonQuestion, scratch: str) -> PythonAnswer:
             "leave them out",
         )
 
+    set_up = user_function.describe_dry_run()
+    dry_run.watch(None)
+    if result is None and watcher.best_so_far() is not None:
+        return _stopped_answer()
+
     answer, own_mesh = describe(result, code["target"], mesh, question["optimizer"])
+    answer["dry_run"] = set_up
     if own_mesh is not None and own_mesh is not mesh:
         answer["is_its_own_mesh"] = True
         answer["across_slices"] = topology.across_slices(own_mesh) if topology else None
     return answer
+
+
+def _stopped_answer() -> PythonAnswer:
+    return PythonAnswer(
+        mesh=None,
+        is_step=False,
+        is_its_own_mesh=False,
+        across_slices=None,
+        rules=[],
+        arrays=[],
+        optimizer_state=None,
+        dry_run=None,
+        calls_step=True,
+    )
 
 
 def describe(
@@ -75,6 +98,8 @@ def describe(
         rules=_rules(found),
         arrays=[_describe_leaf(leaf) for leaf in found],
         optimizer_state=optimizer_state,
+        dry_run=None,
+        calls_step=False,
     )
     return answer, mesh
 

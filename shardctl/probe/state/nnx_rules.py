@@ -5,14 +5,11 @@ The last rule for a name wins, and a name with no rule is taken for a mesh axis.
 
 import contextlib
 import functools
-import importlib.abc
-import importlib.machinery
-import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from .. import compat
+from .. import compat, imports
 from ..protocol import Place, RuleEntry, Spec
 
 Rules = dict[str, list[str]]
@@ -31,11 +28,8 @@ def watch(given: Sequence[RuleEntry] | None) -> None:
     """Records the rules of each variable that NNX places as it is made, and applies given ones."""
     if given is not None:
         _Seen.given = {rule["name"]: rule["axes"] for rule in given}
-    for module, replace in ((_MODULE, _replace_shard_value), (_LINEN, _replace_constraint)):
-        if module in sys.modules:
-            replace(sys.modules[module])
-        else:
-            sys.meta_path.insert(0, _OnImport(module, replace))
+    imports.once_imported(_MODULE, _replace_shard_value)
+    imports.once_imported(_LINEN, _replace_constraint)
 
 
 def unruled_constraints() -> list[Place]:
@@ -102,26 +96,3 @@ def _replace_shard_value(spmd: Any) -> None:
         return value
 
     spmd.shard_value = shard_value
-
-
-class _OnImport(importlib.abc.MetaPathFinder):
-    """Flax takes a second to import, so it is not imported for code that does without."""
-
-    def __init__(self, name: str, then: Callable[[Any], None]) -> None:
-        self._name = name
-        self._then = then
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name != self._name:
-            return None
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
-        if spec is None:
-            return None
-        execute = spec.loader.exec_module
-
-        def execute_and_then(module: Any) -> None:
-            execute(module)
-            self._then(module)
-
-        spec.loader.exec_module = execute_and_then
-        return spec

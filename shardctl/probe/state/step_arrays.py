@@ -199,20 +199,14 @@ def all_divide(traced: Traced) -> bool:
     return True
 
 
-def describe_inputs(
-    step: Any, arguments: tuple[Any, ...], types: Sequence[Any], placed: Sequence[Any]
-) -> list[ArrayEntry]:
-    """Describes each input, under a path that begins with the name of the step's parameter."""
-    names = _parameter_names(step)
-    entries = []
-    paths = [path for path, leaf in compat.flatten(arguments) if is_input(leaf)]
-    for path, array, sharding in zip(paths, types, placed, strict=True):
-        name, *within = path
-        position = int(name)
-        if position < len(names):
-            name = names[position]
-        entries.append(describe_leaf((name, *within), array, sharding))
-    return entries
+def input_paths(step: Any, arguments: tuple[Any, ...]) -> list[str]:
+    """Each begins with the name of the step's parameter."""
+    names = parameter_names(step)
+    paths = []
+    for (name, *within), leaf in compat.flatten(arguments):
+        if is_input(leaf):
+            paths.append("/".join((names[int(name)] if int(name) < len(names) else name, *within)))
+    return paths
 
 
 def describe_outputs(result: list[tuple[Path, Any]]) -> list[ArrayEntry]:
@@ -227,7 +221,7 @@ def placed_inputs(traced: Traced) -> list[Any]:
     return list(map(_abstract, inputs_of(traced.arguments), placed))
 
 
-def _parameter_names(step: Any) -> list[str]:
+def parameter_names(step: Any) -> list[str]:
     try:
         parameters = inspect.signature(step).parameters.values()
     except (TypeError, ValueError):  # not every callable has a signature
@@ -273,7 +267,7 @@ def state_parts(step: Any, arguments: tuple[Any, ...]) -> Parts | None:
 
     optimizers = [argument for argument in arguments if train_state.is_optimizer(argument)]
     others = [argument for argument in arguments if not train_state.is_optimizer(argument)]
-    by_name = dict(zip(_parameter_names(step), arguments, strict=False))
+    by_name = dict(zip(parameter_names(step), arguments, strict=False))
     models = [by_name[name] for name in _MODEL_PARAMETERS if name in by_name]
     if optimizers and others:
         models.append(others[0])

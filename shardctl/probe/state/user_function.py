@@ -15,17 +15,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from .. import compat, imports, jax_patches
+from .. import compat, imports, jax_patches, live_arrays
 from ..errors import ProbeError, did_you_mean
-from ..jax_patches import dry_run
-from ..jax_patches.fake_devices import FakeTopology
+from ..jax_patches import dry_run, processes, values
+from ..jax_patches.fake_devices import FakeTopology, cpu_devices
 from ..protocol import (
     Code,
+    DryRun,
     Hardware,
     Pickled,
     RuleEntry,
 )
-from . import nnx_rules
+from . import nnx_rules, saving
 
 _OLDEST_JAX = (0, 4, 33)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
@@ -44,11 +45,22 @@ def prepare(
     jax_patches.self_test(jax_patches.DRY_RUN)
     dry_run.begin()
     nnx_rules.watch(rules)
+    saving.install()
     if hardware is None:
         return None
     topology = FakeTopology(hardware, devices)
     topology.install()
+    processes.install(topology)
+    live_arrays.follow(topology.devices, default_device=cpu_devices()[0])
     return topology
+
+
+def describe_dry_run() -> DryRun:
+    return DryRun(
+        high_water=live_arrays.high_water(),
+        made_up=values.made_up_at(),
+        skipped_saves=saving.skipped_at(),
+    )
 
 
 def find(code: Code, afresh: bool = False) -> Any:
@@ -79,27 +91,29 @@ def is_function(found: Any) -> bool:
 def call(function: Any, code: Code, mesh: Any, mesh_parameter: str = "mesh") -> Any:
     """Calls the function with the mesh. One that takes none runs with it in force, if it can."""
     name = function_name(code)
-    values = _parse_keywords(function, name, code["settings"], mesh_parameter)
+    keywords = _parse_keywords(function, name, code["settings"], mesh_parameter)
     parameter = inspect.signature(function).parameters.get(mesh_parameter)
     if parameter is not None and mesh is not None:
         if parameter.kind is parameter.POSITIONAL_ONLY:
-            return function(mesh, **values)
-        return function(**{mesh_parameter: mesh}, **values)
+            return function(mesh, **keywords)
+        return function(**{mesh_parameter: mesh}, **keywords)
     if parameter is not None and is_required(parameter):
         raise ProbeError(f"{name} takes a mesh", "give one, as in -t v5e-16 --mesh fsdp=-1")
     if mesh is None:
-        return function(**values)
+        return function(**keywords)
 
     try:
         with compat.set_mesh(mesh):
-            result = function(**values)
+            result = function(**keywords)
     except Exception as error:
         try:  # it may have names that only --rules knows
-            return function(**values)
+            return function(**keywords)
         except Exception:
             raise error from None
     if any(used.shape != mesh.shape for used in dry_run.meshes_used):
-        return function(**values)  # it has a mesh of its own, which ours has disturbed
+        del result
+        live_arrays.forget_high_water()
+        return function(**keywords)  # it has a mesh of its own, which ours has disturbed
     return result
 
 
@@ -108,9 +122,9 @@ def call(function: Any, code: Code, mesh: Any, mesh_parameter: str = "mesh") -> 
 
 def integer_arguments(function: Any, code: Code, mesh_parameter: str) -> dict[str, int]:
     """The whole numbers that a function is called with, its defaults among them."""
-    values = {name: each.default for name, each in inspect.signature(function).parameters.items()}
-    values |= _parse_keywords(function, function_name(code), code["settings"], mesh_parameter)
-    return {name: value for name, value in values.items() if type(value) is int}
+    parsed = {name: each.default for name, each in inspect.signature(function).parameters.items()}
+    parsed |= _parse_keywords(function, function_name(code), code["settings"], mesh_parameter)
+    return {name: value for name, value in parsed.items() if type(value) is int}
 
 
 def is_required(parameter: Parameter) -> bool:
@@ -126,7 +140,7 @@ def _parse_keywords(
     named = [key for key, each in parameters.items() if each.kind not in _VARIADIC]
     named = [key for key in named if key != mesh_parameter]
 
-    values = {}
+    parsed = {}
     for setting in settings:
         key, has_value, text = setting.partition("=")
         if not has_value:
@@ -137,19 +151,19 @@ def _parse_keywords(
             raise ProbeError(f"{name} has no argument {key}", did_you_mean(key, named))
         kind = _parameter_type(parameters[key], function) if key in named else Any
         try:
-            values[key] = _parse(text, kind)
+            parsed[key] = _parse(text, kind)
         except (ValueError, TypeError, KeyError, SyntaxError):
             raise ProbeError(
                 f"{name} cannot take {setting}", f"give {_describe_type(kind)}"
             ) from None
 
-    missing = [key for key in named if is_required(parameters[key]) and key not in values]
+    missing = [key for key in named if is_required(parameters[key]) and key not in parsed]
     if missing:
         example = " ".join(f"{key}=VALUE" for key in missing)
         raise ProbeError(
             f"{name} takes {', '.join(missing)}", f"add {example}, or give it a default"
         )
-    return values
+    return parsed
 
 
 def _parameter_type(parameter: Parameter, function: Any) -> Any:
@@ -191,8 +205,8 @@ def _parse(text: str, kind: Any) -> Any:
         return np.dtype(text.removeprefix("jnp."))
     if origin in (tuple, list, Sequence):
         items = [item.strip(" '\"") for item in text.strip("[]() ").split(",") if item.strip()]
-        values = [_parse(item, members[0] if members else Any) for item in items]
-        return values if origin is list else tuple(values)
+        parsed = [_parse(item, members[0] if members else Any) for item in items]
+        return parsed if origin is list else tuple(parsed)
     if isinstance(kind, enum.EnumMeta):
         return {**{str(each.value): each for each in kind}, **kind.__members__}[text]  # type: ignore[var-annotated]
     if kind in (float, str) or (isinstance(kind, type) and kind.__module__.startswith("pathlib")):

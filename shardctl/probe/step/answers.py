@@ -63,6 +63,10 @@ def empty(target: Target) -> StepAnswer:
         unruled_constraints=[],
         uneven=None,
         compilation=None,
+        calls_step=False,
+        called=None,
+        dry_run=None,
+        variables={},
     )
 
 
@@ -74,6 +78,7 @@ def compile_into(
     answer["donates"] = any(argument.donated for argument in arguments)
     if lowered.jaxpr is not None:
         answer["flops"] = flops.count(lowered.jaxpr)
+        answer["offloads"] = jaxprs.moves_to_host(lowered.jaxpr)
     if compiling["depth"] == "lowered" or answer["backend"] is None:
         return
     if lowered.jaxpr is not None:
@@ -84,6 +89,21 @@ def compile_into(
 
 
 # A framework's step
+
+
+def lower_framework_step(
+    compile_step: Callable[[], object], answer: StepAnswer, compiling: Compiling
+) -> lowering.LoweredStep:
+    """Where the CPU stands in, a TPU's lowering comes first, since its kernels may refuse."""
+    platform = compiling["hardware"]["platform"]
+    if answer["backend"] == platform:
+        return lowering.capture(compile_step)
+    lowering.stand_in_for_accelerator(answer["stand_ins"])
+    lowering.lower_like_accelerator()
+    platforms = ["tpu"] if platform == "tpu" else []
+    if not platforms or (answer["backend"] and compiling["depth"] != "lowered"):
+        platforms.append("cpu")
+    return lowering.capture(compile_step, platforms)
 
 
 @contextlib.contextmanager

@@ -49,6 +49,7 @@ _CPU_PASSES_OFF = (
     "cpu-all-reduce-combiner",  # these keep all gradients alive, to send them at once
     "cpu-all-gather-combiner",
     "cse_barrier_expander",  # without its barriers, what remat recomputes is merged and kept
+    "strip-memory-placement-annotations",  # they tell what is offloaded
     "constant_folding",  # it would compute a model's masks and tables
 )
 _CPU_OPTIONS: dict[str, Any] = {

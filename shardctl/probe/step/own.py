@@ -1,9 +1,9 @@
-"""Traces the user's own train step, checks its replication, and hands it to the compiler."""
+"""The train step that the user's function returns, with its arguments."""
 
 import inspect
 from typing import Any
 
-from .. import compat, errors, jax_patches
+from .. import compat, errors, jax_patches, serve
 from ..errors import ProbeError
 from ..jax_patches import fake_devices, jaxprs, lowering
 from ..protocol import (
@@ -18,7 +18,8 @@ from ..protocol import (
     StepQuestion,
 )
 from ..state import nnx_rules, step_arrays, user_function
-from . import answers, backends, flops, program, replication, report_stage, trials, updates
+from ..state.watcher import Watcher, name_of
+from . import analysis, answers, backends, report_stage
 
 
 @STEP.handler
@@ -33,6 +34,14 @@ def run(question: StepQuestion, scratch: str) -> StepAnswer:
     assert topology is not None
     jax_patches.self_test(jax_patches.COMPILING, jax_patches.REPLICATION)
 
+    def stopped() -> StepAnswer:
+        """The function is a whole training run, which is asked about as a script is."""
+        answer = answers.empty(target)
+        answer["calls_step"] = True
+        return answer
+
+    code = question["code"]
+    Watcher(code["step"], stop=lambda _step: serve.conclude(stopped)).install(is_strict=False)
     answer = _analyse_with_retry(question, target, scratch)
     answer["stand_ins"] += topology.stand_ins
     answer["unruled_constraints"] = nnx_rules.unruled_constraints()
@@ -72,55 +81,18 @@ def _analyse(
     question: StepQuestion, target: backends.Target, scratch: str, afresh: bool
 ) -> StepAnswer:
     step, arguments, numbers = _build(question["code"], target.mesh, afresh)
+    set_up = user_function.describe_dry_run()
     report_stage("tracing")
     jaxprs.skip_frames_of(LIBRARIES)
     traced = step_arrays.trace(step, arguments, target.mesh)
     state = step_arrays.state_entries(step, arguments)
-
-    def described() -> list[ArrayEntry]:
-        avals = traced.program.in_avals
-        return step_arrays.describe_inputs(step, arguments, avals, traced.shardings)
-
-    paths = [entry["path"] for entry in described()]
     by_rules = question["specs"]
     specs = {each["input"]: by_rules[each["path"]] for each in state if each["path"] in by_rules}
-    trial = question["trial"]
-    if trial is not None:
-        specs |= {paths.index(path): spec for path, spec in trial["specs"].items()}
-        traced = trials.apply(trial, traced)
-    traced = step_arrays.reshard(traced, specs)
-    jaxpr = traced.program.jaxpr
-
-    inputs = described()
-    to_donate = [paths.index(path) for path in trial["donated"]] if trial else []
-    lowerable = program.Program(step, traced, bool(specs), trial is not None, to_donate)
-    answer = answers.empty(target)
-    answer["name"] = program.name_of(step)
-    answer["flops"] = flops.count(jaxpr)
-    answer["offloads"] = jaxprs.moves_to_host(jaxpr)
-    answer["donated"] = lowerable.donated()
-    answer["updated"] = updates.updated_inputs(jaxpr)
-    answer["donates"] = bool(answer["donated"])
-    answer["mesh"] = compat.mesh_sizes(traced.mesh)
-    answer["inputs"] = inputs + lowerable.closed_over_entries()
-    answer["outputs"] = step_arrays.describe_outputs(traced.result)
-    answer["state"] = state
-    answer["batch"] = _batch(numbers, inputs, state)
-    answer["replication"] = replication.analyse(jaxpr, paths)
-    if not step_arrays.all_divide(traced):  # JAX would raise, and the finding says more
-        answer["fallback_reason"] = ""
-    elif target.backend is not None and _needs_real_devices(step, jaxpr, target):
-        answer["backend"] = None
-        answer["fallback_reason"] = "a pmap takes the devices of the machine that it runs on"
-        answer["lacks_compiler"] = False
-    elif target.backend is not None:
-        report_stage("lowering")
-        if target.backend == "cpu":
-            lowering.make_kernels_opaque(answer["stand_ins"])
-            lowering.unroll_random_bits()
-        lowered = lowerable.lower(paths)
-        lowered_step = lowering.LoweredStep(lowered, options={}, jaxpr=jaxpr)
-        answers.compile_into(answer, lowered_step, question["compiling"], scratch)
+    paths = step_arrays.input_paths(step, arguments)
+    own = analysis.Step(name_of(step), step, traced, paths, state, specs, options={})
+    answer = analysis.analyse(own, question["trial"], target, question["compiling"], scratch)
+    answer["batch"] = _batch(numbers, answer["inputs"][: len(paths)], state)
+    answer["dry_run"] = set_up
     return answer
 
 
@@ -162,10 +134,3 @@ def _mesh_parameter(build: Any, code: Code) -> str:
     if "mesh" in parameters or first is None or first.name in given:
         return "mesh"
     return first.name if user_function.is_required(first) else "mesh"
-
-
-def _needs_real_devices(step: Any, jaxpr: Any, target: backends.Target) -> bool:
-    """A newer pmap is a shard_map under jit, over the CPU's devices."""
-    if any(equation.primitive.name == "xla_pmap" for equation in jaxpr.eqns):
-        return True
-    return step_arrays.is_pmap(step) and target.backend != "cpu"

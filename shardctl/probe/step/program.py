@@ -5,8 +5,6 @@ It may be a `jax.jit`, a wrapper around one (a partial, Equinox's `filter_jit`, 
 """
 
 import contextlib
-import functools
-import inspect
 from typing import Any
 
 import jax
@@ -17,12 +15,6 @@ from ..state import step_arrays
 from ..state.step_arrays import Traced
 
 _LEAST_CLOSED_OVER = 2**20  # in values; a smaller array stays a constant of the program
-
-
-def name_of(step: Any) -> str:
-    while isinstance(step, functools.partial):
-        step = step.func
-    return str(getattr(inspect.unwrap(step), "__name__", type(step).__name__))
 
 
 class Program:

@@ -1,17 +1,26 @@
 """Turns the probe's answers into shardctl's own records, such as a step that was compiled."""
 
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from shardctl.core.arrays import Array
 from shardctl.core.chips import CHIPS
-from shardctl.core.diagnostics import Origin, ShardctlError
-from shardctl.core.dump import Dump
-from shardctl.core.framework import Launch
-from shardctl.core.mesh import Mesh
+from shardctl.core.diagnostics import Diagnostic, Origin, ShardctlError
+from shardctl.core.dump import Dump, Layout, build
+from shardctl.core.framework import Launch, SetUpPeak
+from shardctl.core.mesh import Mesh, MeshPlan, Sizes
 from shardctl.core.topology import Topology
-from shardctl.core.wording import parse_dtype
-from shardctl.probe.protocol import ArrayEntry, Compiling, Depth, Hardware, Place, StepAnswer
+from shardctl.core.wording import listed, parse_dtype
+from shardctl.probe.protocol import (
+    ArrayEntry,
+    Compiling,
+    Depth,
+    DryRun,
+    Hardware,
+    Place,
+    StepAnswer,
+)
 
 
 def array(entry: ArrayEntry) -> Array:
@@ -67,6 +76,46 @@ class RealStep(NamedTuple):
     framework: str = ""  # whose step it is, if not the user's own
     state: Dump | None = None  # a framework's, which is not among the answer's inputs
     built_in: Launch | None = None  # the same launch as shardctl models it, where it can
+    launch: Launch | None = None  # as `--live` loads it; None if it was refused before that
+    others: "Sequence[RealStep]" = ()  # the jitted functions that a script calls besides
+    xla_complaint: str = ""  # about XLA_FLAGS, which would end the launch
+    notes: Sequence[Diagnostic] = ()
+
+
+def state_of(step: RealStep, name: str) -> tuple[Dump, dict[str, str]]:
+    """The train state among the inputs, and the path that each of its arrays has in the step."""
+    own_paths = {}
+    arrays = []
+    for entry in step.answer["state"]:
+        given = array(step.answer["inputs"][entry["input"]])
+        own_paths[entry["path"]] = given.path
+        arrays.append(given._replace(path=entry["path"], trainable=entry["trainable"]))
+    layout = Layout(MeshPlan(step.mesh.sizes), allow_split_physical_axes=True)
+    return build(name, arrays, layout, step.topology, step.mesh), own_paths
+
+
+def mesh_plan(sizes: Sizes, across_slices: Sizes | None) -> MeshPlan:
+    """Of a mesh that the code has made."""
+    if across_slices is None:
+        return MeshPlan(sizes)
+    within = {axis: size // across_slices.get(axis, 1) for axis, size in sizes.items()}
+    return MeshPlan(within, across_slices)
+
+
+def dry_run_notes(dry_run: DryRun | None) -> Iterator[Diagnostic]:
+    for places, message in (
+        (dry_run and dry_run["made_up"], "a value that is too costly to compute was made up"),
+        (dry_run and dry_run["skipped_saves"], "a save of the whole model was skipped"),
+    ):
+        if places:
+            first, *others = (origin(place) for place in places)
+            also = f", here and at {listed(map(str, filter(None, others)), most=3)}"
+            yield Diagnostic.note(message + (also if any(others) else ""), first)
+
+
+def set_up_of(dry_run: DryRun | None) -> tuple[SetUpPeak, ...]:
+    marks = dry_run["high_water"] if dry_run else ()
+    return tuple(SetUpPeak(each["bytes"], each["emptiest"], origin(each["at"])) for each in marks)
 
 
 def compiling(

@@ -9,25 +9,29 @@ import sys
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, NamedTuple, cast
 
 from shardctl.core import secrets
 from shardctl.core.diagnostics import ShardctlError
 from shardctl.core.request import Request
 from shardctl.io import inputs
+from shardctl.io.reading import working_folder
 from shardctl.probe.protocol import (
     COMPILER_LOG,
+    PYTHON,
     REPLY_FILE,
+    SCRIPT,
     STAGE_MARK,
+    STEP,
     Answer,
     Call,
     Job,
     Question,
     Reply,
 )
-from shardctl.sources.live import environment, failures
+from shardctl.sources.live import environment, failures, sandbox
 
 _PROBE = Path(__file__).parents[2] / "probe" / "__main__.py"
 _MOST_CPU_DEVICES = 512  # each costs start-up time; a larger mesh repeats them
@@ -61,11 +65,25 @@ def asking(
 ) -> Iterator[Answer]:
     """Like `ask`, for an answer that names files. They last until the block ends."""
     secrets.remember_environment()  # frameworks echo their settings
-    python = environment.interpreter(request.python)
+    python = environment.interpreter(request)
+    flags = os.environ.get("XLA_FLAGS", "") if compiles else ""
+    if environment.xla_complaint(python, flags):  # that is a finding, and the rest goes on
+        flags = ""
     with tempfile.TemporaryDirectory(prefix="shardctl-") as scratch:
-        call = Call(job=job.module, framework=job.framework, scratch=scratch, question=question)
-        variables = environment.variables(cpu_devices, scratch, compiles)
-        reply = _exchange(python, call, variables, request, progress)
+        call = Call(
+            job=job.module,
+            framework=job.framework,
+            imports_jax=job.imports_jax,
+            scratch=scratch,
+            question=question,
+        )
+        variables = environment.variables(cpu_devices, scratch, flags)
+        options = request.script.interpreter_options if request.script else ()
+        probe = _Probe([python, *options, str(_PROBE)], call, variables)
+        if job in (PYTHON, STEP, SCRIPT):
+            reply = _exchange_in_sandbox(probe, request, progress)
+        else:
+            reply = _exchange(probe, request, progress)
         for file in reply["files"]:
             inputs.remember(file)
         if reply["error"] is not None:
@@ -75,11 +93,52 @@ def asking(
         yield cast(Answer, reply["answer"])  # Job.handler holds the other side to the same type
 
 
-def _exchange(
-    python: str, call: Call, variables: dict[str, str], request: Request, progress: Progress
-) -> Reply:
+class _Probe(NamedTuple):
+    command: list[str]
+    call: Call
+    variables: dict[str, str]
+    wrapper: Sequence[str] = ()
+
+
+def _exchange_in_sandbox(probe: _Probe, request: Request, progress: Progress) -> Reply:
+    """Only a function that is not a script's `main` may run where there is none."""
+    reason = "it needs Linux's namespaces"
+    if sys.platform == "linux":
+        refusal = Path(probe.call["scratch"], sandbox.REFUSAL_FILE)
+        with tempfile.TemporaryDirectory(prefix="shardctl-", ignore_cleanup_errors=True) as layers:
+            settings = sandbox.Settings(
+                layers=os.path.realpath(layers),
+                shared=probe.call["scratch"],
+                writable=_likely_written(request),
+                network=request.remote,
+            )
+            confined = probe._replace(
+                wrapper=[sys.executable, "-I", "-S", sandbox.__file__, json.dumps(settings)],
+                variables=probe.variables | environment.sandbox_variables(request.remote),
+            )
+            try:
+                return _exchange(confined, request, progress)
+            except ShardctlError:
+                reason = refusal.read_text(errors="replace") if refusal.exists() else ""
+                if not reason:
+                    raise
+    if probe.call["job"] == SCRIPT.module or request.model.endswith(":main"):
+        raise failures.no_sandbox(reason)
+    return _exchange(probe, request, progress)
+
+
+def _likely_written(request: Request) -> list[str]:
+    arguments = request.script.arguments if request.script else request.overrides
+    named = [word.rpartition("=")[2] for word in arguments]
+    paths = [".", os.path.expanduser("~"), tempfile.gettempdir(), *filter(os.path.isabs, named)]
+    resolved = [Path(os.path.realpath(path)) for path in paths if working_folder() or path != "."]
+    return list(dict.fromkeys(str(each) for path in resolved for each in (path, *path.parents)))
+
+
+def _exchange(probe: _Probe, request: Request, progress: Progress) -> Reply:
     """Runs the probe to its end."""
-    process = _start(python, variables)
+    python, call = probe.command[0], probe.call
+    process = _start(probe)
     assert process.stdin is not None and process.stdout is not None
     last_lines: deque[str] = deque(maxlen=_LINES_KEPT)
     listener = threading.Thread(
@@ -117,19 +176,19 @@ def _log(call: Call) -> str:
     return secrets.redact(file.read_text(errors="replace"))
 
 
-def _start(python: str, variables: dict[str, str]) -> subprocess.Popen[bytes]:
+def _start(probe: _Probe) -> subprocess.Popen[bytes]:
     try:
         return subprocess.Popen(
-            [python, str(_PROBE)],
+            [*probe.wrapper, *probe.command],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env=variables,
+            env=probe.variables,
             start_new_session=True,  # so that one signal ends it and all that it started
         )
     except OSError as error:
         raise ShardctlError(
-            f"cannot start {python}: {error.strerror}", help="check --python"
+            f"cannot start {probe.command[0]}: {error.strerror}", help="check --python"
         ) from None
 
 

@@ -10,7 +10,11 @@ def of(request: Request) -> Code:
         pickled=None,
         settings=list(request.overrides),
         explicit=request.explicit,
+        step=request.step,
     )
+    if request.command and request.script:
+        code["target"] = request.command.entry_point
+        code["settings"] = list(request.script.arguments)
     if request.in_memory is not None:
         from shardctl.sources.live import in_memory
 

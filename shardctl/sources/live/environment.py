@@ -1,11 +1,22 @@
 """Where the probe runs: in which interpreter, and away from every accelerator and cloud service."""
 
 import os
+import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 from shardctl.core.diagnostics import ShardctlError
+from shardctl.core.request import Request
+from shardctl.io import inputs
+
+# It imports nothing from the working folder, and leaves no core file there.
+_START_JAX = (
+    "import sys; sys.path.pop(0); import resource; "
+    "resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); import jax; jax.devices()"
+)
+_BAD_FLAG = r"Unknown flags? in XLA_FLAGS.*|Couldn't interpret value.*|Flag parsing failed.*"
 
 _VARIABLES = {
     "JAX_PLATFORMS": "cpu",
@@ -30,18 +41,51 @@ _VARIABLES = {
 }
 
 
-def variables(cpu_devices: int, scratch: str, compiles: bool) -> dict[str, str]:
-    """The probe's environment. Only a compile gets the user's XLA_FLAGS: a bad one is fatal."""
-    flags = f"--xla_force_host_platform_device_count={cpu_devices}"
-    if compiles:
-        flags = f"{os.environ.get('XLA_FLAGS', '')} {flags}".strip()
+# A logger starts no run, even with the network.
+_FOR_SCRIPTS = {"WANDB_MODE": "disabled", "COMET_MODE": "offline", "NEPTUNE_MODE": "debug"}
+# These clients would retry for minutes, and can use their caches instead.
+_WITHOUT_NETWORK = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
+
+
+def variables(cpu_devices: int, scratch: str, xla_flags: str = "") -> dict[str, str]:
+    """The probe's environment."""
+    flags = f"--xla_force_host_platform_device_count={cpu_devices + 1}"  # one more is the host
+    flags = f"{xla_flags} {flags}".strip()
     return {**os.environ, **_VARIABLES, "XLA_FLAGS": flags, "TPU_LOG_DIR": scratch}
 
 
-def interpreter(given: str | None) -> str:
-    """`--python`, else the active environment's, else shardctl's own."""
+def sandbox_variables(has_network: bool) -> dict[str, str]:
+    return _FOR_SCRIPTS if has_network else _FOR_SCRIPTS | _WITHOUT_NETWORK
+
+
+def xla_complaint(python: str, flags: str) -> str:
+    """What XLA says as it aborts on these XLA_FLAGS, or "" if it takes them."""
+    if re.fullmatch(r"\s*(--xla_force_host_platform_device_count=\d+\s*)*", flags):
+        return ""
+    return inputs.once_a_run(_start_jax, python, flags)
+
+
+def _start_jax(python: str, flags: str) -> str:
+    done = subprocess.run(
+        [python, "-c", _START_JAX],
+        env={**os.environ, **_VARIABLES, "XLA_FLAGS": flags},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    complaint = re.search(_BAD_FLAG, done.stderr) if done.returncode else None
+    return complaint[0].strip() if complaint else ""
+
+
+def interpreter(request: Request) -> str:
+    """`--python`, else the command's own, else the active environment's, else shardctl's."""
+    given = request.python
     if given is None:
-        return _active_interpreter()
+        pasted = request.command.interpreter if request.command else ""
+        # A bare `python3` before MaxText may be meant for another machine.
+        found = shutil.which(pasted) if request.script or os.sep in pasted else None
+        return os.path.abspath(found) if found else _active_interpreter()
 
     path = os.path.expanduser(given)
     if os.path.isdir(path):

@@ -3,6 +3,7 @@
 import re
 import shlex
 import signal
+import sys
 from pathlib import Path
 
 from shardctl.core import secrets
@@ -76,6 +77,7 @@ _WANTS_EXPLICIT = r"of type Auto|AxisType\.Auto|out_sharding.*Auto"
 _WANTS_AUTO = r"only refer to Auto axes"
 _WANTS_A_HYBRID_MESH = r"several slices|multi-slice"
 _WANTS_A_MESH = r"non-empty mesh|not under a mesh context|set_mesh"
+_CANNOT_WRITE = r"Read-only file system|Value too large for defined data type"
 _WANTS_CUDA_TOOLS = r"No PTX compilation provider|libdevice not found"
 
 
@@ -102,6 +104,19 @@ def died(python: str, status: int, last_output: str) -> ShardctlError:
     )
 
 
+def no_sandbox(reason: str) -> ShardctlError:
+    advice = (
+        "on Ubuntu, run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0; "
+        "give Docker --security-opt seccomp=unconfined --security-opt apparmor=unconfined "
+        "--security-opt systempaths=unconfined; elsewhere install Linux 5.12 or later"
+    )
+    if sys.platform != "linux":
+        advice = "install a Linux VM, such as Lima or WSL 2; FILE.py:NAME needs no sandbox"
+    return ShardctlError(
+        f"a script runs only in a sandbox, and there is none: {reason}", help=advice
+    )
+
+
 def recognised(error: KnownError) -> ShardctlError:
     """An error that the probe explains itself. It may quote the framework, and so a secret."""
     return ShardctlError(secrets.redact(error["message"])[:_LONGEST_MESSAGE], help=error["help"])
@@ -124,6 +139,17 @@ def crashed(python: str, crash: Crash, request: Request) -> ShardctlError:
     explanation = "\n".join(line[:_LONGEST_DETAIL_LINE] for line in more[:_MOST_DETAIL_LINES])
     detail = "\n".join(part for part in (explanation, crash["frames"]) if part)
     advice = _advice(crash["message"], request)
+    if crash["needs_network"] and not request.remote:
+        advice = (
+            "the code has no network here; give it local data, or allow the network with --remote"
+        )
+    elif crash["missing_file"] is not None:
+        if crash["missing_file"]:
+            missing = secrets.redact(crash["missing_file"])
+            message = f"the code needs {missing}, which is not on this machine"
+        advice = "run it from the launch's folder, with a small sample of the data in that place"
+    elif request.script is not None:
+        message = f"the script stopped before its first train step: {message}"
     return ShardctlError(message[:_LONGEST_MESSAGE], at=at, help=advice, detail=detail)
 
 
@@ -139,12 +165,14 @@ def require_cuda_tools(python: str, compilers_error: str) -> None:
 def _advice(message: str, request: Request) -> str:
     if re.search(WANTS_A_DEVICE, message):
         return "that part needs a real accelerator, so try another kernel; the launch may be sound"
+    if re.search(_CANNOT_WRITE, message):
+        return "the sandbox has no scratch layer there; let the code write under another folder"
     if request.mesh and not request.explicit and re.search(_WANTS_EXPLICIT, message):
         return "add --explicit, so that the mesh has Explicit axes"
     if request.explicit and re.search(_WANTS_AUTO, message):
         return "leave --explicit out, so that the mesh has Auto axes"
     if re.search(_WANTS_A_HYBRID_MESH, message):
         return "over several slices or nodes, use mesh_utils.create_hybrid_device_mesh"
-    if not request.mesh and re.search(_WANTS_A_MESH, message):
+    if not request.mesh and not request.script and re.search(_WANTS_A_MESH, message):
         return "give one, as in --mesh fsdp=-1"
     return "--verbose shows all that the code printed"

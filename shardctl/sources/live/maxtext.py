@@ -1,4 +1,4 @@
-"""The installed MaxText builds the state for `--live`, and the step for `trace`."""
+"""The installed MaxText builds the state and the step, for `--live` and `trace`."""
 
 import os
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from shardctl.core.rules import Axes, Rule, Spec
 from shardctl.core.topology import Topology
 from shardctl.io import fields
 from shardctl.io.documents import Table
-from shardctl.maxtext import program
+from shardctl.maxtext import presets, program
 from shardctl.maxtext.config import mesh as meshes
 from shardctl.maxtext.config.merge import read_config
 from shardctl.maxtext.config.parse import read_chain, swallowed_settings
@@ -67,7 +67,7 @@ def _add_built_in_step(
     loaded = LoadedConfig(settings, is_pretraining=True)
     framework = ConfiguredMaxText(loaded)
     own = program.program_of(config, request, settings, "train")
-    advice = program.how_to_verify("train", request)
+    advice = program.how_to_verify("train", request._replace(live=True))
     try:
         built_in = load_launch(config, request._replace(job="train"), Layout()).launch
     except ShardctlError as error:
@@ -101,7 +101,8 @@ def step(config: Table | None, request: Request, depth: Depth, progress: Progres
 
     compiling = answers.compiling(topology, depth)
     question = MaxTextStepQuestion(launch=prepared.question, compiling=compiling)
-    with child.asking(request, MAXTEXT_STEP, question, 1, progress, compiles=True) as answer:
+    devices = answers.cpu_devices(topology, "assigned")  # MaxText may read where each one is
+    with child.asking(request, MAXTEXT_STEP, question, devices, progress, compiles=True) as answer:
         reports = answers.reports(answer["step"])
 
     if answer["state"] is None:
@@ -109,15 +110,13 @@ def step(config: Table | None, request: Request, depth: Depth, progress: Progres
         state = build(name, [], LAYOUT, topology, Mesh({})).noting(*prepared.notes)
     else:
         state = _dump(answer["state"], prepared._replace(topology=topology))
-    return RealStep(answer["step"], reports, topology, state.mesh, MaxText.title, state)
+    found = RealStep(answer["step"], reports, topology, state.mesh, MaxText.title, state)
+    if answer["state"] is None:
+        return found
+    return found._replace(launch=_add_built_in_step(state, config, request, prepared.settings))
 
 
 def _prepare(config: Table | None, request: Request) -> _Prepared:
-    if config is not None and not os.path.isfile(config.file):
-        raise ShardctlError(
-            "the installed MaxText needs the config as a file",
-            help="it reads it itself, with its parents",
-        )
     settings, notes = _settings(config, request)
     topology = meshes.derive_topology(settings, request)
     meshes.check_num_slices(settings, request, topology)
@@ -133,13 +132,27 @@ def _prepare(config: Table | None, request: Request) -> _Prepared:
         overrides += [f"{key}={size}" for key, size in sizes.items() if key in size_keys]
 
     question = MaxTextQuestion(
-        config=os.path.abspath(config.file) if config else None,
+        config=_config_file(config),
         overrides=overrides,
         topology=f"{topology.devices}x{topology.chip.name}" if is_flat else topology.name,
         slices=1 if is_flat else topology.slices,
         devices=topology.devices,
     )
     return _Prepared(question, settings, topology, is_flat, requested, notes)
+
+
+def _config_file(config: Table | None) -> str:
+    """One of the release's own is named as the installed MaxText would have it."""
+    if config is None:
+        return "base.yml"
+    if os.path.isfile(config.file):
+        return os.path.abspath(config.file)
+    if presets.is_bundled(config):
+        return config.file.partition("/")[2]
+    raise ShardctlError(
+        "the installed MaxText needs the config as a file",
+        help="it reads it itself, with its parents",
+    )
 
 
 def _dump(answer: MaxTextAnswer, prepared: _Prepared) -> Dump:

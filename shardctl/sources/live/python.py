@@ -12,7 +12,7 @@ from shardctl.core.rules import Rule, Spec, resolve
 from shardctl.core.wording import listed, plural
 from shardctl.io import fields
 from shardctl.probe.protocol import PYTHON, PythonAnswer, PythonArray, PythonQuestion, RuleEntry
-from shardctl.sources.live import answers, child, code
+from shardctl.sources.live import answers, child, code, script
 from shardctl.sources.live.optimizer import laid_out
 from shardctl.sources.source import Found, Given, OwnCode, Placing
 
@@ -113,6 +113,8 @@ def _trimmed(spec: Spec) -> Spec:
 def read(given: Given) -> Found:
     request = given.request
     plan, answer = _ask(request, given.rules)
+    if answer["calls_step"]:
+        return script.read(given)
 
     mesh_axes = set(answer["mesh"] or ())
     if plan is not None:
@@ -122,7 +124,7 @@ def read(given: Given) -> Found:
     has_rules = given.rules.rules is not None or bool(given.rules.path_rules)
     is_unused = is_its_own and not has_rules and _has_other_axes(plan, answer["mesh"])
     if answer["mesh"] and (plan is None or list(answer["mesh"]) != list(plan.sizes)):
-        plan = _own_plan(answer["mesh"], answer["across_slices"])
+        plan = answers.mesh_plan(answer["mesh"], answer["across_slices"])
     else:
         is_its_own = is_its_own and plan is not None and plan.sizes == answer["mesh"]
 
@@ -133,6 +135,7 @@ def read(given: Given) -> Found:
     layout = Layout(plan, rules, allow_split_physical_axes=is_its_own)
     dump = build(request.model.rpartition(":")[2], arrays, layout, None, Mesh({}))
     dump = dump.noting(*_unread_keys(answer["arrays"]), *_unplaced_array_notes(answer))
+    dump = dump.noting(*answers.dry_run_notes(answer["dry_run"]))
     if is_unused:
         message = "the code makes a mesh of its own, with other axes, so --mesh is not used"
         dump = dump.noting(Diagnostic.warning(message, help="let it take the argument `mesh`"))
@@ -144,7 +147,10 @@ def read(given: Given) -> Found:
 
     is_called = request.in_memory is None or callable(request.in_memory)
     takes_mesh = is_called and request.mesh is not None and not answer["is_its_own_mesh"]
-    own_code = OwnCode(request, answer["is_step"], takes_mesh and answer["mesh"] is not None)
+    takes_mesh = takes_mesh and answer["mesh"] is not None
+    is_real = _is_placed_by_code(answer, given.rules)
+    set_up = answers.set_up_of(answer["dry_run"]) if is_real else ()
+    own_code = OwnCode(request, answer["is_step"], takes_mesh, set_up)
     found = Found(dump, Placing.NEEDED, own_code, took_logical_rules=True, took_mesh=is_unused)
     if answer["optimizer_state"] is None:
         return found
@@ -189,12 +195,14 @@ def _has_other_axes(plan: MeshPlan | None, own: dict[str, int] | None) -> bool:
     return plan is not None and set(plan.sizes).isdisjoint(own or ())
 
 
-def _own_plan(sizes: dict[str, int], across_slices: dict[str, int] | None) -> MeshPlan:
-    if across_slices is None:
-        return MeshPlan(sizes)
-    return MeshPlan(
-        {axis: size // across_slices[axis] for axis, size in sizes.items()}, across_slices
-    )
+def _is_placed_by_code(answer: PythonAnswer, given: Layout) -> bool:
+    """Otherwise the function only describes a model, and is not how a launch would make it."""
+    arrays = [each for each in answer["arrays"] if each["shape"]]
+    if given.rules is not None or given.path_rules:
+        return False
+    if any(each["is_only_a_shape"] or (each["names"] and each["spec"] is None) for each in arrays):
+        return False
+    return any(each["spec"] is not None for each in arrays)
 
 
 def _place_slots(
