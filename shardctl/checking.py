@@ -129,7 +129,11 @@ def _finished(result: CheckResult, request: Request, ignores: Ignores) -> CheckR
         restore = check_restore(result.launch, request)
         findings = [*restore.findings, *findings]
         result = result._replace(notes=[*result.notes, *restore.notes], restored=restore.summary)
-    findings.sort(key=lambda finding: finding.severity)
+    return _without_ignored(result._replace(findings=findings), ignores)
+
+
+def _without_ignored(result: CheckResult, ignores: Ignores) -> CheckResult:
+    findings = sorted(result.findings, key=lambda finding: finding.severity)
     ignored = [finding for finding in findings if not ignores.kept([finding])]
     return result._replace(findings=ignores.kept(findings), ignored=ignored)
 
@@ -143,6 +147,12 @@ def _check_live(request: Request, ignores: Ignores) -> CheckResult:
         request._replace(restore=None), "assigned" if must_fit else "lowered"
     )
     launch = traced.step.launch
+    if traced.step.answer["stopped"]:
+        with contextlib.suppress(ShardctlError):  # the built-in model may know the rest
+            result = check(request._replace(live=False), Ignores())
+            known = [finding for finding in result.findings if finding.code != "unverified"]
+            result = result._replace(findings=[*traced.findings, *known])
+            return _without_ignored(result, ignores)
     findings = _add_step_findings([], traced, launch.dump) if launch else traced.findings
     notes = traced.dump.notes
     result = CheckResult(traced.dump.model, launch, findings, (), notes, traced=traced)

@@ -103,6 +103,12 @@ def write(path, text):
     return path
 
 
+def running(marker):
+    """The command lines that have this in them, of the processes in sandboxes too."""
+    listing = subprocess.run(["ps", "-eww", "-o", "args="], capture_output=True, text=True)
+    return [line for line in listing.stdout.splitlines() if marker in line]
+
+
 def environment(name):
     """The interpreter of an environment that the Makefile builds."""
     return ROOT / ".envs" / name / "bin" / "python"

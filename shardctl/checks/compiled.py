@@ -29,6 +29,7 @@ PEAK = "peak"
 def _quoted(message: str) -> str:
     """On one line. It is redacted before it is cut, since half a secret would not be recognised."""
     words = " ".join(secrets.redact(message).split())
+    words = re.sub(r"(\[\d+, \d+)(?:, \d+){8,}(, \d+\])", r"\1, …\2", words)  # lists of devices
     if len(words) > _LONGEST_QUOTATION:
         return words[:_LONGEST_QUOTATION] + "…"
     return words
@@ -205,6 +206,17 @@ def tight_memory(estimate: int, limit: int) -> Iterator[Diagnostic]:
     if estimate > limit:
         reason = "its estimate is over the limit, by less than the estimate's error"
         yield peak_unknown(reason, advice)
+
+
+def stopped_short(stop: Crash, framework: str) -> Diagnostic:
+    return Diagnostic(
+        f"{framework} refused nothing as far as here, where it needs what is not on this machine; "
+        f"the rest of its set-up and its step are left: {_quoted(stop['message'])}",
+        "give it local data, a tokenizer and weights, or --remote; "
+        "--ignore unverified goes on without",
+        origins=origins_of(stop["at"]),
+        code="unverified",
+    )
 
 
 def bad_xla_flags(complaint: str) -> Diagnostic:

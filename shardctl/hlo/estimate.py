@@ -15,7 +15,9 @@ from shardctl.hlo.flow import Flow, Value, called_by
 from shardctl.hlo.parser import Instruction
 
 # A vendor's compiler fuses only some of what could be. With a smaller share, estimates fall short.
-_SHARE_NOT_FUSED = {"gpu": 0.55, "tpu": 0.55}
+_SHARE_NOT_FUSED = {"gpu": 0.55, "tpu": 0.1}
+# A TPU's scheduler starts some of the next layer's all-gathers while this one still has its own.
+_SHARE_PREFETCHED = {"gpu": 0.0, "tpu": 0.5}
 # For the gaps between buffers, and the workspaces of matmuls and collectives.
 _OVERHEAD = 1.03
 
@@ -58,12 +60,22 @@ def estimate_peak(assigned: Assignment, flow: Flow, platform: str) -> Estimate:
     fused = corrected.peak()
     fusible = max(unfused.temporaries - fused.temporaries, 0)
     temporaries = _OVERHEAD * (fused.temporaries + _SHARE_NOT_FUSED[platform] * fusible)
+    temporaries += _SHARE_PREFETCHED[platform] * _gathered_in_loops(fused, flow)
     return Estimate(round(temporaries), fused, offloaded)
 
 
+def _gathered_in_loops(at_the_peak: Assignment, flow: Flow) -> int:
+    outside = {each.name for each in flow.program.computations[flow.program.entry]}
+    total = 0
+    for buffer in at_the_peak.buffers:
+        maker = flow.instructions.get(buffer.aliases[0].value.instruction)
+        if maker is not None and maker.opcode == "all-gather" and maker.name not in outside:
+            total += buffer.size
+    return total
+
+
 def _moves_to_host(instruction: Instruction) -> bool:
-    marks = ('custom_call_target="MoveToHost"', '_xla_buffer_placement="pinned_host"')
-    return instruction.opcode == "custom-call" and any(mark in instruction.rest for mark in marks)
+    return 'custom_call_target="MoveToHost"' in instruction.rest
 
 
 class _Corrected:

@@ -36,8 +36,10 @@ _VERSION = r"""(?m)^__version__ = ["']([\w.+-]+)["']"""
 
 
 def how_to_verify(job: Job, request: Request) -> str:
-    if not jobs.TRAITS[job].is_pre_training:
+    if not jobs.TRAITS[job].has_train_step:
         return _ONLY_A_RUN
+    if not jobs.TRAITS[job].is_pre_training:
+        return "--live runs your trainer as far as it gets with the data at hand"
     if request.live:
         return "`shardctl check --live` lowers its step too"
     return _LIVE

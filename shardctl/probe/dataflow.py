@@ -28,6 +28,7 @@ class Roles(NamedTuple):
     differentiated: list[int]  # the arrays of floats that a differentiated function reads
     trained: list[int]  # those of them that are updated with a gradient
     gradients: list[bool]  # for each output, whether it is computed from one
+    replaced: dict[int, int]  # for an output, the input that it is the new version of
 
 
 @functools.cache
@@ -47,7 +48,23 @@ def roles(jaxpr: Any) -> Roles:
         differentiated=sorted(differentiated),
         trained=sorted(trained),
         gradients=[fact.has_gradient for fact in facts],
+        replaced=_replaced(jaxpr, facts),
     )
+
+
+def _replaced(jaxpr: Any, facts: list[_Fact]) -> dict[int, int]:
+    """A new weight comes from its moments too, so those are matched first."""
+    alike = {}
+    for index, (output, fact) in enumerate(zip(jaxpr.outvars, facts, strict=True)):
+        kind = (output.aval.shape, output.aval.dtype)
+        inputs = [(each, jaxpr.invars[each].aval) for each in sorted(fact.carried)]
+        alike[index] = [each for each, aval in inputs if (aval.shape, aval.dtype) == kind]
+    output_of: dict[int, int] = {}
+    for index in sorted(alike, key=lambda index: len(alike[index])):
+        free = [each for each in alike[index] if each not in output_of]
+        if free:
+            output_of[free[0]] = index
+    return {output: given for given, output in output_of.items()}
 
 
 def _is_weight_like(aval: Any) -> bool:

@@ -1,6 +1,7 @@
 """How a job fails, and whose fault that is: the user's, the framework's or the probe's."""
 
 import difflib
+import inspect
 import os
 import re
 import sys
@@ -94,7 +95,7 @@ def is_user_file(filename: str) -> bool:
 
 def user_line() -> Place | None:
     """The line of the user's code that this thread is running."""
-    for frame, line in traceback.walk_stack(sys._getframe()):
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
         if is_user_file(frame.f_code.co_filename):
             return Place(file=frame.f_code.co_filename, line=line)
     return None

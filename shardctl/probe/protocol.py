@@ -438,6 +438,7 @@ class StepAnswer(TypedDict):
     uneven: Crash | None  # what shard_map raised for an argument that its spec does not divide
     compilation: Compilation | None
     calls_step: bool  # the function is a whole training run, and nothing else is known
+    stopped: Crash | None  # where a framework's trainer needed what is not on this machine
     called: Called | None
     dry_run: DryRun | None
     variables: dict[str, str]  # those of XLA's and libtpu's that a script has set
@@ -455,6 +456,8 @@ class ScriptQuestion(TypedDict):
     compiling: Compiling
     limit: int  # bytes per device
     mesh: Sizes | None  # for a function that takes one
+    framework: str | None  # whose trainer it is; then it may stop short, for lack of data
+    has_network: bool
     trial: Trial | None
 
 

@@ -83,6 +83,8 @@ def _verdict(trace: Trace) -> Line:
             return line(("It would not launch", "error"), f": {by} refuses it.")
         return line(("The step is at fault", "error"), f": {listed(errors)}.")
 
+    if trace.step.answer["stopped"] and outcome == "lowers":
+        return line(("It is unverified", "warning"), ": the trainer stopped before its step.")
     if trace.memory is None:
         arguments = f"the arguments take {size(trace.argument_bytes)} of {limit} per device"
         if outcome == "over":

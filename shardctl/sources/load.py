@@ -135,7 +135,7 @@ def refuse_options(request: Request, source: Source) -> None:
         request.reject(source.title, "serve", "job")
     if request.live:
         drop_train_job(request).reject(
-            "--live, which builds the state of pre-training", "serve", "job"
+            "--live, which shows only the state of pre-training", "serve", "job"
         )
 
 
@@ -157,7 +157,7 @@ def runs_step(request: Request) -> bool:
     if not request.live or kinds.is_code(request):
         return False
     changes = (request.optimizer, request.accumulate, request.rules, request.maxtext, request.serve)
-    return request.script is not None or (not any(changes) and request.job in (None, "train"))
+    return request.script is not None or (not any(changes) and request.job != "serve")
 
 
 def checked(request: Request) -> Request:

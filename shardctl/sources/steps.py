@@ -9,7 +9,7 @@ from shardctl.core.request import Request
 from shardctl.io.documents import Table
 from shardctl.maxtext import presets
 from shardctl.probe.protocol import STEP, Depth, RuleEntry, StepQuestion, Trial
-from shardctl.sources import axlearn, config, load
+from shardctl.sources import axlearn, config, load, post_training
 from shardctl.sources.live import answers, child, code, environment, failures, maxtext, script
 from shardctl.sources.live.answers import RealStep
 from shardctl.sources.live.child import Progress
@@ -29,6 +29,8 @@ def real_step_of(request: Request, depth: Depth, progress: Progress) -> RealStep
 
 
 def _compile_step(request: Request, depth: Depth, progress: Progress) -> RealStep:
+    if request.job in post_training.MODULES:
+        return post_training.step(request, depth, progress)
     request = load.checked(request)
     request = load.drop_train_job(request)
     request.reject("the real step, which its own code defines", *_NOT_IN_THE_STEP)

@@ -106,7 +106,7 @@ def trace(request: Request, depth: Depth, progress: Progress = no_progress) -> T
     if step.answer["fallback_reason"]:
         note = note_on_fallback(step, request)._replace(cause=FALLBACK)
         result = result._replace(dump=result.dump.noting(note))
-    if depth != "lowered" and verdict(result) == "lowers":
+    if depth != "lowered" and verdict(result) == "lowers" and not step.answer["stopped"]:
         reason = step.answer["fallback_reason"] or "the compiler gave no peak"
         unknown = compiled.peak_unknown(reason, "--no-compile asks only whether it lowers")
         result = result._replace(findings=[unknown, *result.findings])
@@ -174,7 +174,8 @@ def _set_up(step: RealStep) -> Sequence[SetUpPeak]:
     """A function that leaves its weights for jit to shard is glue, and no launch's set-up."""
     dry_run = step.answer["dry_run"]
     marks = answers.set_up_of(dry_run)
-    return marks if step.answer["called"] or any(each.emptiest for each in marks) else ()
+    is_a_launch = step.answer["called"] or step.answer["stopped"]
+    return marks if is_a_launch or any(each.emptiest for each in marks) else ()
 
 
 def _flow(text: str, jax: JaxRelease) -> Flow:
@@ -253,6 +254,9 @@ def _findings(step: RealStep, result: Trace) -> Iterator[Diagnostic]:
             yield compiled.sharding_type(refusal["message"], answers.origin(refusal["at"]))
         else:
             yield compiled.refused(refusal, "JAX")
+    if answer["stopped"]:
+        yield compiled.stopped_short(answer["stopped"], step.framework)
+        yield from filter(None, [compiled.set_up_is_over(result.set_up, result.limits.device)])
     if step.xla_complaint:
         yield compiled.bad_xla_flags(step.xla_complaint)
     yield from step_checks.replication_findings(answer, step.mesh)

@@ -166,6 +166,8 @@ def test_the_self_test_has_every_name_that_is_looked_up_on_every_release():
     looked_up = set(re.findall(r'(?:private|patch)\(\s*"(jax\._src[\w.]+)", "(\w+)"', source))
     assert looked_up - tested == {
         ("jax._src.mesh", "get_concrete_mesh"),  # of a JAX that has set_mesh
+        ("jax._src.layout", "Format"),  # of a JAX whose arrays have one
+        ("jax._src.pjit", "pjit_p"),  # a newer JAX calls it jit_p
         ("jax._src.lib", "gpu_triton"),  # these two only for CUDA's compiler
         ("jax._src.xla_bridge", "canonicalize_platform"),
     }

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
-from conftest import EXAMPLES, SHARDCTL, cli, environment, write
+from conftest import EXAMPLES, SHARDCTL, cli, environment, running, write
 
 import shardctl
 from shardctl.core.dumpfile import encode
@@ -208,13 +208,6 @@ def test_a_time_out_and_a_wrong_interpreter():
     assert "not an interpreter" in cli("show", "m.py:model", "--python", "nowhere/python").err
 
 
-def is_running(pid):
-    listing = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True, text=True)
-    state = listing.stdout.strip()
-    is_zombie = state.startswith("Z")
-    return bool(state) and not is_zombie
-
-
 def wait_until(condition):
     deadline = time.monotonic() + 60
     while not condition():
@@ -232,44 +225,31 @@ def heed_interrupts():
     [(signal.SIGINT, 130), (signal.SIGTERM, -signal.SIGTERM), (signal.SIGKILL, -signal.SIGKILL)],
 )
 def test_no_process_is_left_behind(ending, status):
-    source = """
-import os, pathlib, subprocess
-helper = subprocess.Popen(["sleep", "100"])
-pathlib.Path("partial").write_text(f"{os.getpid()} {helper.pid}")
-os.rename("partial", "pids")
-helper.wait()
-"""
-    write("m.py", source)
+    marker = f"985.{os.getpid()}"
+    write("m.py", f"import subprocess; subprocess.run(['sleep', {marker!r}])")
     parent = subprocess.Popen(
         [*SHARDCTL, "show", "m.py:model"], stderr=subprocess.PIPE, preexec_fn=heed_interrupts
     )
-    wait_until(Path("pids").exists)
+    wait_until(lambda: running(marker))
     parent.send_signal(ending)
     _, errors = parent.communicate()
     assert b"Traceback" not in errors
     assert parent.returncode == status
-
-    probe, helper = Path("pids").read_text().split()
-    wait_until(lambda: not is_running(probe))
-    wait_until(lambda: not is_running(helper))
+    wait_until(lambda: not running(marker))
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
 def test_code_that_holds_the_gil_is_not_left_behind(ending):
-    source = """
-import ctypes, os, pathlib
-pathlib.Path("partial").write_text(str(os.getpid()))
-os.rename("partial", "pid")
-ctypes.PyDLL(None).sleep(100)
-"""
-    write("m.py", source)
+    write("m.py", "import ctypes; print('asleep'); ctypes.PyDLL(None).sleep(100)")
     Path("scratch").mkdir()
     variables = os.environ | {"TMPDIR": os.path.abspath("scratch")}
-    parent = subprocess.Popen([*SHARDCTL, "show", "m.py:model"], env=variables)
-    wait_until(Path("pid").exists)
-    parent.send_signal(ending)
-    assert parent.wait() == -ending
-    wait_until(lambda: not is_running(Path("pid").read_text()))
+    command = [*SHARDCTL, "show", "m.py:model", "-v"]
+    with subprocess.Popen(command, env=variables, stderr=subprocess.PIPE) as parent:
+        assert b"asleep\n" in iter(parent.stderr.readline, b"")
+        (sandbox, *_) = running(variables["TMPDIR"])
+        parent.send_signal(ending)
+    assert parent.returncode == -ending
+    wait_until(lambda: sandbox not in running(variables["TMPDIR"]))
     wait_until(lambda: not os.listdir("scratch"))
 
 
@@ -294,9 +274,10 @@ def build():
     ],
 )
 def test_no_file_can_run_code(config):
-    write("evil.py", "open('ran', 'w')")
+    write("evil.py", "print('it has run')")
     write("config.yml", config)
-    assert cli("dump", "config.yml").status == 2
+    result = cli("dump", "config.yml", "-v")
+    assert result.status == 2 and "it has run" not in result.words
     assert not Path("ran").exists()
 
 

@@ -61,7 +61,7 @@ COMPILING = {
 }
 REPLICATION = {
     "jax._src.lax.parallel": ("__file__",),
-    "jax._src.source_info_util": ("SourceInfo.name_stack", "Transform"),
+    "jax._src.source_info_util": ("SourceInfo.name_stack", "Transform", "current_name_stack"),
     SHARD_MAP: ("_shard_map",),
 }
 

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from ..errors import ProbeError
 from ..live_arrays import Allocation
 from . import private
-from .values import Value
+from .values import CHEAP, Value
 
 # Where one release of JAX or another says what may be an argument.
 _TABLES = (
@@ -20,6 +21,7 @@ _TABLES = (
     ("jax._src.interpreters.xla", "canonicalize_dtype_handlers"),
     ("jax._src.api_util", "_shaped_abstractify_handlers"),
     ("jax._src.core", "shaped_abstractify_handlers"),
+    ("jax._src.ad_util", "raw_jaxval_adders"),
     ("jax._src.dtypes", "canonicalize_value_handlers"),
 )
 
@@ -75,6 +77,8 @@ class AbstractArray(jax.Array):  # type: ignore[misc]
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         data = self.computed()
+        if copy and self.lazy_value.nbytes > CHEAP:  # zeros take no memory until they are written
+            return np.zeros(self.shape, dtype or self.dtype)
         if copy:
             return np.array(data, dtype)
         view = np.asarray(data, dtype).view()
@@ -103,6 +107,11 @@ class AbstractArray(jax.Array):  # type: ignore[misc]
         return self.computed().__format__(format) if format else str(self)
 
     def tolist(self) -> Any:
+        if self.lazy_value.nbytes > CHEAP:
+            raise ProbeError(
+                f"the code lists an array of shape {self.shape}, too large to compute here",
+                "leave that out; only its shapes and shardings matter",
+            )
         return self.computed().tolist()
 
     def __len__(self) -> int:

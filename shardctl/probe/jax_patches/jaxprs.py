@@ -229,8 +229,8 @@ def argument_names(jaxpr: Any) -> list[str]:
 
 def bind_jit(arguments: Sequence[Any], params: dict[str, Any]) -> list[Any]:
     """Makes a jitted call again, from the parameters that it had."""
-    primitives = private("jax.extend.core", "primitives")
-    primitive = getattr(primitives, "jit_p", None) or private_attribute(primitives, "pjit_p")
+    renamed = getattr(sys.modules["jax._src.pjit"], "jit_p", None)
+    primitive = renamed or private("jax._src.pjit", "pjit_p")
     return list(primitive.bind(*arguments, **params))
 
 

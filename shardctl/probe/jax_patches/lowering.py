@@ -138,15 +138,24 @@ def lower_like_accelerator() -> None:
     device_put = private("jax._src.dispatch", "device_put_p")
     private(_MLIR, "register_lowering")(device_put, _mark_offloading, "cpu")
 
+    def leave_unmarked(*arguments: Any) -> Any:
+        """The CPU's partitioner fails on JAX's own mark of where a result goes."""
+        return arguments[-3]  # its kind and its type follow
+
+    patch(_MLIR, "wrap_with_memory_kind", leave_unmarked)
+
 
 def _mark_offloading(context: Any, /, *operands: Any, **params: Any) -> list[Any]:
     """The CPU would drop these moves. XLA shards its own two marks as it does their operands."""
     results = []
-    for operand, destination in zip(operands, params.get("devices", [None]), strict=True):
-        if destination is not None and not hasattr(destination, "device_set"):
-            target = "MoveToHost" if "host" in str(destination).lower() else "MoveToDevice"
-        elif getattr(destination, "memory_kind", None) == compat.HOST_MEMORY:
+    moves = zip(operands, context.avals_in, params.get("devices", [None]), strict=True)
+    for operand, aval, destination in moves:
+        kind = str(getattr(destination, "memory_kind", destination)).lower()
+        is_a_space = destination is not None and not hasattr(destination, "device_set")
+        if "host" in kind and "unpinned" not in kind:
             target = "MoveToHost"
+        elif is_a_space or "host" in str(getattr(aval, "memory_space", "")).lower():
+            target = "MoveToDevice"
         else:
             results.append(operand)
             continue

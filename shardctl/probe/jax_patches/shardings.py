@@ -203,7 +203,9 @@ def result_placements(
     placements = []
     for chosen, sharding in zip(stated, found, strict=True):
         sharding = to_named(sharding if chosen is None else chosen, mesh)
-        is_committed = bool(given) or chosen is not None or named(sharding) is not None
+        # JAX drops the arguments that a function does not read, and their devices with them.
+        follows_arguments = bool(given) and len(given[0].device_set) == len(sharding.device_set)
+        is_committed = follows_arguments or chosen is not None or named(sharding) is not None
         is_placed = chosen is not None or is_sharded_or_offloaded(sharding)
         placements.append(Placement(sharding, is_committed, is_placed))
     return placements

@@ -37,7 +37,8 @@ def describe(seen: Seen, arguments: Sequence[Any], caller: Caller | None) -> Non
         state = _name_as_written(caller, arguments, paths)
     paths = _distinct(paths)
     roles = seen.roles
-    updated = {index for index in roles.updated if _is_state(seen, index)}
+    updated = {index for index in roles.replaced.values() if avals[index].shape}
+    updated = {index for index in updated if jax.dtypes.issubdtype(avals[index].dtype, np.inexact)}
     if roles.trained and not updated <= {entry["input"] for entry in state}:
         state = _state_by_roles(paths, roles.trained, sorted(updated - set(roles.trained)))
     seen.paths = Named(paths, state)
@@ -49,7 +50,7 @@ def _shardings(seen: Seen, arguments: Sequence[Any]) -> list[Any]:
     unplaced = 0
     for argument, stated in zip(arguments, seen.params["in_shardings"], strict=True):
         own = getattr(argument, "sharding", None)
-        if not (getattr(argument, "_committed", False) or shardings.named(own)):
+        if not (getattr(argument, "committed", False) or shardings.named(own)):
             own = None
         found.append(stated if shardings.has_devices(stated) else own)
         unplaced += 0 if found[-1] else getattr(argument, "nbytes", 0)
@@ -111,15 +112,6 @@ def _name_as_written(
     ]
 
 
-def _is_state(seen: Seen, index: int) -> bool:
-    """A key or a batch may be carried into an output too, but not with its own shape and dtype."""
-    jaxpr = seen.params["jaxpr"]
-    own = jaxpr.in_avals[index]
-    if not own.shape or not jax.dtypes.issubdtype(own.dtype, np.inexact):
-        return False
-    return any((own.shape, own.dtype) == (each.shape, each.dtype) for each in jaxpr.out_avals)
-
-
 def _state_by_roles(paths: list[str], weights: list[int], slots: list[int]) -> list[StateEntry]:
     """Where no name tells, as in a tuple: what is trained, and what else is updated."""
     entries = []
@@ -133,12 +125,11 @@ def _state_by_roles(paths: list[str], weights: list[int], slots: list[int]) -> l
 
 
 def name_outputs(seen: Seen, results: list[Any]) -> dict[str, Any]:
-    """Under their paths in the function's result, in the order in which it gives them."""
-    names = getattr(jaxprs.open_jaxpr(seen.params["jaxpr"]).debug_info, "result_paths", None)
-    if not isinstance(names, tuple | list) or len(names) != len(results):
-        names = [str(index) for index in range(len(results))]
-    paths = [_as_path((name or "").removeprefix("result") or "0") for name in names]
-    return OrderedDict(zip(_distinct(paths), results, strict=True))
+    """A new version of an input goes by that input's path, whatever wrapper has flattened it."""
+    paths = [str(index + 1) for index in range(len(results))]
+    for output, given in seen.roles.replaced.items():
+        paths[output] = f"0/{seen.paths.paths[given]}"
+    return OrderedDict(zip(paths, results, strict=True))
 
 
 def is_on_host(seen: Seen) -> bool:

@@ -1,6 +1,9 @@
 """A script's dry run, from its import of JAX to the analysis of its step."""
 
 import os
+import re
+import sys
+import threading
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,6 +18,8 @@ from ..step import analysis, answers, backends, report_stage
 from . import inputs
 
 _VARIABLES = ("XLA_", "LIBTPU_INIT_ARGS")
+_THIS_MACHINE = (None, "localhost", "127.0.0.1", "::1")
+_WANTS_WEIGHTS = r"load_parameters_path|[Tt]okenizer|hf_access_token|[Dd]ataset"
 _MOST_OTHERS = 4  # each takes as long to compile as the step
 
 
@@ -38,6 +43,8 @@ class Run:
         self._watcher = Watcher(question["code"]["step"], self._stop, inputs.describe, _give_up)
         self._watcher.install(is_strict=True)
         self._undo_ahead_of_time = ahead_of_time.install(self._watcher.on_compile)
+        if question["framework"] and not question["has_network"]:
+            sys.addaudithook(_end_at_network)
         report_stage("running the script")
 
     def call_function(self) -> None:
@@ -59,6 +66,8 @@ class Run:
 
     def after_crash(self, error: BaseException) -> StepAnswer:
         """A crash after the first update may well come from a value that was made up."""
+        if isinstance(error, SystemExit) and error.__context__ is not None:
+            error = error.__context__  # Hydra and MaxText print an error, and then exit
         answer = answers.empty(self._target._replace(fallback_reason=""))
         crash = errors.describe_crash(error, errors.user_frames(error))
         if errors.is_uneven_shard_map(error):
@@ -70,7 +79,21 @@ class Run:
         step = self._watcher.best_so_far()
         if step is not None and self._watcher.has_updated(step):
             self._stop(step)
-        raise error
+        framework = self._question["framework"]
+        if framework is None or isinstance(error, ProbeError | errors.Unsupported):
+            raise error
+        return self._stopped_short(error, framework)
+
+    def _stopped_short(self, error: BaseException, framework: str) -> StepAnswer:
+        answer = answers.empty(self._target._replace(fallback_reason=""))
+        answer["dry_run"] = user_function.describe_dry_run()
+        crash = errors.describe_crash(error, errors.framework_frames(error, framework))
+        lacks_input = crash["needs_network"] or re.search(_WANTS_WEIGHTS, crash["message"])
+        if errors.is_refusal(error, framework) and not lacks_input:
+            answer["refusals"] += answers.describe_refusals(error, framework)
+        else:
+            answer["stopped"] = crash
+        return answer
 
     def _stop(self, step: Seen) -> NoReturn:
         with values.LOCK:  # the script's other threads get no further
@@ -93,13 +116,12 @@ class Run:
 
         called = answer["called"]
         assert called is not None
-        is_only_a_gradient = any(step.roles.gradients) and not step.roles.trained
-        called["lacks_update"] = is_only_a_gradient and not self._watcher.has_updated(step)
+        called["lacks_update"] = step.is_only_a_gradient and not self._watcher.has_updated(step)
         for number, other in enumerate(self._others(step) if answer["compilation"] else ()):
             folder = os.path.join(self._scratch, f"other-{number}")
             os.mkdir(folder)
             found = self._analyse(other, None, folder)
-            called["others"].append(OtherCall(answer=found, is_update=other.takes_gradient))
+            called["others"].append(OtherCall(answer=found, is_update=other.updates(step)))
         return answer
 
     def _others(self, step: Seen) -> list[Seen]:
@@ -113,7 +135,7 @@ class Run:
             if other is step or not other.calls or is_initialiser or inputs.is_on_host(other):
                 continue
             bound = other.beside + arguments + dataflow.most_alive(jaxpr)
-            if other.takes_gradient or bound > self._question["limit"]:
+            if other.updates(step) or bound > self._question["limit"]:
                 bounds[bound, len(bounds)] = other
         return [bounds[key] for key in sorted(bounds, reverse=True)[:_MOST_OTHERS]]
 
@@ -148,3 +170,13 @@ def _give_up(error: ProbeError) -> NoReturn:
         raise error
 
     serve.conclude(fail)
+
+
+class _NoNetwork(BaseException):
+    """It is no Exception, since a cloud's client would retry for minutes."""
+
+
+def _end_at_network(event: str, arguments: tuple[Any, ...]) -> None:
+    is_look_up = event == "socket.getaddrinfo" and arguments[0] not in _THIS_MACHINE
+    if is_look_up and threading.current_thread() is threading.main_thread():
+        raise _NoNetwork(f"Network is unreachable, for {arguments[0]}")

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from .. import errors, imports
-from ..jax_patches import values
+from ..jax_patches import patch, values
 from ..jax_patches.abstract_array import AbstractArray
 from ..protocol import Place
 
@@ -17,7 +17,8 @@ _skipped: list[Place | None] = []
 
 
 def install() -> None:
-    np.save = jax.numpy.save = _sparse(np.save)
+    np.save = _sparse(np.save)
+    patch("jax.numpy", "save", np.save)
     imports.once_imported("orbax.checkpoint", _patch_orbax)
 
 

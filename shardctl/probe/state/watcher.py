@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import inspect
 import os
-import sys
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -18,8 +17,9 @@ import jax
 
 from .. import dataflow, errors, live_arrays
 from ..errors import ProbeError
-from ..jax_patches import dry_run, jaxprs, shardings
+from ..jax_patches import dry_run, jaxprs, patch, shardings
 from ..protocol import Place
+from .step_arrays import parameter_names
 
 _JAX = os.path.join(os.path.dirname(jax.__file__), "")
 _TO_BE_SURE = 50  # calls of a function that trains only one of its arguments
@@ -53,6 +53,13 @@ class Seen:
     @property
     def roles(self) -> dataflow.Roles:
         return dataflow.roles(self.params["jaxpr"])
+
+    @property
+    def is_only_a_gradient(self) -> bool:
+        return any(self.roles.gradients) and not self.roles.trained
+
+    def updates(self, step: "Seen") -> bool:
+        return self.takes_gradient and step.is_only_a_gradient
 
     def is_most_of_its_weights(self, count: int) -> bool:
         return count >= min(2, len(self.roles.differentiated)) and count > 0
@@ -94,7 +101,7 @@ class Watcher:
             return call
 
         if is_strict:
-            jax.pmap = named_pmap
+            patch("jax", "pmap", named_pmap)
 
     def on_compile(self, inputs: list[Any], params: shardings.Params) -> None:
         """A script may compile its step ahead of time, and never call it."""
@@ -168,8 +175,7 @@ class Watcher:
             self._give_up(self.no_step_error())
         if self._wanted is not None and not self._is_wanted(seen):
             return
-        is_only_a_gradient = any(roles.gradients) and not roles.trained
-        if self._wanted is not None and not is_only_a_gradient:
+        if self._wanted is not None and not seen.is_only_a_gradient:
             self._stop(seen)
         if seen.is_most_of_its_weights(len(roles.trained)):
             self._stop(seen)
@@ -251,7 +257,7 @@ def _caller(arguments: Sequence[Any]) -> Caller | None:
     """
     wanted = {id(each) for each in arguments}
     found = None
-    for frame, _line in traceback.walk_stack(sys._getframe(1)):
+    for frame, _line in traceback.walk_stack(inspect.currentframe()):
         if errors.is_user_file(frame.f_code.co_filename):
             break
         if not {"args", "kwargs"} <= set(frame.f_code.co_varnames + frame.f_code.co_cellvars):
@@ -261,6 +267,7 @@ def _caller(arguments: Sequence[Any]) -> Caller | None:
         function = next((names[key] for key in ("pmapped", "fun", "self") if key in names), None)
         if isinstance(args, tuple) and isinstance(kwargs, dict) and callable(function):
             given = {id(each) for each in jax.tree_util.tree_leaves((args, kwargs))}
-            if found is None or "pmapped" in names or 2 * len(given & wanted) > len(wanted):
+            is_better = parameter_names(function) and 2 * len(given & wanted) > len(wanted)
+            if found is None or "pmapped" in names or is_better:
                 found = Caller(function, args, kwargs, "pmapped" in names)
     return found

@@ -64,6 +64,7 @@ def empty(target: Target) -> StepAnswer:
         uneven=None,
         compilation=None,
         calls_step=False,
+        stopped=None,
         called=None,
         dry_run=None,
         variables={},
@@ -114,10 +115,10 @@ def recording_refusals(answer: StepAnswer, framework: str) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         if not errors.is_refusal(error, framework):
             raise
-        answer["refusals"].extend(_refusals(error, framework))
+        answer["refusals"].extend(describe_refusals(error, framework))
 
 
-def _refusals(error: BaseException, framework: str) -> Iterator[Crash]:
+def describe_refusals(error: BaseException, framework: str) -> Iterator[Crash]:
     while error.__cause__ is not None and errors.framework_frames(error.__cause__, framework):
         if type(error.__cause__).__name__ == _FORWARD_TRACEBACK:
             yield errors.describe_crash(error, errors.framework_frames(error.__cause__, framework))

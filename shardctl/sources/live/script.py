@@ -38,7 +38,11 @@ def read(given: Given) -> Found:
 
 
 def step(
-    request: Request, depth: Depth, progress: Progress, trial: Trial | None = None
+    request: Request,
+    depth: Depth,
+    progress: Progress,
+    trial: Trial | None = None,
+    framework: str | None = None,
 ) -> RealStep:
     topology = request.with_memory(request.target())
     if request.script and request.script.kind == "file" and not os.path.exists(request.model):
@@ -50,6 +54,8 @@ def step(
         compiling=answers.compiling(topology, depth, processes=request.processes),
         limit=int(topology.chip.memory * _USUAL_SHARE),
         mesh=None,
+        framework=framework,
+        has_network=request.remote,
         trial=trial,
     )
     if request.mesh is not None:
@@ -60,7 +66,7 @@ def step(
         others = answer["called"]["others"] if answer["called"] else []
         found = found._replace(others=[_real_step(each["answer"], topology) for each in others])
     if answer["called"] is None:
-        return found
+        return found._replace(framework=framework or "")
     notes = [*_notes(found, topology, request), *answers.dry_run_notes(answer["dry_run"])]
     return found._replace(launch=_launch(found, request), notes=notes)
 
