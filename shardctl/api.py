@@ -19,6 +19,8 @@ from shardctl.core.request import OPTIONS, InlineRules, Job, Request
 from shardctl.diffing import Change, compare
 from shardctl.io import inputs
 from shardctl.io.writing import write_files
+from shardctl.probe.protocol import Depth
+from shardctl.sources import launches
 
 if TYPE_CHECKING:
     from shardctl.report.document import Document
@@ -59,7 +61,10 @@ class Dump(core.Dump):
 
 
 def _public(request: Request) -> Dump:
-    launch = load_or_advise(request)
+    with inputs.recording():
+        request = launches.resolve(request)
+        with request.environment():
+            launch = load_or_advise(request)
     dump = Dump._make(launch.dump)
     dump._request = request
     dump._framework = launch.framework
@@ -84,6 +89,7 @@ def load(
     mesh_selector: str | None = None,
     explicit: bool = False,
     step: str | None = None,
+    launch: str | None = None,
     remote: bool = False,
     processes: int | None = None,
     python: _Path | None = None,
@@ -133,7 +139,8 @@ def check(
     launch = _launch("dump", dump)
     checkpoint = None if restore is None else _path("restore", restore)
     request = dump._request._replace(restore=checkpoint, remote=_switch("remote", remote))
-    result = check_launch(launch, request, Ignores(_texts("ignore", ignore)))
+    with request.environment():
+        result = check_launch(launch, request, Ignores(_texts("ignore", ignore)))
     return Findings(result.findings, result.notes)
 
 
@@ -166,7 +173,8 @@ def plan(dump: Dump, *, global_batch: int | None = None, ignore: Iterable[str] =
     global_batch = _count("global_batch", global_batch)
     if global_batch is not None and global_batch < 1:
         raise ShardctlError(f"global_batch cannot be {global_batch}", help="give 1 or more")
-    return Plan(make_plan(launch, Ignores(_texts("ignore", ignore)), global_batch))
+    with dump._request.environment():
+        return Plan(make_plan(launch, Ignores(_texts("ignore", ignore)), global_batch))
 
 
 def trace(
@@ -181,6 +189,7 @@ def trace(
     mesh_selector: str | None = None,
     explicit: bool = False,
     step: str | None = None,
+    launch: str | None = None,
     remote: bool = False,
     processes: int | None = None,
     compile: bool = True,
@@ -191,10 +200,10 @@ def trace(
     from shardctl.results import Trace
     from shardctl.tracing.savings import trace_with_savings
 
-    request = _request(locals())
-    return Trace(
-        trace_with_savings(request, "assigned" if _switch("compile", compile) else "lowered")
-    )
+    request = launches.resolve(_request(locals()))
+    with request.environment():
+        depth: Depth = "assigned" if _switch("compile", compile) else "lowered"
+        return Trace(trace_with_savings(request, depth))
 
 
 def _request(arguments: Mapping[str, Any]) -> Request:

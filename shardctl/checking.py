@@ -14,6 +14,7 @@ from shardctl.core.diagnostics import (
     Origin,
     ShardctlError,
     ShardingTypeError,
+    distinct_origins,
 )
 from shardctl.core.dump import Dump
 from shardctl.core.framework import Launch
@@ -21,6 +22,7 @@ from shardctl.core.mesh import spell_sizes
 from shardctl.core.request import Request, other_command
 from shardctl.core.wording import listed
 from shardctl.io.reading import STDIN
+from shardctl.sources import launches
 from shardctl.sources.load import load, runs_step
 from shardctl.sources.source import OwnCode
 
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
     from shardctl.sources.project import Project
     from shardctl.tracing import Trace
 
+_ANY_TOPOLOGY = "v5p-8"
 _ON_MEMORY = ("exceeds-memory", "tight-memory", "unverified")
 
 
@@ -59,6 +62,7 @@ class CheckResult(NamedTuple):
     usage: "Usage | None" = None  # None where only a state was counted
     restored: "Summary | None" = None
     traced: "Trace | None" = None  # the user's own step
+    is_only_a_restore: bool = False
     error: ShardctlError | None = None  # what kept a case of a matrix from being checked
 
     @property
@@ -73,6 +77,43 @@ class CheckResult(NamedTuple):
 def check(request: Request, ignores: Ignores) -> CheckResult:
     """Load a model, and run every check on it."""
     ignores.kept([])  # a misspelt code is refused before any code runs
+    request = launches.resolve(request)
+    with request.environment():
+        return _at_its_line(_check(request, ignores), request)
+
+
+def _at_its_line(result: CheckResult, request: Request) -> CheckResult:
+    """A finding that names no line of the user's gets that of the launch."""
+    at = request.command.at if request.command else None
+    if at is None or at.line is None:
+        return result
+    findings = []
+    for finding in result.findings:
+        own = [
+            each for each in finding.origins if os.path.isfile(each.file) or each.file == at.file
+        ]
+        findings.append(
+            finding._replace(origins=distinct_origins(*(own or [at]), *finding.origins))
+        )
+    return result._replace(findings=findings)
+
+
+def _check_converter(request: Request, ignores: Ignores) -> CheckResult:
+    """It restores on the host, so any topology will do, and no step is left to check."""
+    launch = load(request._replace(topology=request.topology or _ANY_TOPOLOGY, live=False))
+    notes = launch.dump.other_notes
+    result = CheckResult(launch.dump.model, launch, notes=notes, is_only_a_restore=True)
+    result = _finished(result, request, Ignores())
+    if result.restored is None and not result.findings:
+        message = "a converter is checked by the Orbax checkpoint that it loads, and none was read"
+        advice = "name it with --restore, or add --remote; --ignore unverified goes on without"
+        result = result._replace(findings=[Diagnostic(message, advice, code="unverified")])
+    return _without_ignored(result, ignores)
+
+
+def _check(request: Request, ignores: Ignores) -> CheckResult:
+    if request.command and request.command.is_converter:
+        return _check_converter(request, ignores)
     if runs_step(request):
         return _check_live(request, ignores)
     try:

@@ -51,7 +51,7 @@ def fix_arguments(fix: Fix, launch: Launch) -> str:
     dump = launch.dump
     words = []
     if fix.topology:
-        words.append(topology_arguments(fix.topology, dump.topology))
+        words.append(topology_arguments(fix.topology, dump))
     if fix.mesh:
         words.append(mesh_arguments(launch, fix.mesh))
     if fix.settings:
@@ -62,7 +62,7 @@ def fix_arguments(fix: Fix, launch: Launch) -> str:
 
 
 def offered(arguments: str, dump: Dump) -> str:
-    is_pasted = dump.program is not None and dump.program.is_pasted
+    is_pasted = dump.program is not None and dump.program.is_pasted and not dump.program.launcher
     if is_pasted and any(word.startswith("-") for word in shlex.split(arguments)):
         return f"before the --, use {arguments}"
     return f"use {arguments}"

@@ -1,5 +1,6 @@
 import re
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -25,8 +26,12 @@ from shardctl.core.diagnostics import Origin, ShardctlError
 from shardctl.core.request import Request, flag
 from shardctl.report import check as report
 from shardctl.report import terminal
+from shardctl.sources import launches
 from shardctl.sources.load import is_setting
 from shardctl.sources.project import Project
+
+if TYPE_CHECKING:
+    from shardctl.sources.matrix import Case
 
 _NAMES_A_MODEL = r"(model_name|base_\w+_(dim|heads|layers)|global_parameter_scale)="
 
@@ -63,6 +68,7 @@ def command(
       shardctl check qwen3-14b -t v5p-64 per_device_batch_size=4 --fail-on warning
       shardctl check qwen3-14b -t v5p-64 --ignore replicated:token_embedder
       shardctl check -t 32xH100 --live -- python -m mylab.train --batch 512
+      shardctl check run_recipe.sh jobset.yaml
       shardctl check -k llama --format github
       shardctl check model.py:state -t 32xH100 --mesh fsdp=-1 --restore ckpt
     """
@@ -72,6 +78,8 @@ def command(
     ignores = read_ignores(ignore, config)
     if not request.model:
         raise _check_matrix(request, pattern, ignores, fail_on, format)
+    if cases := _launch_cases(request):
+        raise _check_cases(cases, Path(), request, ignores, fail_on, format)
     words = [request.model, *request.overrides]
     if is_setting(request.model) and not any(re.match(_NAMES_A_MODEL, word) for word in words):
         raise ShardctlError(  # as where a script's variable is unset
@@ -114,8 +122,36 @@ def _check_matrix(
     selected = [case for case in cases if is_selected(case.name)]
     if not selected:
         raise matrix.nothing_selected(pattern, cases)
+    return _check_cases(selected, project.file.parent, request, ignores, fail_on, format)
 
-    checks = ((case.name, check_case(case, project.file.parent, ignores)) for case in selected)
+
+def _launch_cases(request: Request) -> "list[Case]":
+    """A case for each launch, where there are several: in one file, or as a hook gives files."""
+    files = [
+        word for word in request.overrides if "=" not in word and launches.is_launch_file(word)
+    ]
+    if not request.pasted and (request.command or not launches.is_launch_file(request.model)):
+        return []
+    from shardctl.sources.matrix import Case, launches_of
+
+    shared = request._replace(
+        overrides=tuple(each for each in request.overrides if each not in files)
+    )
+    cases = []
+    for file in dict.fromkeys([request.model, *files]):
+        cases += launches_of(Case(file, shared._replace(model=file), Origin(file)))
+    return cases if len(cases) > 1 else []
+
+
+def _check_cases(
+    selected: "list[Case]",
+    folder: Path,
+    request: Request,
+    ignores: Ignores,
+    fail_on: Severity,
+    format: ReportFormat,
+) -> typer.Exit:
+    checks = ((case.name, check_case(case, folder, ignores)) for case in selected)
     results = terminal.collect_with_progress(checks, len(selected), request.verbose)
     terminal.show_notes(note for result in results for note in result.notes)
     if format == "json":

@@ -1,7 +1,7 @@
 import os
 import re
 import shlex
-from contextlib import ExitStack
+from contextlib import ExitStack, chdir
 from typing import Annotated
 
 import typer
@@ -24,7 +24,7 @@ from shardctl.diffing.sides import diff
 from shardctl.diffing.traces import TraceDiff, trace_fails
 from shardctl.report import diff as report
 from shardctl.report import terminal
-from shardctl.sources import revisions, trees
+from shardctl.sources import launches, revisions, trees
 
 _SHARED_OPTIONS = [name for name in OPTIONS if name not in ("device_memory", "mesh_selector")]
 
@@ -113,8 +113,26 @@ def _side_request(side: str, shared: Request, scratch: ExitStack) -> Request:
 
     if revisions.is_revision(request.model):
         checkout = scratch.enter_context(revisions.checked_out(request.model))
-        return request._replace(model=checkout)
+        return _as_of_its_revision(request._replace(model=checkout), request.model)
     return request
+
+
+def _as_of_its_revision(request: Request, side: str) -> Request:
+    """A script's relative paths lead to the files of its own revision, and not to today's."""
+    if not launches.is_launch_file(request.model):
+        return request
+    wanted = next(
+        each
+        for each in revisions.paths_in_repository(side.partition(":")[2])
+        if request.model.endswith(each)
+    )
+    here = os.path.join(request.model.removesuffix(wanted), revisions.paths_in_repository("./")[0])
+    os.makedirs(here, exist_ok=True)
+    with chdir(here):
+        resolved = launches.resolve(request)
+        if os.path.isfile(resolved.model):
+            return resolved._replace(model=os.path.abspath(resolved.model))
+    return resolved
 
 
 def _parse(side: str) -> Request:

@@ -1,12 +1,9 @@
 """The command line of this run: as it was typed, and with `-- COMMAND...` in place of MODEL."""
 
-import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from shardctl.core import secrets
-from shardctl.core.diagnostics import ShardctlError
 from shardctl.core.request import Command
 from shardctl.report import terminal
 
@@ -16,6 +13,7 @@ _IN_AN_ADDRESS = r"(?P<scheme>\w+://)(?P<user>[^\s/@]*@)?(?P<place>[^\s?]*)(?P<q
 
 _arguments: list[str] = []
 _pasted: list[Command] = []
+_launcher_words: list[str] = []
 _TAKE_A_COMMAND = ("show", "check", "plan", "explain", "dump", "trace")
 _SETTING = r"[\w.]+="
 
@@ -23,11 +21,17 @@ _SETTING = r"[\w.]+="
 def remember(arguments: Sequence[str]) -> None:
     _arguments[:] = arguments
     _pasted.clear()
+    _launcher_words.clear()
 
 
 def pasted_command() -> Command | None:
     """Return the command after `--`, which has been rewritten as a MODEL and its settings."""
     return _pasted[0] if _pasted else None
+
+
+def launcher_words() -> tuple[str, ...]:
+    """Return the command after `--`, where a shell or a launcher stands before its Python."""
+    return tuple(_launcher_words)
 
 
 def typed_command() -> str:
@@ -39,7 +43,10 @@ def typed_command() -> str:
     arguments = _arguments
     if "--" in arguments:
         start = arguments.index("--") + 1
-        if commands.is_a_command(arguments[start:]):
+        if _launcher_words:  # a credential may be anywhere in its quotes
+            arguments = [*arguments[:start], *_launcher_words[:1], "…"]
+            arguments = [word for word in arguments if not re.match(r"[A-Z_]+=", word)]
+        elif commands.is_a_command(arguments[start:]):
             arguments = [*arguments[:start], *commands.what_counts(arguments[start:])]
 
     words = ["shardctl"]
@@ -58,27 +65,23 @@ def _hide_access(address: re.Match[str]) -> str:
     return address["scheme"] + user + address["place"] + query
 
 
-@contextmanager
-def rewrite_pasted_command(arguments: Sequence[str]) -> Iterator[list[str]]:
-    """Yield the arguments with a pasted command's config and settings, and set its variables."""
+def rewrite_pasted_command(arguments: Sequence[str]) -> list[str]:
+    """Return the arguments with a pasted command's config and settings in its place."""
     if "--" not in arguments:
-        yield list(arguments)
-        return
+        return list(arguments)
     from shardctl.maxtext import commands  # most runs have none
 
     name, *own = arguments[: arguments.index("--")] or [""]
     words = arguments[arguments.index("--") + 1 :]
-    is_a_command = commands.is_a_command(words)
-    if name in _TAKE_A_COMMAND and not is_a_command and commands.quotes_a_command(words):
-        advice = "paste the command itself after the --, with no quotes around it"
-        raise ShardctlError("the launch stands in quotes, which only a shell can read", help=advice)
-    if name not in _TAKE_A_COMMAND or not is_a_command:
-        yield list(arguments)
-        return
+    if name in _TAKE_A_COMMAND and commands.needs_shell(words):
+        _launcher_words[:] = words
+        return [name, "the command", *own]
+    if name not in _TAKE_A_COMMAND or not commands.is_a_command(words):
+        return list(arguments)
 
     command = commands.parse(words)
     terminal.show_notes(command.notes)
-    _pasted.append(command.runs)
+    _pasted.append(command.runs._replace(variables=command.variables))
     job = ["--job", command.job] if command.job else []
     # The user's own words come last, so that a fix that is pasted before the -- counts.
     if name == "explain":  # its pattern stands before all settings
@@ -89,23 +92,7 @@ def rewrite_pasted_command(arguments: Sequence[str]) -> Iterator[list[str]]:
         rewritten = [name, command.model, *job, *others, *command.settings, *settings]
     else:
         rewritten = [name, command.model, *command.settings, *job, *own]
-    for word in command.settings:
-        if word.startswith("-"):
-            raise ShardctlError(
-                f"MaxText has no option {word.partition('=')[0]}",
-                help="a setting is KEY=VALUE, with no dashes; shardctl's options go before the --",
-            )
-
-    before = {key: os.environ.get(key) for key in command.variables}
-    os.environ.update(command.variables)
-    try:
-        yield rewritten
-    finally:
-        for key, value in before.items():
-            if value is None:
-                del os.environ[key]
-            else:
-                os.environ[key] = value
+    return rewritten
 
 
 def _is_mesh_value(word: str, words: Sequence[str]) -> bool:

@@ -152,8 +152,7 @@ def run(arguments: Sequence[str]) -> int:
         try:
             asked_for = [name for name in arguments[:1] if name in COMMANDS]
             app = application(asked_for or COMMANDS)
-            with invocation.rewrite_pasted_command(arguments) as rewritten:
-                app(args=rewritten, prog_name="shardctl")
+            app(args=invocation.rewrite_pasted_command(arguments), prog_name="shardctl")
         except SystemExit as stop:
             return int(stop.code or FINE)
         except Exception as error:

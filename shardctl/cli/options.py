@@ -16,6 +16,7 @@ from shardctl.core.topology import slices_of
 from shardctl.core.wording import listed
 from shardctl.maxtext import presets
 from shardctl.report import terminal
+from shardctl.sources import launches
 from shardctl.sources.load import load, runs_code
 
 if TYPE_CHECKING:
@@ -26,7 +27,8 @@ CommandFunction = Callable[..., Any]
 # An option of one value is parsed as a list, so that a second value can be refused.
 _PARSED_AS = {"count": list[int] | None, "seconds": float, "switch": bool}
 MODEL_HELP = (
-    "A preset, MaxText YAML, config.json, dump, array list, file.py:NAME or axlearn:MODULE:CONFIG."
+    "A preset, MaxText YAML, launch script or manifest, config.json, dump, array list, "
+    "file.py:NAME or axlearn:MODULE:CONFIG."
 )
 _OVERRIDES = Annotated[
     list[str] | None,
@@ -103,7 +105,11 @@ def takes_request(
             values = {name: given.pop(name) for name in fields}
             if not needs_model:
                 values["model"] = _optional_model(values["model"])
-            return function(_request(values, once), **given)
+            request = _request(values, once)
+            if needs_model and not once and request.model:
+                request = launches.resolve(request)
+            with request.environment():
+                return function(request, **given)
 
         # Typer learns a command's arguments and its help from these three.
         parameters = _parameters(function, fields, needs_model)
@@ -165,6 +171,7 @@ def _optional_model(model: str | None) -> str:
 def _request(values: dict[str, Any], once: bool) -> Request:
     # Not every command takes a model.
     fields: dict[str, Any] = {"model": "", "command": invocation.pasted_command()}
+    fields["pasted"] = invocation.launcher_words()
     for name, value in values.items():
         if name == "overrides":
             fields[name] = tuple(value or ())

@@ -13,6 +13,7 @@ from shardctl.io.writing import STDOUT
 from shardctl.probe.protocol import Depth
 from shardctl.report import terminal
 from shardctl.report.trace import document, to_json
+from shardctl.sources import launches
 from shardctl.sources.kinds import is_python
 from shardctl.tracing.savings import trace_with_savings
 
@@ -60,6 +61,7 @@ TextOrJson = Annotated[DataFormat, typer.Option("--format", help="json is for sc
     "mesh_selector",
     "explicit",
     "step",
+    "launch",
     "remote",
     "processes",
     "job",
@@ -93,9 +95,13 @@ def command(
       shardctl trace step.py:build -t v5p-8192 --mesh data=4,fsdp=-1 --no-compile
     """
     depth = _depth(no_compile, full)
+    request = launches.resolve(request._replace(model=model))
     is_slow = not is_python(model) and request.script is None
-    with terminal.stages(f"Tracing {model}", request.verbose, is_slow) as tell:
-        result = trace_with_savings(request._replace(model=model), depth, tell)
+    with (
+        request.environment(),
+        terminal.stages(f"Tracing {model}", request.verbose, is_slow) as tell,
+    ):
+        result = trace_with_savings(request, depth, tell)
     terminal.show_notes(result.dump.notes)
     findings = read_ignores(ignore, config).kept(result.findings)
     if format == "json" or output == STDOUT:

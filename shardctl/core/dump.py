@@ -9,6 +9,7 @@ from shardctl.core import limits
 from shardctl.core.arrays import Array, Role, Shape, path_order, role_by_path
 from shardctl.core.diagnostics import Diagnostic, Origin, ShardctlError
 from shardctl.core.mesh import Mesh, MeshPlan
+from shardctl.core.request import Launcher
 from shardctl.core.rules import Axes, Choice, Names, PathRule, Rule, Spec, first_matches, resolve
 from shardctl.core.topology import Topology
 
@@ -23,6 +24,7 @@ class Program(NamedTuple):
         Diagnostic, ...
     ] = ()  # of a launch with no train step; else see `Framework.faults`
     is_pasted: bool = False  # then options go before its `--`
+    launcher: Launcher | None = None  # that names its devices
 
 
 class Layout(NamedTuple):

@@ -8,6 +8,7 @@ from shardctl.core.diagnostics import COMMAND_LINE, Diagnostic, Fix, Origin, Sha
 from shardctl.core.dump import Dump, Layout, place
 from shardctl.core.mesh import Mesh, MeshPlan, Sizes
 from shardctl.core.optimizers import is_two_dimensional
+from shardctl.core.request import Launcher
 from shardctl.core.rules import Rule
 from shardctl.core.topology import Topology
 from shardctl.core.wording import did_you_mean, listed, nearest
@@ -216,12 +217,36 @@ def split_axes_argument(framework: Framework) -> str:
     return framework.split_axes_setting or "with allow_split_physical_axes"
 
 
-def topology_arguments(topology: Topology, before: Topology | None) -> str:
+def topology_arguments(topology: Topology, dump: Dump) -> str:
+    """How the launch of this dump would name another topology."""
+    before = dump.topology
+    if dump.program and dump.program.launcher:
+        return _as_launcher_has_it(topology, dump.program.launcher)
     if topology.chip.platform == "gpu":
         return f"-t {topology.devices}x{topology.chip.name}"
     if topology.slices > 1 or (before and before.slices > 1):
         return f"-t {topology.name} --slices {topology.slices}"
     return f"-t {topology.name}"
+
+
+def _as_launcher_has_it(topology: Topology, launcher: Launcher) -> str:
+    hosts = topology.devices // topology.host_devices
+    if launcher.kind == "slurm":
+        return f"--nodes={hosts} --gpus-per-node={topology.host_devices}"
+    if topology.chip.platform == "gpu":
+        return f"{hosts} pods in all" if launcher.kind == "kubernetes" else f"--num-nodes={hosts}"
+    shape = "x".join(map(str, topology.shape))
+    if launcher.kind == "kubernetes":
+        pods = hosts // topology.slices
+        return (
+            f"gke-tpu-topology: {shape}, parallelism and completions: {pods}, "
+            f"replicas: {topology.slices}"
+        )
+    name = topology.name.replace("v5e", "v5litepod")
+    if launcher.kind == "gcloud":
+        return f"--accelerator-type={name} --node-count={topology.slices}"
+    slices = "--num_slices" if "_" in launcher.option else "--num-slices"
+    return f"{launcher.option}={name} {slices}={topology.slices}"
 
 
 def plan_with(layout: Layout, sizes: Sizes, has_fixed_axes: bool) -> MeshPlan:

@@ -1,6 +1,8 @@
 """What the user asked to load, and the options with which they can ask."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
 from shardctl.core.diagnostics import Diagnostic, Origin, ShardctlError
@@ -26,13 +28,30 @@ class InlineRules(str):
     """The JSON of a rules file, in place of its path."""
 
 
+class Launcher(NamedTuple):
+    """What names a launch's devices, and so how other devices are spelt."""
+
+    kind: Literal["xpk", "gcloud", "slurm", "kubernetes"]
+    at: Origin | None
+    option: str = ""  # xpk has several names for the device type
+
+
 class Command(NamedTuple):
-    """What a pasted command says of the program that it runs."""
+    """What a pasted command, or one in a launch file, says of the program that it runs."""
 
     interpreter: str
     entry_point: str  # a module, or the path of a script
     redirections: tuple[str, ...] = ()  # words before it that change its folder or its devices
     script: "Script | None" = None  # unless it is one of a framework's entry points
+    is_converter: bool = False  # it only reads a checkpoint, and writes another
+    is_pasted: bool = True
+    # Only a launch file, or a launcher's command, says the rest.
+    variables: Mapping[str, str | None] = {}  # how its environment differs; None unsets one
+    folder: str | None = None  # where it runs, if that is another one on this machine
+    at: Origin | None = None
+    launcher: Launcher | None = None  # unless `-t` has overridden it
+    config: tuple[str, str] | None = None  # the file that holds the config, and its text
+    notes: tuple[Diagnostic, ...] = ()
 
 
 class Script(NamedTuple):
@@ -62,6 +81,7 @@ class Request(NamedTuple):
     mesh_selector: str | None = None
     explicit: bool = False
     step: str | None = None
+    launch: str | None = None
     processes: int | None = None
     python: str | None = None
     timeout: float = 600
@@ -70,6 +90,18 @@ class Request(NamedTuple):
     remote: bool = False
     in_memory: object = None  # from the Python API: the model or the function that `model` names
     command: Command | None = None  # where `model` and `overrides` come from one
+    pasted: tuple[str, ...] = ()  # a launcher's command, which is still to be read
+
+    @contextmanager
+    def environment(self) -> Iterator[None]:
+        """Sets the variables that the launch has, since frameworks and JAX take settings there."""
+        variables = self.command.variables if self.command else {}
+        before = {name: os.environ.get(name) for name in variables}
+        _set_variables(variables)
+        try:
+            yield
+        finally:
+            _set_variables(before)
 
     @property
     def script(self) -> Script | None:
@@ -106,6 +138,14 @@ class Request(NamedTuple):
         for option in options:
             if getattr(self, option):
                 raise ShardctlError(f"{flag(option)} does not apply to {kind}", help="leave it out")
+
+
+def _set_variables(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def other_command(request: Request) -> Iterator[Diagnostic]:
@@ -191,6 +231,12 @@ OPTIONS = {
     ),
     "step": Option(
         "Which of a script's jitted functions is the step.", "text", "NAME", example="train_step"
+    ),
+    "launch": Option(
+        "Which of a file's launches: its number, or a part of its name.",
+        "text",
+        "WHICH",
+        example="70b",
     ),
     "remote": Option("Let your code use the network. `check` also reads a config's checkpoints."),
     "processes": Option(

@@ -28,15 +28,16 @@ _NUMBER_WITH_EXPONENT = r"[-+]?\d[\d_]*\.?[\d_]*[eE][-+]?\d+$"
 class Table(dict[str, Any]):
     """A mapping, and the line of each key where that is known."""
 
-    __slots__ = ("file", "lines")
+    __slots__ = ("file", "files", "lines")
 
     def __init__(self, file: str, values: Any = ()) -> None:
         super().__init__(values)
         self.file = file
         self.lines: dict[str, int] = {}
+        self.files: dict[str, str] = {}  # of the keys that stand in another
 
     def origin(self, key: str = "") -> Origin:
-        return Origin(self.file, self.lines.get(key))
+        return Origin(self.files.get(key, self.file), self.lines.get(key))
 
 
 class Items(list[Any]):
@@ -256,9 +257,13 @@ def _line(node: yaml.Node) -> int:
     return node.start_mark.line + 1
 
 
-def parse_yaml(text: str, file: str) -> Any:
+def parse_yaml_documents(text: str, file: str) -> list[Any]:
+    return [document for document, _at in _documents(text, file)]
+
+
+def _documents(text: str, file: str) -> Any:
     try:
-        documents = _Loader(text, file).documents()
+        return _Loader(str(text), file).documents()
     except yaml.MarkedYAMLError as error:
         raise _invalid_yaml(error, text, file) from None
     except (yaml.YAMLError, UnicodeError):
@@ -268,7 +273,9 @@ def parse_yaml(text: str, file: str) -> Any:
         message = "a number or a boolean cannot be read"
         raise ShardctlError(message, at=Origin(file), help="if it is text, quote it") from None
 
-    filled = [(document, at) for document, at in documents if document is not None]
+
+def parse_yaml(text: str, file: str) -> Any:
+    filled = [(document, at) for document, at in _documents(text, file) if document is not None]
     if not filled:
         return None
     if len(filled) > 1:

@@ -100,7 +100,7 @@ def _read_bytes(path: str, at: Origin) -> bytes:
         advice = "pipe a dump in, or name a file"
         raise ShardctlError("nothing is piped to standard input", help=advice)
     inputs.remember("/dev/stdin")  # the file behind it, if the shell opened one
-    return _read_within_limit(sys.stdin.buffer, at)
+    return inputs.once_a_run(_read_within_limit, sys.stdin.buffer, at)  # its kind is told first
 
 
 def _read_within_limit(file: BinaryIO | io.BufferedIOBase, at: Origin) -> bytes:

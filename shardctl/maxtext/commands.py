@@ -28,6 +28,16 @@ _ENTRY_POINTS: dict[str, tuple[Job, str]] = {
     "maxengine_server": ("serve", "base.yml"),
     "benchmark_chunked_prefill": ("serve", "base.yml"),
 }
+# Each restores a checkpoint as this job does, or reads Hugging Face's weights.
+_CONVERTERS: dict[str, Job] = {
+    "generate_param_only_checkpoint": "train",
+    "to_huggingface": "sft",
+    "to_maxtext": "sft",
+}
+_LAUNCHERS = r"xpk|gcloud|(ba|z|da)?sh|srun|sbatch|docker|podman|apptainer|singularity|kubectl|helm"
+_OTHER_PROGRAMS = (
+    r"vllm|sglang|sgl_jax|torchrun|deepspeed|accelerate|benchmarks[./]benchmark_runner"
+)
 _INTERPRETER = re.compile(r"python[\d.]*")
 _FLAGS_WITH_A_VALUE = ("-X", "-W")  # the interpreter's
 # absl's own flags, and those that JAX registers with it. Any other ends the program.
@@ -62,14 +72,43 @@ def is_a_command(words: Sequence[str]) -> bool:
     return any(map(is_an_interpreter, words))
 
 
-def quotes_a_command(words: Sequence[str]) -> bool:
-    """As `bash -c` and `xpk workload create --command` do."""
-    return any(_QUOTED_COMMAND.search(word) for word in words)
+def needs_shell(words: Sequence[str]) -> bool:
+    """Whether these words are a launcher's or a shell's command, and not just Python's."""
+    end = _start(words) + 3 if is_a_command(words) else len(words)
+    names = [os.path.basename(word).removesuffix(".py") for word in words[:end] if "=" not in word]
+    if any(re.match(_OTHER_PROGRAMS, word) for word in words[:end]):
+        return True
+    if any(re.fullmatch(_LAUNCHERS, name) for name in names):
+        return True
+    has_arguments = len(words) > 1 and words[0].endswith(".sh")
+    return has_arguments or (not is_a_command(words) and any(map(_QUOTED_COMMAND.search, words)))
+
+
+def is_script_file(path: str) -> bool:
+    with open(path, "rb") as file:
+        return re.match(rb"#!.*\b(ba|z|da)?sh\b", file.readline(200)) is not None
+
+
+def counts(variable: str) -> bool:
+    """Whether this variable can change the verdict on a launch of MaxText."""
+    return _VARIABLE.fullmatch(f"{variable}=") is not None
+
+
+def is_converter(entry: str) -> bool:
+    return re.split(r"[./]", entry.removesuffix(".py"))[-1] in _CONVERTERS
+
+
+def is_maxtexts(words: Sequence[str]) -> bool:
+    _options, kind, entry, _arguments = entry_point(words[1:])
+    try:
+        return kind != "text" and _job_and_config(entry) is not None
+    except ShardctlError:  # one that is refused by name
+        return True
 
 
 def parse(words: Sequence[str]) -> Parsed:
     start = _start(words)
-    options, kind, entry, arguments = _entry_point(words[start + 1 :])
+    options, kind, entry, arguments = entry_point(words[start + 1 :])
     redirections = tuple(match[0] for match in map(_REDIRECTS.match, words[:start]) if match)
     runs = Command(words[start], entry, redirections)
     known = None if kind == "text" else _job_and_config(entry)
@@ -81,6 +120,16 @@ def parse(words: Sequence[str]) -> Parsed:
 
     job, config = known
     settings = _strip_absl_flags(arguments)
+    if is_converter(entry):
+        runs = runs._replace(is_converter=True)
+        settings = _converter_settings(settings)
+    for word in settings:
+        if word.startswith("-"):
+            raise ShardctlError(
+                f"MaxText has no option {word.partition('=')[0]}",
+                at=getattr(word, "origin", None),
+                help="a setting is KEY=VALUE, with no dashes; shardctl's options go before the --",
+            )
     if not settings or not settings[0].lower().endswith((".yml", ".yaml")) or "=" in settings[0]:
         return Parsed(_stock(config), settings, job, variables, runs, notes=[])
 
@@ -103,7 +152,7 @@ def _start(words: Sequence[str]) -> int:
     return next(position for position, word in enumerate(words) if is_an_interpreter(word))
 
 
-def _entry_point(
+def entry_point(
     words: Sequence[str],
 ) -> tuple[list[str], Literal["file", "module", "text"], str, list[str]]:
     """The interpreter's own options, what it runs, and the arguments of that."""
@@ -135,9 +184,21 @@ def _job_and_config(entry: str) -> tuple[Job, str] | None:
     if name == "sft_trainer" and folders[-1:] == ["sft"]:  # the first name of the Tunix trainer
         name = "train_sft"
     is_maxtexts = "maxtext" in map(str.lower, folders) or program.is_in_maxtext(entry)
+    if name in _CONVERTERS and is_maxtexts:
+        return _CONVERTERS[name], "base.yml"
     if name not in _ENTRY_POINTS or not is_maxtexts:
         return None
     return _ENTRY_POINTS[name]
+
+
+def _converter_settings(arguments: Sequence[str]) -> list[str]:
+    """Its own options say how it writes, and so do these settings."""
+    kept = []
+    for before, word in zip(["", *arguments], arguments, strict=False):
+        is_an_options_value = before.startswith("--") and "=" not in before + word
+        if not word.startswith(("--", "hardware=")) and not is_an_options_value:
+            kept.append(word)
+    return kept
 
 
 def _stock(config: str) -> str:

@@ -52,7 +52,10 @@ def program_of(config: Table | None, request: Request, settings: Settings, job: 
     has_batch = is_a_launch or settings.is_set(key)
     origin = settings.origin(key) if settings.is_overridden(key) else None
     how_to_measure = _PEAK if jobs.TRAITS[job].is_pre_training else _ONLY_A_RUN
-    return Program(NAME, (), how_to_measure, has_batch, origin, is_pasted=bool(request.command))
+    program = Program(NAME, (), how_to_measure, has_batch, origin)
+    if request.command is None:
+        return program
+    return program._replace(is_pasted=request.command.is_pasted, launcher=request.command.launcher)
 
 
 def doubting(dump: Dump, *notes: Diagnostic) -> Dump:
@@ -83,20 +86,22 @@ def other_source(config: Table | None, request: Request, advice: str) -> Iterato
     config_file = config.file if config else None
     entry_point = request.command and request.command.entry_point
     interpreter = request.command and request.command.interpreter
-    where = (working_folder(), config_file, entry_point, request.python, interpreter)
-    for folder in inputs.once_a_run(_packages_at_hand, *where):
+    folder = request.command and request.command.folder
+    here = Path(folder).absolute() if folder else working_folder()
+    where = (here, config_file, entry_point, request.python, interpreter)
+    for package in inputs.once_a_run(_packages_at_hand, *where):
         # A config that was read for this launch counts as it is, so it may differ.
-        differing = inputs.once_a_run(_differing_files, folder)
-        edited = [name for name in differing if not inputs.was_read(folder / name)]
+        differing = inputs.once_a_run(_differing_files, package)
+        edited = [name for name in differing if not inputs.was_read(package / name)]
         if not edited:
             continue
-        version = _version(folder)
+        version = _version(package)
         if version not in (None, keys.RELEASE):
             message = f"the MaxText at hand is {version}, and shardctl knows {keys.RELEASE}"
         else:
             files = listed(edited, most=2)
             message = f"the MaxText at hand differs from release {keys.RELEASE} in {files}"
-        yield Diagnostic.note(message, Origin.in_source(str(folder), None), advice)
+        yield Diagnostic.note(message, Origin.in_source(str(package), None), advice)
         return
 
 

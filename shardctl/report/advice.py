@@ -294,9 +294,7 @@ def _remedies(plan: Plan) -> Iterator[Paragraph]:
         yield Paragraph(line(sentence), arguments(search, search.smaller))
     if search.larger:
         topology = search.larger.topology
-        words = (
-            f"{topology_arguments(topology, search.topology)} {arguments(search, search.larger)}"
-        )
+        words = f"{topology_arguments(topology, search.dump)} {arguments(search, search.larger)}"
         yield Paragraph(
             line(f"The smallest topology that fits is {topology}; in place of yours:"), words
         )

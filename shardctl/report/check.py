@@ -50,6 +50,8 @@ def _verdict(result: CheckResult) -> str:
     assert result.launch is not None
     dump, framework = result.launch
     ignored = _ignored_errors(result)
+    if result.is_only_a_restore:
+        return "Only the restore was checked."
     is_live = result.traced is not None and bool(result.traced.framework)
     if result.traced and not result.traced.memory and not result.usage and not ignored:
         return "Its step lowers; its memory was not checked."

@@ -13,7 +13,7 @@ from shardctl.maxtext.goldens import LOGICAL, NAMED
 
 _PYTHON = r"(.+\.py|[^\W\d]\w*(\.\w+)*):[^\W\d][\w.]*"
 _SAFETENSORS = (".safetensors", ".safetensors.index.json")
-_FILE_ENDINGS = (".yml", ".yaml", ".json", ".gz", ".py")
+_FILE_ENDINGS = (".yml", ".yaml", ".json", ".gz", ".py", ".sh", ".sbatch")
 
 
 def preset_name(model: str) -> str | None:
@@ -52,7 +52,7 @@ def is_stock_config(request: Request) -> bool:
 def is_hub_repository(request: Request) -> bool:
     """A local path wins, and so does a slip in the name of a file whose folder is here."""
     model = request.model
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) or model.endswith((*_FILE_ENDINGS, ".sh")):
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) or model.endswith(_FILE_ENDINGS):
         return False
     return not os.path.exists(model.partition("/")[0])
 
@@ -104,9 +104,9 @@ def golden_files_in(folder: str) -> list[Table]:
 def document_at(model: str) -> Table:
     if os.path.isdir(model):
         return read_table(os.path.join(model, "config.json"), "a config")
-    if model.endswith(".sh") or (model.startswith("python") and _is_an_interpreter(model)):
+    if model.startswith("python") and _is_an_interpreter(model):
         advice = "paste its command after --, as in: shardctl check -t v5e-16 -- python3 -m ..."
-        raise ShardctlError("shardctl runs no script", at=Origin(model), help=advice)
+        raise ShardctlError("this is a command, not a model", at=Origin(model), help=advice)
     if model != STDIN and not os.path.exists(model):
         raise _not_found(model)
     if model.endswith(".py"):

@@ -12,9 +12,9 @@ from shardctl.core.framework import Launch
 from shardctl.core.request import Job, Request
 from shardctl.core.wording import did_you_mean
 from shardctl.io import inputs
-from shardctl.io.documents import Table
+from shardctl.io.documents import Table, parse_document
 from shardctl.io.reading import expanded
-from shardctl.sources import kinds, options
+from shardctl.sources import kinds, launches, options
 from shardctl.sources.kinds import is_python
 from shardctl.sources.source import Found, Given
 
@@ -113,8 +113,7 @@ def _reader(source: Source) -> Callable[[Given], Found]:
 
 
 def load(request: Request) -> Launch:
-    request = checked(request)
-    with inputs.recording() as files:
+    with inputs.recording() as files, (request := checked(request)).environment():
         rules = Layout()
         if request.rules is not None:
             from shardctl.sources.sections import read_rules
@@ -124,6 +123,8 @@ def load(request: Request) -> Launch:
         refuse_options(request, source)
         found = _reader(source)(Given(request, rules, documents))
         dump, framework = options.finish(found, request, rules)
+    if request.command is not None:
+        dump = dump.noting(*request.command.notes)
     return Launch(dump._replace(inputs=tuple(files.items())), framework)
 
 
@@ -161,6 +162,7 @@ def runs_step(request: Request) -> bool:
 
 
 def checked(request: Request) -> Request:
+    request = launches.resolve(request)
     secrets.remember_arguments([request.model, *request.overrides])
     if request.script is not None:
         secrets.remember_arguments(request.script.arguments)
@@ -193,6 +195,12 @@ def _optimizer_name(written: str) -> str:
 
 
 def identify(request: Request) -> tuple[Source, list[Table]]:
+    if request.command and request.command.config:
+        file, text = request.command.config
+        config = parse_document(text, file)
+        if not isinstance(config, Table):
+            raise ShardctlError("the launch's config is no mapping", at=request.command.at)
+        return CONFIG, [config]
     for is_named, source in _BY_NAME:
         if is_named(request):
             return source, []

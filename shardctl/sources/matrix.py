@@ -1,5 +1,6 @@
 """The cases of a project: each model of each [[matrix]], on each of its topologies."""
 
+import contextlib
 import itertools
 import os
 import re
@@ -16,6 +17,7 @@ from shardctl.core.request import OPTIONS, Argument, Request
 from shardctl.core.topology import parse_topology
 from shardctl.core.wording import listed
 from shardctl.io import fields
+from shardctl.sources import launches
 from shardctl.sources.project import Project
 
 # A matrix has lists of topologies and slices, and the other two say nothing of a snapshot.
@@ -101,7 +103,11 @@ def cases(project: Project) -> list[Case]:
     found: dict[str, Case] = {}
     for table in _tables(project):
         matrix = _Matrix(project, table, line=next(header_lines, 0))  # an inline table has none
-        for case in _expand(matrix, project.file.parent):
+        with contextlib.chdir(project.file.parent):
+            expanded = [
+                each for case in _expand(matrix, project.file.parent) for each in launches_of(case)
+            ]
+        for case in expanded:
             # Some file systems ignore case.
             first_of_that_name = found.setdefault(case.name.lower(), case)
             if first_of_that_name.request != case.request:
@@ -111,6 +117,25 @@ def cases(project: Project) -> list[Case]:
                     help='give each [[matrix]] a name = "..."',
                 )
     return list(found.values())
+
+
+def launches_of(case: Case) -> list[Case]:
+    """A case for each launch of a launch file that has several."""
+    try:
+        found = launches.read(case.request)
+        chosen = found.chosen() if found else []
+    except ShardctlError:  # that case fails when it is run, and the others go on
+        return [case]
+    if found is None or len(chosen) < 2:
+        return [case]
+    return [
+        Case(
+            f"{case.name}/{_slug(found.names[index])}",
+            case.request._replace(launch=str(index + 1)),
+            case.origin,
+        )
+        for index in chosen
+    ]
 
 
 def apply_options(case: Case, options: Request) -> Case:

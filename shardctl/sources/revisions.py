@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from shardctl.core.diagnostics import Origin, ShardctlError
+from shardctl.sources.launches import ENDINGS
 from shardctl.sources.trees import DUMP_ENDINGS
 
-_YAML_ENDINGS = (".yml", ".yaml")
+_NEEDED = (".yml", ".yaml", ".env", ".conf", ".cfg", *ENDINGS)
 _LINK_MODE = b"120000"
 _SUBMODULE_MODE = b"160000"
 _MOST_LINKS = 40  # as in Linux
@@ -118,10 +119,10 @@ class _Tree:
         return found
 
     def configs(self) -> dict[str, bytes]:
-        """Each YAML file's object, by its path and by that of any link to it."""
-        found = {path: self._files[path] for path in self._files if path.endswith(_YAML_ENDINGS)}
+        """Each config's and script's object, by its path and by that of any link to it."""
+        found = {path: self._files[path] for path in self._files if path.endswith(_NEEDED)}
         for link in self._links:
-            if not link.endswith(_YAML_ENDINGS):
+            if not link.endswith(_NEEDED):
                 continue
             real_path = self._resolved(link)
             if real_path in self._files:
@@ -163,7 +164,8 @@ def checked_out(side: str) -> Iterator[str]:
     else:
         advice = f"see `git ls-tree -r {revision}`"
         raise NotInRevision(f"{revision} has no {path}", at=Origin(side), help=advice)
-    if wanted.endswith(_YAML_ENDINGS):  # a config needs its parents and model files
+    if wanted.endswith(_NEEDED):
+        # A config needs its parents and model files, and a script those that it sources too.
         files |= tree.configs()
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -179,7 +181,7 @@ def checked_out(side: str) -> Iterator[str]:
 
 def _copy_out(tree: _Tree, files: dict[str, bytes], wanted: str, folder: str) -> None:
     """Write the configs and dumps, and the file that was asked for whatever its ending."""
-    endings = _YAML_ENDINGS + DUMP_ENDINGS
+    endings = _NEEDED + DUMP_ENDINGS
     names = [name for name in files if name == wanted or name.lower().endswith(endings)]
     contents = tree.contents([files[name] for name in names])
     for name, data in zip(names, contents, strict=True):

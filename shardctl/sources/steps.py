@@ -25,7 +25,8 @@ def real_step_of(request: Request, depth: Depth, progress: Progress) -> RealStep
     if compilation and compilation["error"]:
         failures.require_cuda_tools(python, compilation["error"])
     flags = step.answer["variables"].get("XLA_FLAGS", os.environ.get("XLA_FLAGS", ""))
-    return step._replace(xla_complaint=environment.xla_complaint(python, flags))
+    notes = [*(request.command.notes if request.command else ()), *step.notes]
+    return step._replace(xla_complaint=environment.xla_complaint(python, flags), notes=notes)
 
 
 def _compile_step(request: Request, depth: Depth, progress: Progress) -> RealStep:

@@ -76,9 +76,9 @@ def test_explain_takes_its_pattern_before_the_command():
     ("command", "reason"),
     [
         ("python3 -m maxtext.inference.vllm_decode", "vLLM keeps a paged cache"),
-        ("python3 wrapper.py base.yml", "none of MaxText's trainers or decoders"),
+        ("python3 wrapper.py base.yml", "none of MaxText's trainers, so only running it"),
         ("python3 -m MaxText.train configs/mine.yml", "no such file"),
-        ("python3 -m mine.vision.train", "none of MaxText's trainers or decoders"),
+        ("python3 -m mine.vision.train", "none of MaxText's trainers, so only running it"),
         (f"python3 -m {POST_TRAIN}.rl.train_rl num_samplers_slices=1", "must both be"),
         (f"python3 -m {POST_TRAIN}.distillation.train_distill max_target_length=64", "teacher"),
         ("python3 -u", "names no module or script"),

@@ -61,12 +61,13 @@ def changed(lines):
     return "axlearn:configs:changed"
 
 
-def test_a_step_is_compiled_for_the_cpu_which_tries_no_kernel():
+def test_with_no_compiler_a_steps_peak_is_estimated():
     model = "axlearn:text.gpt.c4_trainer:fuji-test"
     result = cli("trace", model, "-t", "v4-16", *AXLEARN, "--format", "json")
     assert result.json["backend"] == "cpu"
     assert any(collective["axes"] == ["fsdp"] for collective in result.json["collectives"])
-    assert "AXLearn's kernels for TPUs were not tried" in result.words
+    checked = cli("check", model, "-t", "v4-16", *AXLEARN, "--live", "--format", "json").json
+    assert checked["checked"]["needed_bytes"] == result.json["memory"]["peak_bytes"]
 
 
 def test_a_config_sees_every_device_of_a_large_topology():

@@ -38,7 +38,7 @@ LINE_OF_HIDDEN = 28
 # What the probe says beside the compiler's reports, and the recordings lack.
 NOT_RECORDED = dict.fromkeys(
     ["name", "flops", "batch", "offloads", "donated", "uneven", "unruled_constraints"]
-)
+) | {"called": None, "stopped": None, "dry_run": None, "variables": {}}
 RECORDED = ["tpu", "tpu-slices", "tpu-older", "gpu"]
 MAXTEXT = ["--python", environment("maxtext")]
 SMALL_LAUNCH = ["qwen3-0.6b", "-t", "v5e-8", "per_device_batch_size=1", "max_target_length=1024"]

@@ -240,9 +240,10 @@ def build(mesh, rows: int):
     assert (result["verdict"], codes(result)) == (verdict, found)
 
 
-def test_what_is_offloaded_does_not_make_an_estimate_over():
-    step = [f"{EXAMPLES}/remat_step.py:build", "-t", "v5e-8", "--mesh", "fsdp=8"]
-    assert codes(trace(*step, "--device-memory", "200MiB")) == ["unverified"]
+def test_what_is_offloaded_is_estimated_on_the_host():
+    memory = trace(f"{EXAMPLES}/remat_step.py:build", "-t", "v5e-8", "--mesh", "fsdp=8")["memory"]
+    assert memory["host_bytes"] == 6 * 8192 * 1024 * 2  # each layer's input, in bfloat16
+    assert not any(each["kind"] == "offloaded activation" for each in memory["buffers"])
 
 
 STYLES = {

@@ -215,6 +215,22 @@ def test_what_jax_refuses_is_a_finding(body, message):
     assert message in result.json["findings"][0]["message"]
 
 
+def test_a_kernel_is_lowered_for_the_tpu():
+    kernel = """
+from jax.experimental import pallas as pl
+def copy(source, target): target[...] = source[...]
+block = pl.BlockSpec((4, 4), lambda i: (i, 0))
+x = jnp.ones((64, 64))
+call = pl.pallas_call(copy, out_shape=x, grid=(16,), in_specs=[block], out_specs=block)
+@jax.jit
+def step(x): return call(x)
+step(x)
+"""
+    result = run(kernel, "--step", "step")
+    assert codes(result) == ["refused"]
+    assert "divisible by 8 and 128" in result.json["findings"][0]["message"]
+
+
 def test_its_own_variables_count():
     share = "import os\nos.environ.update(JAX_ENABLE_X64='1', XLA_CLIENT_MEM_FRACTION='0.5')\n"
     write("train.py", share + HEAD + SHARDED + TRAIN)

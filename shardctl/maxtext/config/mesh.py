@@ -86,7 +86,7 @@ def check_num_slices(settings: Settings, request: Request, topology: Topology) -
     if stated < 1 or stated == topology.slices or ignores_slices(settings, topology):
         return []
     advice = f"set num_slices={topology.slices}, or leave it out"
-    if request.slices is None:
+    if request.slices is None or (request.command and request.command.launcher):
         real = plural(topology.slices, topology.slice_word)
         raise settings.error("num_slices", f"num_slices={stated}, but {topology} is {real}", advice)
     message = f"--slices takes the place of num_slices={stated}, on which MaxText would fail"

@@ -56,8 +56,11 @@ def _parse_overrides(overrides: Sequence[str]) -> Table:
             raise _malformed_setting_error(overrides, index)
         at = word.origin if isinstance(word, Argument) else None
         if at:
-            table.file = at.file
+            table.files[key] = at.file
             table.lines[key] = at.line or 0
+        else:  # the last value of a key counts
+            table.files.pop(key, None)
+            table.lines.pop(key, None)
         try:
             value = parse_yaml(text, COMMAND_LINE.file)
         except ShardctlError as error:

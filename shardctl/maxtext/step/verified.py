@@ -106,6 +106,14 @@ def gaps(launch: MaxTextLaunch, how_to_verify: str) -> Iterator[Diagnostic]:
         yield Diagnostic.warning(message, settings.origin(subjects[0][0]), how_to_verify)
 
 
+def leaves_step_alone(key: str) -> bool:
+    """Whether any value of this key will do, so that one which is not known can be left out."""
+    decides_something = key in _VALUES or key.startswith(
+        ("use_", "dpo", "student_", "teacher_", "eval_", "global_")
+    )
+    return not decides_something and any(fnmatchcase(key, pattern) for pattern in _EVERYDAY)
+
+
 def doubts(launch: MaxTextLaunch) -> set[str]:
     """Those that another mesh, batch or policy may bring about, which advice then avoids."""
     found = {key for key, _ in _combinations(launch)}

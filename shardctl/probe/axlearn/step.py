@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .. import errors, imports, jax_patches
+from .. import compat, errors, imports, jax_patches
 from ..compat import Path
 from ..errors import ProbeError, UnsupportedFramework, did_you_mean
 from ..jax_patches import fake_devices, lowering
@@ -19,6 +19,7 @@ from ..protocol import (
     AXLearnMesh,
     AXLearnStepAnswer,
     AXLearnStepQuestion,
+    Compiling,
     Hardware,
     Sizes,
     StepAnswer,
@@ -48,14 +49,15 @@ def run(question: AXLearnStepQuestion, scratch: str) -> AXLearnStepAnswer:
     target = backends.choose(compiling)
     devices = target.devices or jax.devices()
     step = answers.empty(target)
-    if target.backend == "gpu":
-        fake_devices.patch_gpu_libraries(compiling["hardware"], devices[0], step["stand_ins"])
+    if compiling["hardware"]["platform"] == "gpu" and compat.VERSION >= (0, 4, 33):
+        real_device = devices[0] if target.devices else None
+        fake_devices.patch_gpu_libraries(compiling["hardware"], real_device, step["stand_ins"])
     lowered = None
     with (
         answers.recording_refusals(step, _FRAMEWORK),
         _report_local_failures(compiling["hardware"], step),
     ):
-        lowered = _lower(config, devices, compiling["hardware"], step)
+        lowered = _lower(config, devices, compiling, step)
     if lowered is not None:
         if step["backend"] == "tpu":
             options = _launcher_options(config, devices[0], question)
@@ -98,8 +100,9 @@ def _report_local_failures(hardware: Hardware, step: StepAnswer) -> Iterator[Non
 
 
 def _lower(
-    config: Any, devices: list[Any], hardware: Hardware, step: StepAnswer
+    config: Any, devices: list[Any], compiling: Compiling, step: StepAnswer
 ) -> lowering.LoweredStep:
+    hardware = compiling["hardware"]
     report_stage("building the trainer")
     _require_signature(config.klass.__init__, config, parent=None, devices=None)
     _require_signature(config.klass.compile_train_step)
@@ -110,8 +113,8 @@ def _lower(
         trainer = config.instantiate(parent=None, devices=grid)
     report_stage("lowering")
     # AXLearn picks its kernels by the backend.
-    with fake_devices.default_backend(step["backend"] or "cpu"):
-        lowered = lowering.capture(trainer.compile_train_step)
+    with fake_devices.default_backend(hardware["platform"]):
+        lowered = answers.lower_framework_step(trainer.compile_train_step, step, compiling)
 
     (_state, batch), _options = lowered.step.args_info
     batch = jax.tree_util.tree_map(lambda argument: getattr(argument, "aval", argument), batch)

@@ -251,3 +251,14 @@ def first_mesh(jaxpr: Any) -> Any:
         for found in filter(None, map(first_mesh, inner_jaxprs(equation))):
             return found
     return None
+
+
+def has_kernel(jaxpr: Any) -> bool:
+    """Whether it has a Pallas kernel that is to be compiled, and not interpreted."""
+    for equation in jaxpr.eqns:
+        is_a_kernel = equation.primitive.name == "pallas_call"
+        if is_a_kernel and not equation.params.get("interpret"):
+            return True
+        if any(map(has_kernel, inner_jaxprs(equation))):
+            return True
+    return False

@@ -1,10 +1,13 @@
 """Checks a traced step's replication, and hands it to the compiler."""
 
+import functools
 from typing import Any, NamedTuple
 
-from .. import compat, dataflow
+import jax
+
+from .. import compat, dataflow, errors
 from ..jax_patches import jaxprs, lowering
-from ..protocol import ArrayEntry, Compiling, Spec, StateEntry, StepAnswer, Trial
+from ..protocol import ArrayEntry, Compiling, Crash, Spec, StateEntry, StepAnswer, Trial
 from ..state import step_arrays
 from ..state.step_arrays import Traced
 from . import answers, backends, flops, program, replication, report_stage, trials
@@ -57,9 +60,24 @@ def analyse(
             lowering.stand_in_for_accelerator(answer["stand_ins"])
             lowering.lower_like_accelerator()
             options = {}
+            if compiling["hardware"]["platform"] == "tpu" and jaxprs.has_kernel(jaxpr):
+                answer["refusals"] += _kernel_refusals(traced)
         lowered = lowering.LoweredStep(lowerable.lower(paths), options, jaxpr)
         answers.compile_into(answer, lowered, compiling, scratch)
     return answer
+
+
+def _kernel_refusals(traced: Traced) -> list[Crash]:
+    """Pallas checks a kernel's blocks only as it lowers for a TPU, which needs no libtpu."""
+    run = functools.partial(jax.core.eval_jaxpr, traced.program.jaxpr, traced.program.consts)
+    try:
+        with step_arrays.mesh_context(traced.mesh):
+            inputs = step_arrays.placed_inputs(traced)
+            jax.jit(run).trace(*inputs).lower(lowering_platforms=("tpu",))
+    except Exception as error:
+        if "Pallas TPU lowering" in str(error):  # any other may be this machine's
+            return [errors.describe_crash(error, errors.user_frames(error.__cause__ or error))]
+    return []
 
 
 def _inputs(traced: Traced, paths: list[str]) -> list[ArrayEntry]:

@@ -78,8 +78,9 @@ def asking(
             question=question,
         )
         variables = environment.variables(cpu_devices, scratch, flags)
+        folder = request.command.folder if request.command else None
         options = request.script.interpreter_options if request.script else ()
-        probe = _Probe([python, *options, str(_PROBE)], call, variables)
+        probe = _Probe([python, *options, str(_PROBE)], call, variables, folder)
         if job in (PYTHON, STEP, SCRIPT):
             reply = _exchange_in_sandbox(probe, request, progress)
         else:
@@ -97,6 +98,7 @@ class _Probe(NamedTuple):
     command: list[str]
     call: Call
     variables: dict[str, str]
+    folder: str | None
     wrapper: Sequence[str] = ()
 
 
@@ -184,6 +186,7 @@ def _start(probe: _Probe) -> subprocess.Popen[bytes]:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             env=probe.variables,
+            cwd=probe.folder,
             start_new_session=True,  # so that one signal ends it and all that it started
         )
     except OSError as error:

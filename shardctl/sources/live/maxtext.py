@@ -117,6 +117,9 @@ def step(config: Table | None, request: Request, depth: Depth, progress: Progres
 
 
 def _prepare(config: Table | None, request: Request) -> _Prepared:
+    if request.command and request.command.config:
+        message = "the installed MaxText needs the config as a file, and the launch writes its own"
+        raise ShardctlError(message, at=request.command.at, help="save it, and name that file")
     settings, notes = _settings(config, request)
     topology = meshes.derive_topology(settings, request)
     meshes.check_num_slices(settings, request, topology)

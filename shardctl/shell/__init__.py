@@ -1,0 +1,1 @@
+"""Reads a shell script as bash would run it, and runs nothing."""

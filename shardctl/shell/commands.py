@@ -1,0 +1,424 @@
+"""Simple commands: assignments, redirections, functions and the shell's own commands."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from shardctl.core.diagnostics import Diagnostic, Origin
+from shardctl.io.reading import read_text
+from shardctl.shell import filters
+from shardctl.shell.conditions import FALSE, NOT_KNOWN, TRUE, Status, Test
+from shardctl.shell.state import Array, State
+from shardctl.shell.statements import Block, Leave, Statements
+from shardctl.shell.syntax import Node
+from shardctl.shell.text import EMPTY, Text, first_unknown, join, unknown
+
+Environment = dict[str, Text]
+# It is given any other command, and says whether that succeeds.
+External = Callable[["Shell", list[Text], Environment], Status]
+
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(?:\[(.*?)\])?(\+?)=", re.ASCII)
+_REDIRECTIONS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
+_DECLARING = ("export", "declare", "typeset", "local", "readonly")
+_WITHOUT_EFFECT = (":", "true", "trap", "shopt", "ulimit", "umask", "alias", "sleep", "disown")
+# These set up a Python or a library, and no variable of a launch's.
+_SETS_UP_TOOLS = r"activate|conda|mamba|bashrc|profile|nccl|modules?|lmod|spack|setvars|pyenv|/env$"
+
+
+def read_script(path: str) -> Text:
+    return Text.of_file(os.path.normpath(path), read_text(path).replace("\r\n", "\n"))
+
+
+class Shell(Statements):
+    def __init__(self, state: State, external: External) -> None:
+        super().__init__(state)
+        self.notes: list[Diagnostic] = []
+        self._external = external
+        self._locals: list[dict[str, tuple[Array | None, str]]] = []  # what each call has hidden
+
+    def find(self, name: Text) -> str | None:
+        """A script is often kept beside the one that names it, and run from somewhere else."""
+        path = self.state.path(name)
+        if path is None or path in self.state.files or os.path.isfile(path):
+            return path
+        beside = os.path.join(os.path.dirname(name.origin.file if name.origin else ""), name)
+        return beside if os.path.isfile(beside) else None
+
+    def read(self, name: Text) -> Text | None:
+        path = self.find(name)
+        if path is None:
+            return None
+        return self.state.files[path] if path in self.state.files else read_script(path)
+
+    def write(self, name: Text, content: Text, appends: bool = False) -> None:
+        path = self.state.path(name)
+        if path is not None and not path.startswith("/dev/"):
+            before = (self.read(name) or EMPTY) if appends and path in self.state.files else EMPTY
+            if appends and path not in self.state.files and os.path.exists(path):
+                before = unknown(os.path.basename(path), "is changed by the script", name.origin)
+            self.state.files = {**self.state.files, path: join([before, content])}
+
+    def start(self, source: Text, state: State) -> Status:
+        """Follows a script in a new shell."""
+        return self.in_subshell(partial(self.script, source), state)
+
+    # Assignments
+
+    def assignments(self, node: Node) -> Status:
+        self.last_status = TRUE  # unless a substitution says otherwise
+        for each in node.parts if node.type == "variable_assignments" else [node]:
+            self._assign(each.text, each.fields("value"))
+        return self.last_status
+
+    def _assign(self, written: Text, value: Sequence[Node] = (), is_expanded: bool = False) -> None:
+        match = _ASSIGNMENT.match(written)
+        if match is None:
+            return
+        name, appends, rest = self.state.target(match[1]), bool(match[3]), written.part(match.end())
+        if value and value[0].type == "array":
+            self._assign_array(name, value[0], appends)
+            return
+        text = rest if is_expanded else self.expand.string(rest)
+        key = self.expand.key(name, written.part(*match.span(2))) if match[2] else "0"
+        before = self.state.variables.get(name, {}).get(key, EMPTY) if appends else EMPTY
+        if "i" in self.state.kinds.get(name, ""):
+            text, before = self.expand.number(join([before, text], "+")), EMPTY
+        self.state.set(name, join([before, text]), key)
+
+    def _assign_array(self, name: str, node: Node, appends: bool) -> None:
+        array = dict(self.state.variables.get(name, {})) if appends else {}
+        for word in node.words(node.parts):
+            if keyed := re.match(r"\[(.*?)\]=", word):
+                key = self.expand.key(name, word.part(*keyed.span(1)))
+                array[key] = self.expand.string(word.part(keyed.end()))
+                continue
+            for value in self.expand.words(word):
+                last = max((int(key) for key in array if key.isdecimal()), default=-1)
+                array[str(last + 1)] = value
+        self.state.variables[name] = array
+
+    def _declare(self, keyword: str, node: Node) -> Status:
+        letters = "x" if keyword == "export" else ""
+        values = {each.start: each.fields("value") for each in node.parts}
+        starts = [each.start for each in node.parts]
+        for word in node.words(node.parts):
+            start = next(
+                (each for each in starts if node.between(each, each + len(word)) == word), 0
+            )
+            is_plain = _ASSIGNMENT.match(word) is not None
+            for each in [word] if is_plain else self.expand.words(word):
+                if each.startswith("-"):
+                    letters += each[1:]
+                elif each.part(0, 1).unknowns:  # as in export $(cat settings)
+                    self.state.unread = self.state.unread or each.origin
+                else:
+                    is_local = keyword in ("local", "declare", "typeset") and "g" not in letters
+                    self._declare_one(each, values.get(start, []), letters, is_local, not is_plain)
+        return TRUE
+
+    def _declare_one(
+        self, word: Text, value: Sequence[Node], letters: str, is_local: bool, is_expanded: bool
+    ) -> None:
+        name = re.split(r"[=+\[]", word)[0]
+        if is_local and self._locals and name not in self._locals[-1]:
+            hidden = self.state.variables.get(name)
+            self._locals[-1][name] = (hidden, self.state.kinds.pop(name, ""))
+            if "=" not in word:
+                self.state.variables[name] = {}
+        if "x" in letters and "n" in letters:
+            self.state.exported.discard(name)
+            return
+        if "x" in letters:
+            self.state.exported.add(name)
+        self.state.kinds[name] = self.state.kinds.get(name, "") + letters.replace("n", "")
+        self._assign(word, value, is_expanded)
+        if "n" in letters:
+            self.state.kinds[name] += "n"
+
+    # Redirections
+
+    def redirected(self, node: Node) -> Status:
+        bodies = node.fields("body")
+        redirections = [each for each in node.parts if each.type in _REDIRECTIONS]
+
+        def run(body: Node) -> Status:
+            return self._with_redirections(redirections, partial(self.run, body))
+
+        if not bodies:
+            return self._with_redirections(redirections, lambda _extra: TRUE)
+        # The parser hangs a redirection on a whole list or pipeline, and bash on its last command.
+        body = bodies[0]
+        if body.type == "list":
+            return self.chain(self.links(body, run), node.at)
+        if body.type == "pipeline":
+            *first, last = body.parts
+            return self.pipeline([*(partial(self.run, each) for each in first), partial(run, last)])
+        return run(body)
+
+    def _with_redirections(
+        self, redirections: Sequence[Node], run: Callable[[list[Text]], Status]
+    ) -> Status:
+        stdin = self.streams.stdin
+        extra: list[Text] = []
+        targets = []
+        following: list[Node] = []  # what stands after a here-document's word, on its line
+        waiting = list(redirections)
+        while waiting:
+            node = waiting.pop(0)
+            if node.type == "heredoc_redirect":
+                stdin = self._here_document(node).lines()
+                waiting += [each for each in node.parts if each.type in _REDIRECTIONS]
+                extra += node.words(node.fields("argument"))
+                following.append(node)
+                continue
+            if node.type == "herestring_redirect":
+                stdin = self.expand.string(node.parts[-1].text).lines() or [EMPTY]
+                continue
+            written, *others = node.words(node.fields("destination")) or [EMPTY]
+            extra += others
+            symbol = node.text.replace(" ", "")
+            if written.startswith("<("):
+                stdin = self._output_of(written.part(2, -1)).lines()
+            elif symbol.startswith("<"):
+                content = self.read(self.expand.string(written))
+                stdin = None if content is None else content.lines()
+            elif re.match(r"[1&]?>(?!&\d?$)", symbol) or symbol.startswith(">&2"):
+                targets.append((self.expand.string(written), ">>" in symbol))
+
+        def redirected() -> Status:
+            status, output = self.captured(partial(run, extra), stdin)
+            for name, appends in targets:
+                self.write(name, output, appends)
+            self.streams.stdout += [] if targets else [output]
+            return status
+
+        return self._after_here_document(following[0], redirected) if following else redirected()
+
+    def _here_document(self, node: Node) -> Text:
+        parts = {each.type: each for each in node.parts}
+        if "heredoc_body" not in parts:
+            return EMPTY
+        before = node.between(node.start, parts["heredoc_body"].start)
+        body = node.between(node.start + before.rindex("\n") + 1, parts["heredoc_end"].start)
+        if node.text.lstrip("0123456789").startswith("<<-"):
+            body = join(body.pieces(r"(?m)(?<![^\n\t])[^\t].*\n?|(?<=[^\t\n])\t"))
+        is_quoted = re.search(r"""['"\\]""", parts["heredoc_start"].text)
+        return body if is_quoted else self.expand.document(body)
+
+    def _after_here_document(self, node: Node, first: Block) -> Status:
+        for pipeline in (each for each in node.parts if each.type == "pipeline"):
+            return self.pipeline([first, *(partial(self.run, each) for each in pipeline.parts)])
+        for symbol, right in zip(node.fields("operator"), node.fields("right"), strict=False):
+            return self.chain([("&&", first), (symbol.type, partial(self.run, right))], node.at)
+        return first()
+
+    # Commands
+
+    def simple_command(self, node: Node, extra: Sequence[Text]) -> Status:
+        keyword = node.children[0].type
+        if keyword in _DECLARING:
+            return self._declare(keyword, node)
+        if node.type == "unset_command":
+            for word in node.words(node.parts):
+                self.state.variables.pop(self.expand.string(word), None)
+            return TRUE
+        own = [each for each in node.parts if each.type in _REDIRECTIONS]
+        prefix = [each for each in node.parts if each.type == "variable_assignment"]
+        written = node.words([*node.fields("name"), *node.fields("argument")])
+
+        def run(more: list[Text]) -> Status:
+            words = [each for word in (*written, *extra, *more) for each in self._arguments(word)]
+            variables = {}
+            for assignment in prefix:
+                name, _, _ = assignment.text.partition("=")
+                variables[name] = self.expand.string(assignment.text.part(len(name) + 1))
+            return self.call(words, variables) if words else TRUE
+
+        return self._with_redirections(own, run) if own else run([])
+
+    def _arguments(self, word: Text) -> list[Text]:
+        if not word.startswith(("<(", ">(")):
+            return self.expand.words(word)
+        name = Text.at(word.origin, f"/proc/self/fd/{len(self.state.files)}")
+        self.write(name, self._output_of(word.part(2, -1)))
+        return [name]
+
+    def call(self, words: list[Text], variables: Environment) -> Status:
+        """`variables` are those that are set for this command alone."""
+        name, *arguments = words
+        if name in self.state.functions or name in ("source", ".", "eval", "read"):
+            before = {key: self.state.variables.get(key) for key in variables}
+            added = variables.keys() - self.state.exported
+            self.state.variables |= {key: {"0": value} for key, value in variables.items()}
+            self.state.exported |= added
+            status = self._in_this_shell(name, arguments)
+            self.state.exported -= added
+            self._restore(before)
+            return status
+        built_in = self._built_in(name, arguments)
+        if built_in is not None:
+            return built_in
+        if os.path.basename(name) in filters.FILTERS:
+            return self._filter(name, arguments)
+        return self._external(self, words, self.state.environment | variables)
+
+    def _restore(self, variables: dict[str, Array | None]) -> None:
+        for name, value in variables.items():
+            self.state.variables.pop(name, None)
+            if value is not None:
+                self.state.variables[name] = value
+
+    def _in_this_shell(self, name: Text, arguments: list[Text]) -> Status:
+        if name in self.state.functions:
+            self._locals.append({})
+            try:
+                body = partial(self.run, self.state.functions[name])
+                return self._called(body, arguments, name.origin)
+            finally:
+                hidden = self._locals.pop()
+                self._restore({key: value for key, (value, _) in hidden.items()})
+                self.state.kinds |= {key: kind for key, (_, kind) in hidden.items()}
+        if name == "read":
+            return self._read_line(arguments, name.origin)
+        source = join(arguments, " ")
+        content = source if name == "eval" else self.read(arguments[0]) if arguments else EMPTY
+        if content is None or len(content.strip()) == len(content.unknowns) > 0:
+            if not re.search(_SETS_UP_TOOLS, source.spelt):
+                self.state.unread = self.state.unread or name.origin
+                message = (
+                    f"{source.spelt.partition(' ')[0]} was not read, and may change the launch"
+                )
+                self.notes.append(Diagnostic.warning(message, name.origin))
+            return TRUE
+        if name == "eval":
+            return self.script(content)
+        outer = self.state.variables.get("BASH_SOURCE")
+        self.state.variables["BASH_SOURCE"] = {"0": arguments[0]}
+        status = self._called(partial(self.script, content), arguments[1:] or None, name.origin)
+        self._restore({"BASH_SOURCE": outer})
+        return status
+
+    def _called(self, body: Block, arguments: list[Text] | None, at: Origin | None) -> Status:
+        outer = self.state.arguments
+        if arguments is not None:
+            self.state.arguments = arguments
+        try:
+            with self.nested(at), self.catching("return", at):
+                body()
+        finally:
+            if arguments is not None:
+                self.state.arguments = outer
+        return self.last_status
+
+    def _read_line(self, arguments: list[Text], at: Origin | None) -> Status:
+        names = [str(each) for each in arguments if each.isidentifier()] or ["REPLY"]
+        options = "".join(each for each in arguments if each.startswith("-"))
+        lines = self.streams.stdin
+        if lines is None or set(options) - set("-ra"):
+            for name in names:
+                self.state.set(name, unknown(f"${name}", "is read when it runs", at))
+            return NOT_KNOWN
+        line = lines.pop(0) if lines else None
+        rest = line or EMPTY
+        separators = self.state.variables.get("IFS", {}).get("0", " \t\n")
+        blanks = "".join(each for each in separators if each.isspace())
+        fields: list[Text] = []
+        while (rest := rest.trimmed(blanks)) and ("a" in options or len(fields) + 1 < len(names)):
+            end = next((index for index, each in enumerate(rest) if each in separators), len(rest))
+            fields.append(rest.part(0, end))
+            rest = rest.part(end).trimmed(blanks)
+            rest = rest.part(1) if rest[:1] in tuple(separators) else rest
+        if "a" in options:
+            self.state.variables[names[0]] = {str(key): each for key, each in enumerate(fields)}
+        else:
+            for name, value in zip(names, [*fields, rest, *[EMPTY] * len(names)], strict=False):
+                self.state.set(name, value)
+        return NOT_KNOWN if line and len(line) == len(line.unknowns) else Status(line is not None)
+
+    def _built_in(self, name: Text, arguments: list[Text]) -> Status | None:
+        first = arguments[0] if arguments else EMPTY
+        count = int(first) if first.isdecimal() and len(first) < 10 else 1
+        match name:
+            case "exit" | "return":
+                status = NOT_KNOWN if first.unknowns else Status(first == "0")
+                raise Leave(name, status if arguments else self.last_status)
+            case "break" | "continue":
+                raise Leave(name, levels=count)
+            case "false":
+                return FALSE
+            case "test" | "[":
+                return Test(arguments[: -1 if name == "[" else None], self.state, None).status()
+            case "let":
+                return [NOT_KNOWN, *map(self.is_not_zero, arguments)][-1]
+            case "shift":
+                self.state.arguments = self.state.arguments[count:]
+            case "set":
+                self._set(arguments)
+            case "cd" | "pushd" | "popd":
+                named = [each for each in arguments if each != "--"]
+                path = self.state.path(named[-1]) if named and self.state.folder else None
+                self.state.folder = path if path and os.path.isdir(path) else None
+            case "printf" if first == "-v" and len(arguments) > 1:
+                text = filters.printf(filters.Call(arguments[2:], EMPTY, self.state, self.read))
+                self.state.set(arguments[1], _printed_by(name) if text is None else text)
+            case "mapfile" | "readarray" if arguments:
+                lines = [_printed_by(name)] if self.streams.stdin is None else self.streams.stdin
+                self.state.variables[arguments[-1]] = {str(n): each for n, each in enumerate(lines)}
+            case "getopts" if len(arguments) > 1:
+                return self._next_option(first, arguments[1])
+            case _:
+                return TRUE if name in _WITHOUT_EFFECT else None
+        return TRUE
+
+    def _set(self, arguments: list[Text]) -> None:
+        for index, word in enumerate(arguments):
+            if word == "--" or (index == 0 and not word.startswith(("-", "+"))):
+                self.state.arguments = arguments[index + (word == "--") :]
+                return
+            if re.fullmatch(r"[-+]\w*a\w*", word):
+                self.state.exports_all = word[0] == "-"
+            if word == "allexport":
+                self.state.exports_all = arguments[index - 1][0] == "-"
+
+    def _next_option(self, letters: Text, name: Text) -> Status:
+        position = self.state.get("OPTIND", name.origin) or "1"
+        words = self.state.arguments[int(position) - 1 :] if position.isdecimal() else []
+        self.state.set("OPTIND", Text.at(name.origin, position))
+        if not words or not re.match(r"-\w", words[0]):
+            return FALSE
+        letter, value, taken = words[0].part(1, 2), words[0].part(2), 1
+        if f"{letter}:" in letters and not value and len(words) > 1:
+            value, taken = words[1], 2
+        elif value and f"{letter}:" not in letters:
+            letter = _printed_by(Text.at(name.origin, "getopts"))
+        self.state.set(name, letter if letter in letters or letter.unknowns else Text.at(None, "?"))
+        self.state.set("OPTARG", value)
+        self.state.set("OPTIND", Text.at(name.origin, str(int(position) + taken)))
+        return TRUE
+
+    def stdin(self, reader: Text) -> Text:
+        lines = self.streams.stdin
+        return _printed_by(reader) if lines is None else join([*lines, EMPTY], "\n")
+
+    def _filter(self, name: Text, arguments: list[Text]) -> Status:
+        program = os.path.basename(name)
+        reads = program in ("tr", "cut", "wc", "grep", "cat", "envsubst") or (
+            program == "bc" and not arguments
+        )
+        call = filters.Call(arguments, self.stdin(name) if reads else EMPTY, self.state, self.read)
+        output = (
+            None if program in filters.PASS_UNKNOWNS_ON else first_unknown(call.stdin, *arguments)
+        )
+        if output is None:
+            output = filters.FILTERS[program](call)
+        self.streams.stdout.append(_printed_by(name) if output is None else output)
+        return NOT_KNOWN if program == "grep" else TRUE
+
+    def prints_unknown(self, name: Text) -> None:
+        self.streams.stdout.append(_printed_by(name))
+
+
+def _printed_by(name: Text) -> Text:
+    program = os.path.basename(name.spelt)
+    return unknown(f"$({program} …)", "is known only once that has run", name.origin)

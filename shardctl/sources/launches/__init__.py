@@ -1,0 +1,47 @@
+"""A launch as people keep it: a shell or Slurm script, a manifest, or a launcher's command.
+
+It is read, and never run. The shell's parser is imported only for such a MODEL.
+"""
+
+import os
+import re
+from typing import TYPE_CHECKING
+
+from shardctl.core.request import Request
+from shardctl.io.reading import STDIN, expanded, read_text
+
+if TYPE_CHECKING:
+    from shardctl.sources.launches.choosing import Launches
+
+ENDINGS = (".sh", ".bash", ".sbatch", ".slurm")
+_OTHER_ENDINGS = (".json", ".gz", ".safetensors", ".py")
+_LAUNCH = r"\A#!.*\b(ba|z|da)?sh\b|^#SBATCH|^apiVersion *:"
+
+
+def is_launch_file(model: str) -> bool:
+    if model != STDIN and (model.endswith(_OTHER_ENDINGS) or not os.path.isfile(model)):
+        return False
+    text = "" if model.endswith(ENDINGS) else read_text(model)
+    return model.endswith(ENDINGS) or (
+        not text.startswith("{") and bool(re.search(_LAUNCH, text, re.MULTILINE))
+    )
+
+
+def read(request: Request) -> "Launches | None":
+    """None for any other MODEL."""
+    if request.command is not None or request.in_memory is not None:
+        request.reject("what is no launch file", "launch")
+        return None
+    request = request._replace(model=expanded(request.model))
+    if not request.pasted and not is_launch_file(request.model):
+        request.reject("what is no launch file", "launch")
+        return None
+    from shardctl.sources.launches.choosing import Launches
+
+    return Launches(request)
+
+
+def resolve(request: Request) -> Request:
+    """The request for the one launch that this holds. Any other stays as it is."""
+    launches = read(request)
+    return request if launches is None else launches.only()
