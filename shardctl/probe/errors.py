@@ -122,11 +122,6 @@ def needs_accelerator(error: BaseException) -> bool:
     return re.search(WANTS_A_DEVICE, f"{type(error).__name__}: {error}") is not None
 
 
-def is_pallas_on_cpu(error: BaseException) -> bool:
-    """Whether Pallas had no compiler for the CPU, which says nothing of the launch."""
-    return "Only interpret mode is supported on CPU" in str(error)
-
-
 def is_uneven_shard_map(error: BaseException) -> bool:
     """Whether shard_map refused an argument that its spec does not divide. It has no own type."""
     return isinstance(error, ValueError) and "that are not evenly divisible" in str(error)

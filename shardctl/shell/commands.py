@@ -19,7 +19,7 @@ Environment = dict[str, Text]
 External = Callable[["Shell", list[Text], Environment], Status]
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(?:\[(.*?)\])?(\+?)=", re.ASCII)
-_REDIRECTIONS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
+_REDIRECTIONS = ("file_redirect", "herestring_redirect")
 _DECLARING = ("export", "declare", "typeset", "local", "readonly")
 _WITHOUT_EFFECT = (":", "true", "trap", "shopt", "ulimit", "umask", "alias", "sleep", "disown")
 # These set up a Python or a library, and no variable of a launch's.
@@ -162,23 +162,17 @@ class Shell(Statements):
         stdin = self.streams.stdin
         extra: list[Text] = []
         targets = []
-        following: list[Node] = []  # what stands after a here-document's word, on its line
-        waiting = list(redirections)
-        while waiting:
-            node = waiting.pop(0)
-            if node.type == "heredoc_redirect":
-                stdin = self._here_document(node).lines()
-                waiting += [each for each in node.parts if each.type in _REDIRECTIONS]
-                extra += node.words(node.fields("argument"))
-                following.append(node)
-                continue
+        for node in redirections:
             if node.type == "herestring_redirect":
                 stdin = self.expand.string(node.parts[-1].text).lines() or [EMPTY]
                 continue
             written, *others = node.words(node.fields("destination")) or [EMPTY]
             extra += others
             symbol = node.text.replace(" ", "")
-            if written.startswith("<("):
+            if document := node.here_document:
+                body = document.body
+                stdin = (body if document.is_quoted else self.expand.document(body)).lines()
+            elif written.startswith("<("):
                 stdin = self._output_of(written.part(2, -1)).lines()
             elif symbol.startswith("<"):
                 content = self.read(self.expand.string(written))
@@ -186,32 +180,11 @@ class Shell(Statements):
             elif re.match(r"[1&]?>(?!&\d?$)", symbol) or symbol.startswith(">&2"):
                 targets.append((self.expand.string(written), ">>" in symbol))
 
-        def redirected() -> Status:
-            status, output = self.captured(partial(run, extra), stdin)
-            for name, appends in targets:
-                self.write(name, output, appends)
-            self.streams.stdout += [] if targets else [output]
-            return status
-
-        return self._after_here_document(following[0], redirected) if following else redirected()
-
-    def _here_document(self, node: Node) -> Text:
-        parts = {each.type: each for each in node.parts}
-        if "heredoc_body" not in parts:
-            return EMPTY
-        before = node.between(node.start, parts["heredoc_body"].start)
-        body = node.between(node.start + before.rindex("\n") + 1, parts["heredoc_end"].start)
-        if node.text.lstrip("0123456789").startswith("<<-"):
-            body = join(body.pieces(r"(?m)(?<![^\n\t])[^\t].*\n?|(?<=[^\t\n])\t"))
-        is_quoted = re.search(r"""['"\\]""", parts["heredoc_start"].text)
-        return body if is_quoted else self.expand.document(body)
-
-    def _after_here_document(self, node: Node, first: Block) -> Status:
-        for pipeline in (each for each in node.parts if each.type == "pipeline"):
-            return self.pipeline([first, *(partial(self.run, each) for each in pipeline.parts)])
-        for symbol, right in zip(node.fields("operator"), node.fields("right"), strict=False):
-            return self.chain([("&&", first), (symbol.type, partial(self.run, right))], node.at)
-        return first()
+        status, output = self.captured(partial(run, extra), stdin)
+        for name, appends in targets:
+            self.write(name, output, appends)
+        self.streams.stdout += [] if targets else [output]
+        return status
 
     # Commands
 

@@ -57,7 +57,7 @@ def printf(call: Call) -> Text | None:
                 continue
             value = values.pop(0) if values else EMPTY
             if part == "%s" or value.unknowns:
-                printed.append(value)
+                printed.append(value if part == "%s" else first_unknown(value) or value)
             elif part[-1] == "s" or (
                 part[-1] in "di" and re.fullmatch(r"0|-?[1-9]\d{0,18}", value)
             ):

@@ -1,16 +1,28 @@
-"""A script's statements, as tree-sitter parses them, with the text and the lines of each."""
+"""A script's statements, as tree-sitter parses them, with the text and the lines of each.
 
+The parser is shown only the script's skeleton. Quotes, substitutions and here-documents are blanked
+out first, since it misreads many that bash takes, and they are read when they are expanded.
+"""
+
+import re
 from collections.abc import Iterable, Iterator
 from functools import cache
-from itertools import accumulate
+from typing import NamedTuple
 
 import tree_sitter
 import tree_sitter_bash
 
 from shardctl.core.diagnostics import Origin, ShardctlError
 from shardctl.shell.text import Text, join
+from shardctl.shell.words import HERE_DOCUMENT, end_of, end_of_document
 
 _EXPRESSIONS = ("binary", "unary", "parenthesized", "ternary", "postfix")
+_MARKS = re.compile(r"""\\.|\$'(?:\\.|[^'])*'|\$\w+|\$.|\(\(|<<<?|['"`#\n]|[^\0-\x7f]""", re.DOTALL)
+
+
+class HereDocument(NamedTuple):
+    body: Text
+    is_quoted: bool  # then nothing in it is expanded
 
 
 @cache
@@ -20,16 +32,19 @@ def _parser() -> tree_sitter.Parser:
 
 class Node:
     def __init__(
-        self, node: tree_sitter.Node, source: Text, offsets: dict[int, int] | None
+        self, node: tree_sitter.Node, source: Text, documents: dict[int, HereDocument]
     ) -> None:
-        """`offsets` lead from bytes to characters, where those differ."""
+        """`documents` go by where their `<<` stands."""
         self._node = node
         self._source = source
-        self._offsets = offsets
+        self._documents = documents
         self.type = node.type
-        self.start, self.end = (
-            offsets[each] if offsets else each for each in (node.start_byte, node.end_byte)
-        )
+        self.start, self.end = node.start_byte, node.end_byte
+
+    @property
+    def here_document(self) -> HereDocument | None:
+        """Of a redirection."""
+        return self._documents.get(self.start + self.text.find("<"))
 
     @property
     def text(self) -> Text:
@@ -55,7 +70,9 @@ class Node:
         return self._source.part(start, end)
 
     def _wrap(self, nodes: Iterable[tree_sitter.Node]) -> "list[Node]":
-        return [Node(each, self._source, self._offsets) for each in nodes if each.type != "comment"]
+        return [
+            Node(each, self._source, self._documents) for each in nodes if each.type != "comment"
+        ]
 
     def words(self, nodes: "Iterable[Node]") -> list[Text]:
         """The parser cuts some words in two, such as one with a continued line in it."""
@@ -78,27 +95,65 @@ class Node:
 
 def parse(source: Text) -> Node:
     source = join([source, Text.at(source.part(-1).origin, "\n")])
-    encoded = source.encode(errors="replace")
-    offsets = None
-    if len(encoded) != len(source):
-        sizes = (len(each.encode(errors="replace")) for each in source)
-        offsets = {offset: index for index, offset in enumerate(accumulate(sizes, initial=0))}
-    root = _parser().parse(encoded).root_node
+    skeleton, documents = _skeleton(source)
+    root = _parser().parse(skeleton.encode()).root_node
     error = _first_error(root)
     if error is not None:
-        at = Node(error, source, offsets).at or source.part(-1).origin
+        at = Node(error, source, documents).at or source.part(-1).origin
         raise ShardctlError(
             "cannot read the shell's syntax here",
             at=at,
             help="`bash -n` checks a script; if it passes, write this line more plainly",
         )
-    return Node(root, source, offsets)
+    return Node(root, source, documents)
 
 
 def _first_error(node: tree_sitter.Node) -> tree_sitter.Node | None:
-    """What stands within a word is read again when it is expanded, so it does not count."""
     if node.is_error or node.is_missing:
         return node
-    if not node.has_error or node.type in ("expansion", "arithmetic_expansion", "heredoc_body"):
-        return None
-    return next(filter(None, map(_first_error, node.children)), None)
+    return next(filter(None, map(_first_error, node.children)), None) if node.has_error else None
+
+
+def _skeleton(source: Text) -> tuple[str, dict[int, HereDocument]]:
+    """It is ASCII, and as long as the source, so that a position means the same in both."""
+    shown = list(source)
+    documents = {}
+    waiting: list[re.Match[str]] = []  # here-documents, whose bodies start on the next line
+    position = 0
+    while mark := _MARKS.search(source, position):
+        start, position = mark.span()
+        text, blank = mark[0], "."
+        starts_word = start == 0 or source[start - 1] in " \t\n;&|("
+        if text in ("'", '"', "`", "$(", "${"):
+            position = end_of(source, position - 1)
+        elif text == "#" and starts_word:
+            position, blank = source.index("\n", start), " "
+        elif text == "((" and end_of(source, start) == end_of(source, start + 1) + 1:
+            position = end_of(source, start)
+            shown[start + 2 : position - 2] = re.sub("[^;]", "1", source[start + 2 : position - 2])
+            continue
+        elif text == "<<" and (opening := HERE_DOCUMENT.match(source, start)):
+            waiting.append(opening)
+            position = opening.end()
+            shown[start:position] = "<".ljust(position - start, ".")
+            continue
+        elif text == "\n":
+            start, blank = position, " "
+            for opening in waiting:
+                body_end, after = end_of_document(source, opening, position)
+                documents[opening.start()] = _document(source.part(position, body_end), opening)
+                position = after
+            waiting = []
+        elif text == "\\\n" and (starts_word or source[position : position + 1].isspace()):
+            blank = " "
+        elif text in ("#", "((", "<<", "<<<") or not re.match(r"\\|\$[\w@*#?$!'-]|[^$]", text):
+            position = start + 1 if text.startswith("$") else position
+            continue
+        shown[start:position] = blank * (position - start)
+    return "".join(shown), documents
+
+
+def _document(body: Text, opening: re.Match[str]) -> HereDocument:
+    if opening["strips"]:
+        body = join(line.part(len(line) - len(line.lstrip("\t"))) for line in body.pieces(".*\n"))
+    return HereDocument(body, is_quoted=re.search(r"""['"\\]""", opening["word"]) is not None)

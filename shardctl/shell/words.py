@@ -22,6 +22,8 @@ _ORDINARY = re.compile(r"""[^\\'"$`]+""")
 _CLOSING = {"(": ")", "{": "}"}
 _MOST_WORDS = 10_000
 
+HERE_DOCUMENT = re.compile(r"""<<(?P<strips>-?)[ \t]*(?P<word>(?:'.*?'|".*?"|[^\s;&|<>()])+)""")
+
 
 class Piece(NamedTuple):
     text: Text
@@ -47,12 +49,34 @@ def end_of(text: str, start: int) -> int:
             index = end_of(text, index + 1)
         elif opening in _CLOSING and character in f"'\"{opening}":
             index = end_of(text, index)
+        elif opening == "(" and _starts_document(text, index):
+            here = HERE_DOCUMENT.match(text, index)
+            assert here is not None
+            _, index = end_of_document(text, here, text.index("\n", index) + 1)
         elif opening == "(" and character == "#" and text[index - 1].isspace():
             index = (text + "\n").index("\n", index)
         else:
             index += 1
     at = text.origins[start] if isinstance(text, Text) else None
     raise ShardctlError(f"this {opening} is not closed", at=at, help="`bash -n` checks a script")
+
+
+def _starts_document(text: str, index: int) -> bool:
+    """And not a shift, whose right side is on no line of its own."""
+    here = HERE_DOCUMENT.match(text, index) if text[index - 1] != "<" else None
+    return here is not None and _closing_line(text, here, here.end()) is not None
+
+
+def _closing_line(text: str, opening: re.Match[str], start: int) -> re.Match[str] | None:
+    word = re.escape(re.sub(r"""['"\\]""", "", opening["word"]))
+    tabs = "\t*" if opening["strips"] else ""
+    return re.compile(rf"(?m)^{tabs}{word}(\n|\Z|(?=\)))").search(text, start)
+
+
+def end_of_document(text: str, opening: re.Match[str], start: int) -> tuple[int, int]:
+    """Where a here-document's body ends, and where the script goes on."""
+    closing = _closing_line(text, opening, start)
+    return closing.span() if closing else (len(text), len(text))
 
 
 class Expander:

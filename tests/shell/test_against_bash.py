@@ -70,6 +70,8 @@ SCRIPTS += [
     "cat > f <<'EOF'\nshow $1\nEOF\nsource ./f given",
     "cat <<-EOF | tr a b > f\n\taa\n\t\tac\n\tEOF\nshow $(cat f)",
     "while read -r k v; do show $k=$v; done <<EOF\na 1\nb 2\nEOF",
+    "cat >> /dev/null <<EOF\nEOF\ncat <<-A 2>&1 | tr a b > f && show $(cat f)\n\tit's a\n\tA",
+    'show "$(cat <<EOF\nit\'s (\nEOF\n)" a#b # it\'s\nshow $((1 << 2)) $ "$"',
     "mapfile -t l < <(printf 'a\\nb c\\n')\nshow \"${l[@]}\"",
 ]
 

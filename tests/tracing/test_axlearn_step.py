@@ -84,10 +84,10 @@ def test_a_layer_that_is_only_for_gpus_is_not_refused_where_the_cpu_stands_in():
     assert "jax[cuda13-local]>=0.8.2" in result.words
 
 
-def test_a_kernel_needs_the_real_compiler():
+def test_a_kernel_has_a_stand_in():
     result = cli("trace", changed(PALLAS), "-t", "v4-16", *AXLEARN)
-    assert result.status == 2
-    assert "jax[tpu]" in result.words
+    assert result.status == 0
+    assert "a Pallas kernel needs a device, so a call with the same buffers" in result.words
 
 
 @pytest.mark.parametrize("source", [UNKNOWN_DATASET, MISSING_FILE], ids=["dataset", "file"])

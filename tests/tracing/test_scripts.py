@@ -139,7 +139,7 @@ def test_a_cheap_value_is_computed_and_a_costly_one_made_up():
     reads = """
 state = jax.jit(lambda: (init(), jnp.int32(7)), out_shardings=(rows, None))()
 assert int(state[1]) == 7
-norm = optax.global_norm(params)
+norm = jnp.sqrt(sum((each**2).sum() for each in params.values()))
 assert norm > 0 and not jnp.isnan(norm) and jnp.isfinite(params["a"]).all()
 assert not jnp.isnan(params["a"]).any()
 np.save("weights.npy", params["a"])

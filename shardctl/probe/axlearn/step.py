@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .. import compat, errors, imports, jax_patches
+from .. import compat, imports, jax_patches
 from ..compat import Path
 from ..errors import ProbeError, UnsupportedFramework, did_you_mean
 from ..jax_patches import fake_devices, lowering
@@ -55,7 +55,7 @@ def run(question: AXLearnStepQuestion, scratch: str) -> AXLearnStepAnswer:
     lowered = None
     with (
         answers.recording_refusals(step, _FRAMEWORK),
-        _report_local_failures(compiling["hardware"], step),
+        _report_missing_data(),
     ):
         lowered = _lower(config, devices, compiling, step)
     if lowered is not None:
@@ -80,13 +80,11 @@ def _set_mesh_shape(config: Any, own: AXLearnMesh, given: Sizes | None) -> None:
 
 
 @contextlib.contextmanager
-def _report_local_failures(hardware: Hardware, step: StepAnswer) -> Iterator[None]:
-    """Reports a compiler or data that only this machine lacks, as no verdict on the launch."""
+def _report_missing_data() -> Iterator[None]:
+    """Reports data that only this machine lacks, as no verdict on the launch."""
     try:
         yield
     except Exception as error:
-        if step["fallback_reason"] and errors.is_pallas_on_cpu(error):
-            raise backends.missing_compiler_error(hardware, step["fallback_reason"]) from None
         cause: BaseException | None = error
         while cause is not None and not type(cause).__module__.startswith(_DATA_READERS):
             cause = cause.__cause__

@@ -12,13 +12,11 @@ import numpy as np
 from jax.experimental import mesh_utils, topologies
 
 from .. import compat
-from ..errors import ProbeError
 from ..jax_patches import fake_devices
 from ..jax_patches.fake_devices import GPUS
 from ..protocol import OLDEST_JAX_FOR_GPUS, Backend, Compiling, Hardware, Sizes
 
 _LONGEST_REASON = 200
-_COMPILERS = {"tpu": "libtpu", "gpu": "jax_plugins"}
 
 
 class Target(NamedTuple):
@@ -106,16 +104,6 @@ def obstacle(hardware: Hardware) -> str:
     if not hardware["shape"] and hardware["chip"] not in GPUS:
         return f"shardctl cannot describe a {hardware['chip']} to the compiler"
     return ""
-
-
-def missing_compiler_error(hardware: Hardware, reason: str) -> Exception:
-    """What to raise where only the real compiler will do. `reason` is why it is not at hand."""
-    if not _has_compiler(hardware):
-        return ModuleNotFoundError(name=_COMPILERS[hardware["platform"]])
-    if _is_too_old(hardware):
-        oldest = ".".join(str(part) for part in OLDEST_JAX_FOR_GPUS)
-        return ProbeError(reason, f"use JAX {oldest} or later")
-    return ProbeError(reason, "`shardctl check` and `shardctl plan` need no compiler")
 
 
 def _is_too_old(hardware: Hardware) -> bool:

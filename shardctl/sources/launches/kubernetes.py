@@ -16,6 +16,7 @@ from shardctl.sources.launches.found import Allocation, count, known
 
 _TPU = "cloud.google.com/gke-tpu-accelerator"
 _SHAPE = "cloud.google.com/gke-tpu-topology"
+_PART_OF_A_POOL = "cloud.google.com/gke-tpu-slice-topology"  # an annotation, in place of that
 _GPU_LABELS = (
     "node.kubernetes.io/instance-type",
     "cloud.google.com/gke-accelerator",
@@ -42,6 +43,7 @@ class _Group(NamedTuple):
     replicas: Text
     job: Table
     pod: Table
+    annotations: Table
 
 
 def is_manifest(text: str) -> bool:
@@ -107,15 +109,13 @@ class Manifest:
         spec = _table(document, "spec")
         one = Text.at(None, "1")
         if document.get("kind") == "Pod":
-            yield _Group(one, Table(self._file), spec)
+            yield _Group(one, Table(self._file), spec, _table(document, "metadata", "annotations"))
         elif document.get("kind") == "Job":
-            yield _Group(one, spec, _table(spec, "template", "spec"))
+            yield _job_group(one, spec)
         elif document.get("kind") == "JobSet":
             for each in _tables(spec, "replicatedJobs"):
                 job = _table(each, "template", "spec")
-                yield _Group(
-                    self._text(each, "replicas", "1"), job, _table(job, "template", "spec")
-                )
+                yield _job_group(self._text(each, "replicas", "1"), job)
 
     # The devices
 
@@ -182,6 +182,8 @@ class Manifest:
     def _slice(self, group: _Group) -> Topology:
         labels = self._labels(group.pod)
         chip = known(_TPU, labels[_TPU])
+        if _PART_OF_A_POOL in group.annotations:
+            labels[_SHAPE] = self._text(group.annotations, _PART_OF_A_POOL)
         if _SHAPE not in labels:
             message = f"the pods have no node selector {_SHAPE}"
             raise ShardctlError(message, at=chip.origin, help="add it, as GKE needs it")
@@ -251,6 +253,13 @@ class Manifest:
                         str(mount.get("mountPath")), "" if "subPath" in mount else name
                     )
                     yield os.path.normpath(path), self._located(data[key], data.origin(key))
+
+
+def _job_group(replicas: Text, job: Table) -> _Group:
+    template = _table(job, "template")
+    return _Group(
+        replicas, job, _table(template, "spec"), _table(template, "metadata", "annotations")
+    )
 
 
 def _gpu_allocation(label: Text, gpus: int, pods: int) -> Allocation:

@@ -405,7 +405,7 @@ class Reader:
         trainer = [Text.at(words[0].origin, each) for each in ("python3", "-m", benchmarks.TRAINER)]
         trainer += [Text.at(setting.origin, setting) for setting in settings]
         state = self.shell.state.copy()
-        if options.rest[:1] == ["xpk"]:
+        if options.rest[:1] != ["on-device"]:
             allocation = _xpk_allocation(options, "--device_type", "", "--num_slices")
             state, environment = self._elsewhere(allocation, {}), {}
         self.started.append(Started(trainer, environment, state))

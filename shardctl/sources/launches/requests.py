@@ -16,7 +16,7 @@ from shardctl.sources.launches.found import Allocation, Started, known, not_know
 # How the keys, options and variables end whose values name something, and size nothing.
 _NAMING = (
     r"(?i)(?<!model)(?<!config)(^|[_.-])(name|id|identifier|uuid|tag|timestamp|date|path|dir|directory|folder"
-    r"|files?|bucket|project|region|zone|token|key|output|out|log|addr|address|ip|host|port|rank)$|(work|log|out|run)dir$"
+    r"|location|files?|bucket|project|region|zone|token|key|output|out|log|addr|address|ip|host|port|rank)$|(work|log|out|run)dir$"
 )
 _IN_A_BUCKET = r"(?i)(directory|_dir|load_\w+_path|dataset_path)$"
 _LISTS = {
