@@ -51,8 +51,10 @@ class Launches:
         every = list(range(len(self.names)))
         if wanted is None:
             return every
-        found = [index for index in every if wanted == str(index + 1)]
-        found = found or [index for index in every if wanted in self.names[index]]
+        if wanted.isdecimal():
+            found = [index for index in every if wanted == str(index + 1)]
+        else:
+            found = [index for index in every if wanted in self.names[index]]
         if not found:
             raise self._choose(f"there is no launch {wanted!r}", every)
         return found
