@@ -21,6 +21,7 @@ RECORD_LAUNCHES := $(QUIET) .envs/maxtext/bin/python scripts/record_launches.py
 .PHONY: demo test lint docs test-browser test-jax test-frameworks test-install test-lowest \
 	test-workflow test-hub bench calibrate import-maxtext record-maxtext \
 	record-huggingface record-launches record-gpu-launches record-memory record-kernel-memory \
+	record-fresh-memory record-post-training-memory \
 	record-step-peaks step-errors record-traces record-everyday record-serving record-wide-launches record-post-training
 
 demo: $(READY)
@@ -125,6 +126,14 @@ record-kernel-memory: .envs/maxtext-gpu/.ready
 	$(BIN)/python scripts/memory_cases.py 23 14 gpu-kernels | \
 		$(QUIET) .envs/maxtext-gpu/bin/python scripts/record_memory.py > fixtures/peak-memory/gpu-kernels.jsonl
 
+record-fresh-memory: .envs/maxtext-gpu/.ready
+	$(BIN)/python scripts/memory_cases.py 24 30 gpu largest | \
+		$(QUIET) .envs/maxtext-gpu/bin/python scripts/record_memory.py > fixtures/peak-memory/fresh.jsonl
+
+record-post-training-memory: .envs/maxtext-tunix/.ready
+	$(QUIET) $(BIN)/python scripts/record_post_training_memory.py .envs/maxtext-tunix/bin/python \
+		< scripts/post_training_peaks.txt > fixtures/peak-memory/post-training.jsonl
+
 record-step-peaks: .envs/maxtext-gpu/.ready
 	$(QUIET) $(BIN)/python scripts/step_peaks.py .envs/maxtext-gpu/bin/python record
 
@@ -151,7 +160,7 @@ $(READY): pyproject.toml
 # One environment per framework and per JAX: its Python, then its packages.
 ENV_maxtext := 3.12 --resolution=lowest-direct 'maxtext[tpu]==0.2.7' typeguard==2.13.3 jax==0.12.1 jaxlib==0.12.1 libtpu==0.0.55
 ENV_maxtext-gpu := $(ENV_maxtext) 'jax[cuda13-local]==0.12.1' 'nvidia-cuda-nvcc>=13.0.88' jax-triton==0.4.1
-ENV_maxtext-tunix := $(ENV_maxtext) google-tunix==0.1.8 --overrides scripts/tunix-overrides.txt
+ENV_maxtext-tunix := $(ENV_maxtext-gpu) google-tunix==0.1.8 --overrides scripts/tunix-overrides.txt
 ENV_axlearn := 3.11 axlearn==0.0.1.post20240213000026 'setuptools<81' sentencepiece==0.1.99 'scipy<1.13'
 ENV_transformers := 3.11 transformers==5.27.1 torch
 ENV_gpu := 3.12 'jax[cuda13-local]' nvidia-cuda-nvcc

@@ -24,6 +24,7 @@ GUESS = Efficiencies(
     attention=0.5,
     routed=0.55,
     quantized=0.7,
+    recurrent=1.7,  # two steps that MaxText's users profiled imply 1.1 on a v5e and 2.6 on a v6e
     links=0.8,
     network=0.7,
     weights_wait=0.15,
@@ -100,7 +101,7 @@ def fitted(runs):
         errors = [run.weight * np.log1p(run.error(table)) for run in runs]
         return np.concatenate([errors, LEANING * np.log(values / start)])
 
-    most = [100 if field.endswith("passes") else 1 for _, field in UNKNOWNS]
+    most = [100 if field.endswith(("passes", "recurrent")) else 1 for _, field in UNKNOWNS]
     fit = least_squares(
         residuals, start, bounds=(0.02, most), loss="soft_l1", f_scale=0.1, ftol=1e-3
     )
@@ -111,7 +112,8 @@ def summary(label, errors):
     sizes = [abs(error) for error in errors]
     within = sum(size <= 0.2 for size in sizes)
     median = statistics.median(sizes)
-    print(f"| {label} | {len(sizes)} | {median:.1%} | {max(sizes):.0%} | {within} |")
+    most = np.quantile(sizes, 0.8)
+    print(f"| {label} | {len(sizes)} | {median:.1%} | {most:.0%} | {max(sizes):.0%} | {within} |")
 
 
 def main():
@@ -123,7 +125,7 @@ def main():
     for model in sorted({run.model for run in runs}):
         table = fitted([run for run in runs if run.model != model])
         left_out += [(run, run.error(table)) for run in runs if run.model == model]
-    print("| Runs | Number | Median error | Worst | Within 20% |")
+    print("| Runs | Number | Median error | Four in five | Worst | Within 20% |")
     summary("Fitted, as in use", [run.error(efficiencies.MEASURED) for run in runs])
     summary("Left out by whole models", [error for _, error in left_out])
     for chip in efficiencies.MEASURED:

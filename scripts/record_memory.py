@@ -2,7 +2,8 @@
 
 python scripts/memory_cases.py SEED COUNT | python scripts/record_memory.py > peaks.jsonl
 
-A launch with hardware=gpu needs the CUDA compiler there too.
+A launch with hardware=gpu needs the CUDA compiler there too. Words that start with --xla_ go
+into XLA_FLAGS.
 """
 
 import importlib.resources
@@ -54,18 +55,22 @@ def compiled_spaces(command: list[str], flags: list[str]) -> dict[int, int]:
         return bytes_by_space(Path(scratch))
 
 
-def record(arguments: list[str]) -> dict[str, object] | None:
+def record(words: list[str]) -> dict[str, object] | None:
+    flags = [word for word in words if word.startswith("--xla_")]
+    arguments = [word for word in words if word not in flags]
     is_on_gpu = "hardware=gpu" in arguments
     if is_on_gpu:
-        spaces = compiled_spaces([*FOR_GPU, *arguments], GPU_FLAGS)
+        spaces = compiled_spaces([*FOR_GPU, *arguments], [*GPU_FLAGS, *flags])
     else:
-        spaces = compiled_spaces([*FOR_TPU, *arguments], [])
+        spaces = compiled_spaces([*FOR_TPU, *arguments], flags)
     if not spaces:
         return None
     host = spaces.pop(HOST_SPACE, 0)
     # A GPU's temporaries have a space of their own. A TPU's other spaces are not its main memory.
     peak = sum(spaces.values()) if is_on_gpu else spaces[DEVICE_SPACE]
     found: dict[str, object] = {"args": arguments, "peak_bytes": peak}
+    if flags:
+        found["xla_flags"] = " ".join(flags)
     if host > 2**20:
         found["host_bytes"] = host
     return found

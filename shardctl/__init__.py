@@ -4,9 +4,10 @@ dump = shardctl.load("llama3.1-70b", topology="v5e-256")
 assert not shardctl.check(dump)
 """
 
-from typing import TYPE_CHECKING, Any
-
+TYPE_CHECKING = False  # importing `typing` would leave time for a Ctrl-C that nothing catches
 if TYPE_CHECKING:
+    from typing import Any
+
     from shardctl.api import (
         Array,
         Change,
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
         trace,
     )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Array",
     "Change",
@@ -39,7 +40,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     # Loaded on first use, so that a command pays only for what it needs.
     if name in __all__:
         from shardctl import api

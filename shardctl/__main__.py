@@ -1,5 +1,15 @@
-"""`python -m shardctl`."""
+"""The `shardctl` command, and `python -m shardctl`."""
 
-from shardctl.cli.main import main
+import sys
 
-main()
+
+def main() -> None:
+    try:  # the imports take most of a short run, so Ctrl-C is likeliest to come here
+        from shardctl.cli.main import main as run
+    except KeyboardInterrupt:
+        sys.exit(130)
+    run()
+
+
+if __name__ == "__main__":
+    main()

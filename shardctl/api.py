@@ -24,7 +24,7 @@ from shardctl.sources import launches
 
 if TYPE_CHECKING:
     from shardctl.report.document import Document
-    from shardctl.results import Plan, Trace
+    from shardctl.results import Comparison, Plan, Trace
 
 
 Finding = Diagnostic  # the public name
@@ -161,20 +161,44 @@ def _show_document(dump: Dump, filter: str | None) -> "Document":
     return document(inspecting.show(launch, Request(dump.model), view, Ignores()))
 
 
-def plan(dump: Dump, *, global_batch: int | None = None, ignore: Iterable[str] = ()) -> "Plan":
+def plan(
+    dump: Dump,
+    *,
+    global_batch: int | None = None,
+    topologies: Iterable[str] = (),
+    tokens: float | str | None = None,
+    days: float | None = None,
+    prices: Mapping[str, float] | None = None,
+    ignore: Iterable[str] = (),
+) -> "Plan | Comparison":
     """Estimate a train step's memory and time, and find what to launch.
 
+    With `topologies`, `tokens`, `days` or `prices` it compares, as the command does.
     Of the codes in `ignore`, only `unverified` has an effect.
     """
     from shardctl.planning import plan as make_plan
-    from shardctl.results import Plan
+    from shardctl.planning import sizing
+    from shardctl.results import Comparison, Plan
 
     launch = _launch("dump", dump)
+    ignores = Ignores(_texts("ignore", ignore))
     global_batch = _count("global_batch", global_batch)
     if global_batch is not None and global_batch < 1:
         raise ShardctlError(f"global_batch cannot be {global_batch}", help="give 1 or more")
-    with dump._request.environment():
-        return Plan(make_plan(launch, Ignores(_texts("ignore", ignore)), global_batch))
+    names = _texts("topologies", topologies)
+    if not names and tokens is None and days is None and prices is None:
+        with dump._request.environment():
+            return Plan(make_plan(launch, ignores, global_batch))
+
+    if not isinstance(days, int | float | None):
+        raise _wrong_type("days", days, "a number")
+    if not isinstance(prices, Mapping | None):
+        raise _wrong_type("prices", prices, 'a mapping such as {"v5p": 4.2}')
+    length = None if tokens is None else sizing.parse_tokens(str(tokens).replace("e+", "e"))
+    priced = sizing.parse_prices([f"{chip}={price}" for chip, price in (prices or {}).items()])
+    question = sizing.Question(names, global_batch, length, days, priced)
+    with inputs.recording():
+        return Comparison(sizing.compare(dump._request, question, ignores, own=launch))
 
 
 def trace(

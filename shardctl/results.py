@@ -9,7 +9,8 @@ from shardctl.core.diagnostics import Diagnostic
 from shardctl.diffing.comparison import Change
 from shardctl.diffing.traces import compare_traces
 from shardctl.io.documents import parse_document
-from shardctl.report import plan, text, trace
+from shardctl.planning.sizing import Comparison as Sizing
+from shardctl.report import plan, sizing, text, trace
 from shardctl.report.document import Document
 from shardctl.report.html import write_notebook
 from shardctl.sources.traces import read_trace
@@ -38,6 +39,20 @@ class Plan(_Printable):
 
     def _document(self) -> Document:
         return plan.document(self._result)
+
+
+class Comparison(_Printable):
+    def __init__(self, result: Sizing) -> None:
+        self._result = result
+        self.fits = bool(result.eligible)
+        self.topologies: list[dict[str, Any]] = self.as_dict()["topologies"]
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `shardctl plan --format json` prints of several topologies."""
+        return _round_trip(sizing.to_json(self._result))
+
+    def _document(self) -> Document:
+        return sizing.document(self._result)
 
 
 class Trace(_Printable):

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
+from shardctl.core.arrays import Array
 from shardctl.core.diagnostics import Diagnostic, Fix
 from shardctl.core.dump import Dump, Layout, place
 from shardctl.core.framework import Launch, mesh_arguments, split_axes_argument, topology_arguments
@@ -34,12 +35,19 @@ def reconfigure(fix: Fix, launch: Launch) -> Launch:
 
 def apply_fix(fix: Fix, launch: Launch) -> Launch:
     dump, framework = reconfigure(fix, launch)
-    arrays = dict(dump.arrays)
+    arrays = dict(dump.arrays) | _retyped(fix, launch)
     for path, edit in fix.arrays.items():
         if path in arrays:
             arrays[path] = arrays[path]._replace(**edit)
     placed = place(arrays.values(), dump.layout, dump.mesh)
     return Launch(dump._replace(arrays=placed), framework).place_activations()
+
+
+def _retyped(fix: Fix, launch: Launch) -> dict[str, Array]:
+    """The arrays, where the fix gives the weights another dtype."""
+    key = launch.framework.weight_dtype_key
+    rebuilt = launch.framework.rebuild({key: fix.settings[key]}) if key in fix.settings else None
+    return dict(rebuilt.dump.arrays) if rebuilt else {}
 
 
 def setting_arguments(fix: Fix) -> str:

@@ -43,6 +43,10 @@ def command(
     path = None if output == STDOUT else output
     if format == "maxtext" and path is None:
         raise ShardctlError("--format maxtext writes two files", help="name their folder with -o")
+    if (path or "").lower().endswith((".html", ".htm", ".md")):
+        raise ShardctlError(
+            f"a dump is JSON, and {path} says otherwise", help="`show -o` writes that"
+        )
     launch = load_interactively(request)
     dump = launch.dump
     terminal.show_notes(launch_warnings(launch))

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Annotated, Any, NoReturn
 
 import typer
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
 from shardctl import __version__
 from shardctl.cli import COULD_NOT_RUN, FINE, INTERRUPTED, invocation
@@ -25,6 +25,14 @@ _JOBS = {
     "Catch a change in CI": ["dump", "diff", "verify"],
 }
 COMMANDS = [name for names in _JOBS.values() for name in names]
+# The options that are in none of these are the command's own, and come first.
+_OPTION_GROUPS = {
+    "The devices": "topology topologies slices mesh device_memory",
+    "The run, to compare topologies by": "tokens days prices",
+    "The model": "launch job serve rules optimizer accumulate maxtext mesh_selector",
+    "Running your code": "live python step explicit processes remote timeout verbose",
+}
+_MOST_UNGROUPED = 12
 
 _LONGEST_BUG_MESSAGE = 200
 # Windows has no SIGHUP.
@@ -70,6 +78,21 @@ class _CommandsByJob(TyperGroup):
                 formatter.write_dl(rows)
 
 
+class _OptionsInGroups(TyperCommand):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        waiting = {each.name: each for each in self.get_params(ctx)}
+        groups = {}
+        for title, names in _OPTION_GROUPS.items() if len(waiting) > _MOST_UNGROUPED else ():
+            groups[title] = [waiting.pop(name) for name in names.split() if name in waiting]
+        arguments = [each for each in waiting.values() if each.param_type_name == "argument"]
+        own = [each for each in waiting.values() if each not in arguments]
+        for title, parameters in {"Arguments": arguments, "Options": own, **groups}.items():
+            rows = list(filter(None, (each.get_help_record(ctx) for each in parameters)))
+            if rows:
+                with formatter.section(title):
+                    formatter.write_dl(rows)
+
+
 def _import_command(name: str) -> Callable[..., None]:
     """Import one command alone, which keeps start-up short."""
     command: Callable[..., None]
@@ -109,7 +132,7 @@ def application(commands: Sequence[str] = COMMANDS) -> typer.Typer:
         command = _import_command(name)
         # Left to itself, Click cuts a long summary off in the list of commands.
         summary, _, _ = (command.__doc__ or "").partition("\n")
-        app.command(name, short_help=summary)(command)
+        app.command(name, cls=_OptionsInGroups, short_help=summary)(command)
     return app
 
 

@@ -71,7 +71,7 @@ def _complete_model(incomplete: str) -> list[str]:
     return [name for name in presets.built_in() if name.startswith(incomplete)]
 
 
-def _complete_topology(incomplete: str) -> list[str]:
+def complete_topology(incomplete: str) -> list[str]:
     names = []
     for chip in CHIPS.values():
         for topology in slices_of(chip):
@@ -89,14 +89,15 @@ _OPTIONAL_MODEL = Annotated[
 
 
 def takes_request(
-    *names: str, once: bool = False, needs_model: bool = True
+    *names: str, once: bool = False, needs_model: bool = True, reads_launch: bool = True
 ) -> Callable[[CommandFunction], CommandFunction]:
     """Turns a function's first parameter, a Request, into arguments and options.
 
     `names` are the fields of Request that the command takes: all of them by default. A second value
     of an option is refused, except of `--mesh`, so that a fix can be pasted after a command. `once`
     refuses that too.
-    Without `needs_model`, a MODEL that is left out is empty in the Request.
+    Without `needs_model`, a MODEL that is left out is empty in the Request. Without
+    `reads_launch`, a launch file is left for the function to read.
     """
     fields = names or ("model", "overrides", *OPTIONS)
 
@@ -106,7 +107,7 @@ def takes_request(
             if not needs_model:
                 values["model"] = _optional_model(values["model"])
             request = _request(values, once)
-            if needs_model and not once and request.model:
+            if reads_launch and needs_model and not once and request.model:
                 request = launches.resolve(request)
             with request.environment():
                 return function(request, **given)
@@ -153,7 +154,7 @@ def _annotation(name: str) -> Any:
         help=option.help,
         show_default=False,
         min=0 if option.kind == "seconds" else None,
-        autocompletion=_complete_topology if name == "topology" else None,
+        autocompletion=complete_topology if name == "topology" else None,
     )
     return Annotated[_PARSED_AS.get(option.kind, list[str] | None), declared]
 

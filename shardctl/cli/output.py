@@ -1,5 +1,6 @@
 """Writes a result in the format that was asked for."""
 
+import os
 from collections.abc import Sequence
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,12 +9,16 @@ import typer
 
 from shardctl.cli import COULD_NOT_RUN, exit_status
 from shardctl.core import dumpfile, secrets
+from shardctl.core.diagnostics import ShardctlError
 from shardctl.report import streams, terminal, text
 from shardctl.report.document import Document
 
 if TYPE_CHECKING:
     from shardctl.diffing.outcomes import Outcome
     from shardctl.report.cases import Command
+
+
+_FORMAT_OF_ENDING = {".html": "html", ".htm": "html", ".md": "markdown", ".json": "json"}
 
 
 class ReportFormat(StrEnum):
@@ -46,6 +51,19 @@ FailOnDiff = Annotated[
 FailOnFinding = Annotated[
     Severity, typer.Option("--fail-on", help="Which findings give exit status 1.")
 ]
+
+
+def format_for(output: str | None, given: StrEnum | None, formats: type[StrEnum]) -> str:
+    """`--format`, or else what the ending of `-o` says."""
+    if given is not None:
+        return given
+    format = _FORMAT_OF_ENDING.get(os.path.splitext(output or "")[1].lower(), "text")
+    if format not in list(formats):
+        raise ShardctlError(
+            f"{output} would not be {format.upper()}, which this command does not write",
+            help="`shardctl dump` writes the arrays as JSON; --format chooses another",
+        )
+    return format
 
 
 def write_document(document: Document, format: str, output: str | None = None) -> None:

@@ -12,7 +12,7 @@ from shardctl.cli.options import (
     read_ignores,
     takes_request,
 )
-from shardctl.cli.output import write_document, write_page
+from shardctl.cli.output import format_for, write_document, write_page
 from shardctl.core.diagnostics import ShardctlError
 from shardctl.core.request import Request
 from shardctl.inspecting import View, show
@@ -59,7 +59,10 @@ class Sort(StrEnum):
 SortBy = Annotated[
     Sort, typer.Option(help="The order of the rows. bytes and copies put the largest first.")
 ]
-Format = Annotated[ShowFormat, typer.Option(help="html is one self-contained page.")]
+Format = Annotated[
+    ShowFormat | None,
+    typer.Option("--format", help="html is one page. By default text, or what -o's ending says."),
+]
 
 
 @takes_request()
@@ -76,7 +79,7 @@ def command(
     ignore: Ignore = None,
     config: Config = None,
     output: Output = None,
-    format: Format = ShowFormat.text,
+    given_format: Format = None,
 ) -> None:
     """Show how each parameter is sharded, and the memory per device.
 
@@ -89,8 +92,9 @@ def command(
       shardctl show llama3.1-70b -t 8xH100 --mesh fsdp=-1,tensor=4
       shardctl show deepseek3-671b -t v5p-512 --sort bytes -k moe_layers
       shardctl show mixtral-8x7b -t v5p-32 --activations
-      shardctl show qwen3-32b -t v6e-64 --format html -o sharding.html
+      shardctl show qwen3-32b -t v6e-64 -o sharding.html
     """
+    format = format_for(output, given_format, ShowFormat)
     if activations and (layers or slots):
         raise ShardctlError(
             "--layers and --slots do not apply to --activations",

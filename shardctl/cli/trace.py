@@ -4,9 +4,16 @@ from typing import Annotated
 import typer
 
 from shardctl.checking import CheckResult
-from shardctl.cli import exit_status
+from shardctl.cli import exit_status, invocation
 from shardctl.cli.options import Config, Ignore, read_ignores, takes_request
-from shardctl.cli.output import FailOnFinding, Severity, write_document, write_json
+from shardctl.cli.output import (
+    FailOnFinding,
+    Severity,
+    format_for,
+    write_document,
+    write_json,
+    write_page,
+)
 from shardctl.core.diagnostics import ShardctlError
 from shardctl.core.request import Request
 from shardctl.io.writing import STDOUT
@@ -38,17 +45,19 @@ Output = Annotated[
         "-o",
         "--output",
         metavar="PATH",
-        help="Also write the JSON here, for `diff`. - prints only that.",
+        help="Also write the JSON here, for `diff`; or a .html or .md report. - prints the JSON.",
     ),
 ]
 
 
-class DataFormat(StrEnum):
+class TraceFormat(StrEnum):
     text = "text"
     json = "json"
+    markdown = "markdown"
+    html = "html"
 
 
-TextOrJson = Annotated[DataFormat, typer.Option("--format", help="json is for scripts.")]
+Format = Annotated[TraceFormat, typer.Option("--format", help="json is for scripts.")]
 
 
 @takes_request(
@@ -79,7 +88,7 @@ def command(
     ignore: Ignore = None,
     config: Config = None,
     fail_on: FailOnFinding = Severity.error,
-    format: TextOrJson = DataFormat.text,
+    format: Format = TraceFormat.text,
 ) -> None:
     """Compile a train step: does it launch, does it fit, what does it send?
 
@@ -104,12 +113,23 @@ def command(
         result = trace_with_savings(request, depth, tell)
     terminal.show_notes(result.dump.notes)
     findings = read_ignores(ignore, config).kept(result.findings)
-    if format == "json" or output == STDOUT:
-        write_json(to_json(result, findings))
-    else:
-        write_document(document(result, findings, in_full=show_all), format)
-    if output not in (None, STDOUT):
-        write_json(to_json(result, findings), output)
+
+    def write(format: str, output: str | None) -> None:
+        if format == "json":
+            write_json(to_json(result, findings), output)
+        elif format == "html":
+            from shardctl.report.html.pages import trace_page
+
+            write_page(trace_page(result, findings, invocation.typed_command()), output)
+        else:
+            write_document(document(result, findings, in_full=show_all), format, output)
+
+    is_a_report = format in ("markdown", "html")
+    stored = format if is_a_report else format_for(output, None, TraceFormat)
+    if output is None or (output != STDOUT and not is_a_report):
+        write(format, None)
+    if output is not None:
+        write("json" if stored == "text" else stored, output)
     raise exit_status(failed=CheckResult(model, findings=findings).fails(fail_on))
 
 

@@ -72,6 +72,7 @@ class Framework:
     split_axes_setting = ""
     batch_key = "the batch size"
     remat_key = "the remat policy"
+    weight_dtype_key = ""
 
     def spell_mesh(self, mesh: Mesh) -> str:
         """The value of `--mesh`. Axes of size 1 are left out where the source restores them."""

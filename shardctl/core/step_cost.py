@@ -126,7 +126,7 @@ class SourceLine(NamedTuple):
         return self.called_from or self.at
 
 
-Kernel = Literal["dense", "routed", "attention"]  # each reaches its own share of the peak rate
+Kernel = Literal["dense", "routed", "attention", "recurrent"]  # each reaches its own rate
 Payload = Literal[
     "weights", "gradients", "activations"
 ]  # each is hidden behind compute its own way

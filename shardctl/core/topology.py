@@ -80,6 +80,15 @@ class Topology(NamedTuple):
         return f"{chip.name}-{chips * chip.counted_per_chip}"
 
     @property
+    def whole_name(self) -> str:
+        """Of all its slices, as `-t` takes it."""
+        if self.machine and "nvl" not in self.machine:
+            return f"{self.devices // MACHINES[self.machine].gpus}x{self.machine}"
+        if self.chip.platform == "gpu":
+            return f"{self.devices}x{self.chip.name}"
+        return self.name if self.slices == 1 else f"{self.slices}x{self.name}"
+
+    @property
     def host_devices(self) -> int:
         """On Google Cloud's machines. A v5e or v6e slice of eight chips is one host."""
         if self.chip.platform == "gpu":
@@ -164,6 +173,12 @@ class _Reading(NamedTuple):
     @property
     def is_plain_count(self) -> bool:
         return len(self.size) == 1 and self.slices is None
+
+
+def chip_named(text: str) -> Chip | None:
+    """None unless this is a chip's name alone."""
+    name = _normalized(text)
+    return None if name in MACHINES else _CHIP_BY_SPELLING.get(name)
 
 
 def parse_topology(text: str, at: Origin | None = None) -> Topology:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
+from shardctl.core.mesh import Mesh
 from shardctl.core.rules import Axes
 from shardctl.core.step_cost import Amount, Kernel
 
@@ -65,6 +66,7 @@ class Matmul(NamedTuple):
     names: tuple[str, ...] | None  # that spare its recomputation; None if it is never recomputed
     precision: str = ""  # int8 or fp8, where its operands are quantized
     padding: float = 1  # times as many are done, since a kernel works on whole blocks
+    tile_padding: Amount = Amount()  # and these more, since each expert's tokens end within a tile
 
 
 class ActivationCollective(NamedTuple):
@@ -139,9 +141,14 @@ class Workload(NamedTuple):
     sharded_attention: Mapping[
         str, str
     ]  # the settings for one, if all devices repeat this one's work
-    context_parallel_settings: Mapping[str, str]  # the settings that a mesh needs to split them
+    narrower_weights: Mapping[str, str]  # the settings for that, if they are frozen
+    # The choices of the settings that a mesh's axes need, or are faster with.
+    mesh_settings: Callable[[Mesh], Sequence[Mapping[str, str]]]
     # Offloading one of these may make the compiler copy a whole offloaded tensor on the device.
     copied_if_offloaded: tuple[str, ...]
     adapters: int  # bytes on each device that are trained beside the state, with all their slots
+    undonated: tuple[str, ...]  # how the paths start of the arrays that the step returns anew
+    forward_only: "Workload | None"  # of a teacher, or of DPO's reference
+    distills: bool  # the loss reads that model's logits
     missing: tuple[str, ...]  # what takes memory in this launch, and is not counted
     uncalibrated: tuple[str, ...]  # what is counted, but was never compared with a compiler

@@ -4,6 +4,8 @@ The counts were read from the compilers' lists of buffers. `make calibrate` pick
 are furthest from the compilers' peaks, and fits a correction to each of those alone.
 """
 
+import os
+import re
 from collections.abc import Mapping
 
 Copies = Mapping[tuple[str, str], float]
@@ -29,7 +31,15 @@ _OF_A_LAYER = {
     "weights": (0.5, 1, 0.3, 0),
 }
 _OF_THE_STEP = {
-    "loss": {"logits": 2, "tile": 3, "head": 1, "tiled head": 2, "stream": 2, "cast weights": 0.5},
+    "loss": {
+        "logits": 2,
+        "tile": 3,
+        "head": 1,
+        "tiled head": 2,
+        "stream": 2,
+        "cast weights": 0.5,
+        "teacher's logits": 2,
+    },
     "backward": {
         "gradients": 1,
         "accumulated gradients": 1,
@@ -39,6 +49,7 @@ _OF_THE_STEP = {
         "layers with inputs": 0.4,
         "staged": 1,
         "staged stream": 6,
+        "pipelined weights": 0,
     },
     "update": {"gradients": 1, "offloaded state": 0.5, "matrices": 1, "gathered updates": 1},
     "slack": {
@@ -50,6 +61,14 @@ _OF_THE_STEP = {
         "unscanned": 1,
     },
 }
+
+# With these XLA all-gathers the next layer's weights early, and reduce-scatters the last one's
+# gradients late. JAX's optimization levels from O1 on set them too.
+_PIPELINING = (
+    r"--xla_gpu_(enable_pipelined|pipeline)_(all_gather|reduce_scatter|collectives)"
+    r"(=(?i:true|1|on))?(\s|$)"
+)
+_PIPELINED_LAYERS = 1.5
 
 # Each multiplies a count.
 CORRECTIONS: Mapping[str, Copies] = {
@@ -96,4 +115,8 @@ def for_platform(platform: str) -> Copies:
     copies = dict(listed())
     for key, correction in CORRECTIONS[platform].items():
         copies[key] *= correction
+    is_optimized = os.environ.get("JAX_OPTIMIZATION_LEVEL") in ("O1", "O2", "O3")
+    is_pipelined = is_optimized or re.search(_PIPELINING, os.environ.get("XLA_FLAGS", ""))
+    if platform == "gpu" and is_pipelined:
+        copies["backward", "pipelined weights"] = _PIPELINED_LAYERS
     return copies

@@ -17,7 +17,7 @@ from shardctl.cost.transformer import Transformer
 Verdict = Literal["fits", "tight", "over", "unknown"]
 
 # A launch fits if it still does with this much more of all that is estimated.
-MARGIN = 0.25
+MARGINS = {"tpu": 0.15, "gpu": 0.14}
 UNCALIBRATED_MARGIN = 0.5
 FULLEST = 0.93  # the compiler fills no more of the memory with what it could do without
 
@@ -58,16 +58,18 @@ class Estimator:
         self.limits = limits
         self.sample = Sample(dump)
         self.chip = dump.topology.chip
-        self.margin = UNCALIBRATED_MARGIN if work and work.uncalibrated else MARGIN
+        self.margin = MARGINS[self.chip.platform]
+        if work and work.uncalibrated:
+            self.margin = UNCALIBRATED_MARGIN
         self._costs: dict[tuple[object, ...], _Summed] = {}
         self._cost_models: dict[Topology, CostModel] = {}
 
     # The state
 
-    def _state_amount(self, host: bool) -> Amount:
+    def _state_amount(self, host: bool, under: tuple[str, ...] = ("",)) -> Amount:
         amounts = []
         for array in self.sample.arrays:
-            if array.host == host:
+            if array.host == host and array.path.startswith(under):
                 whole = (array.nbytes or 0) * self.sample.counts[array.path]
                 amounts.append(Amount.of(whole, Split(tuple(sorted(array.axes)))))
         return Amount.sum(amounts)
@@ -79,6 +81,10 @@ class Estimator:
     @cached_property
     def offloaded_state(self) -> Amount:
         return self._state_amount(host=True)
+
+    @cached_property
+    def _undonated(self) -> Amount:
+        return self._state_amount(host=False, under=self.work.undonated if self.work else ())
 
     @cached_property
     def _zero1_axes(self) -> tuple[str, ...]:
@@ -115,9 +121,8 @@ class Estimator:
 
     def transformer(self, live_copies: copies.Copies) -> Transformer:
         assert self.work is not None
-        return Transformer(
-            self.work, memory.State(self.offloaded_state, self._zero1_axes), live_copies
-        )
+        state = memory.State(self.offloaded_state, self._undonated, self._zero1_axes)
+        return Transformer(self.work, state, live_copies)
 
     @cached_property
     def _transformer(self) -> Transformer:
@@ -151,12 +156,13 @@ class Estimator:
                 possible = max(possible, size)
                 relaxed = max(relaxed, size + each.slack.on(shares))
         peak = max(state + needed, min(state + relaxed, FULLEST * self.limits.device))
-        verdict = self._verdict(state, needed, possible, host)
+        returned = self._undonated.on(shares) if options else 0  # it is as exact as the state
+        verdict = self._verdict(state + returned, needed - returned, possible - returned, host)
         return Estimate(
             shares.mesh, options, state, round(state + needed), round(peak), round(host), verdict
         )
 
-    def _verdict(self, state: int, estimated: float, possible: float, host: float) -> Verdict:
+    def _verdict(self, state: float, estimated: float, possible: float, host: float) -> Verdict:
         if state + estimated > self.limits.device or host > (self.limits.host or math.inf):
             return "over"
         if state + possible > self.limits.device or (self.work and self.work.missing):
@@ -196,7 +202,8 @@ class Estimator:
         assert options is not None
         none = Shares(estimate.mesh, 0)
         some = Shares(estimate.mesh, step)
-        room = (self.limits.device - estimate.state) / (1 + self.margin)
+        returned = self._undonated.on(none)
+        room = returned + (self.limits.device - estimate.state - returned) / (1 + self.margin)
         most = 0.0
         # The step holds the smaller of two buffers, so the better of their bounds holds.
         for logits_are_smaller in (True, False):

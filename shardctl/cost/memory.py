@@ -23,6 +23,7 @@ class State(NamedTuple):
     """What the estimate of a step needs to know of the train state."""
 
     offloaded: Amount
+    undonated: Amount  # the step returns a new copy of this
     zero1_axes: tuple[str, ...]  # they split the optimizer's state, and not the parameters
 
 
@@ -59,20 +60,26 @@ class LiveBuffers:
     def phases(self, logits_are_smaller: bool) -> list[Phase]:
         """`logits_are_smaller` than the gathered weight that makes them."""
         throughout = list(self._accumulators())
+        returned = LiveBuffer("returned weights, not donated", WORKING, self._state.undonated)
+        if returned.size.terms:  # the gradients are written where the new weights will be
+            beside = returned._replace(size=returned.size - self._all * self._bytes.gradient)
+        else:
+            beside = returned
         saved = [*throughout, *self._saved()]
-        phases = [Phase("at the loss", [*saved, *self._loss()])]
-        backward = [*saved, *self._backward(logits_are_smaller)]
+        phases = [Phase("at the loss", [*saved, returned, *self._loss()])]
+        backward = [*saved, beside, *self._backward(logits_are_smaller)]
         for block in self._work.blocks:
             for layer, _ in block.layers:
                 others = list(self._other_layers(block, layer))
                 for phase, title in (("attention", "attention"), ("mlp", "MLP")):
                     live = [*backward, *others, *self._working(layer, phase)]
                     phases.append(Phase(f"in the backward pass of a layer's {title}", live))
+        phases += self._forward_only([*throughout, returned])
         for block in self._work.blocks:
             if block.queued:  # the compiler forgets that the rows of their gradient are split
                 queued = LiveBuffer("waiting microbatches, gathered", WORKING, block.queued * 2)
                 phases.append(Phase("between a pipeline's iterations", [*saved, queued]))
-        updating = [*throughout, *self._update()]
+        updating = [*throughout, beside, *self._update()]
         for block in self._work.blocks:
             live = [*updating, self._matrices(block)]
             phases.append(Phase("in the optimizer's update", live))
@@ -119,6 +126,18 @@ class LiveBuffers:
             itemsize = self._bytes.activation if self._state.zero1_axes else self._bytes.accumulator
             yield LiveBuffer("accumulated gradients", GRADIENTS, self._all * itemsize)
 
+    def _forward_only(self, throughout: list[LiveBuffer]) -> Iterator[Phase]:
+        """A teacher's layers may be wider than any of its student's."""
+        teacher = self._work.forward_only
+        for block in teacher.blocks if teacher else ():
+            for layer, _ in block.layers:
+                live = [
+                    LiveBuffer(each.title, WORKING, each.size) for each in _working_tensors(layer)
+                ]
+                weights = gathered(layer.weights) * self._bytes.activation
+                live.append(LiveBuffer("gathered weights", WORKING, weights))
+                yield Phase("in the frozen model's forward pass", [*throughout, *live])
+
     # The loss
 
     def _loss(self) -> Iterator[LiveBuffer]:
@@ -136,6 +155,9 @@ class LiveBuffers:
             yield LiveBuffer("whole batch, gathered for the tiles", LOGITS, head.regathered)
             size = self._times("loss", "tiled head", weight)
             yield LiveBuffer("gathered output weight", WORKING, size)
+        if self._work.distills:
+            size = self._times("loss", "teacher's logits", head.logits)
+            yield LiveBuffer("teacher's logits", LOGITS, size)
         yield LiveBuffer("residual stream", WORKING, self._times("loss", "stream", head.stream))
         yield self._cast_weights("loss")
 
@@ -202,6 +224,9 @@ class LiveBuffers:
             )
         weights = gathered(layer.weights) * self._bytes.activation
         yield LiveBuffer("gathered weights", WORKING, self._times(phase, "weights", weights))
+        fetched = weights - stored(layer.weights) * self._bytes.activation
+        size = self._times("backward", "pipelined weights", fetched)
+        yield LiveBuffer("weights of pipelined collectives", WORKING, size)
 
     def _recomputed(self, layers: Iterable[tuple[Layer, int]]) -> Amount:
         sizes = []

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from shardctl.core.mesh import Mesh
+from shardctl.core.rules import Axes
 from shardctl.core.step_cost import Amount, Collective, Shares, StepCost
 from shardctl.core.topology import Topology
 from shardctl.cost.efficiencies import MEASURED, Efficiencies, host_link, measured_relative
@@ -13,6 +15,7 @@ _FORWARD = 0.27  # its share of the arithmetic, between a third and a quarter
 # GB/s, where a chip has no published figure
 _ASSUMED_LINK = 45.0
 _ASSUMED_NETWORK = 6.25
+_WITHIN_A_CHIP = 6  # times a link's speed, between the two dies of an Ironwood
 
 # These move their bytes round a ring, an all-reduce twice: as a reduce-scatter and an all-gather.
 _RING_TRIPS = {"all-gather": 1, "reduce-scatter": 1, "all-reduce": 2}
@@ -102,7 +105,8 @@ class CostModel:
         moved += cost.memory_traffic.on(shares)
         seconds = moved / (chip.memory_speed * 1e9)
         for (kernel, precision), flops in cost.flops.items():
-            rate = chip.teraflops * 1e12 * getattr(self._efficiencies, kernel)
+            teraflops = 1 if kernel == "recurrent" else chip.teraflops
+            rate = teraflops * 1e12 * getattr(self._efficiencies, kernel)
             if precision in chip.fast_types:
                 rate *= 1 + self._efficiencies.quantized
             seconds += flops.on(shares) / rate
@@ -124,7 +128,7 @@ class CostModel:
         across = math.prod(map(mesh.dcn, axes))
         within = mesh.ways(axes) // across if collective.within_slices else 1
         if within > 1:
-            seconds = self._slice_seconds(kind, size, within)
+            seconds = self._slice_seconds(kind, size, within, self._on_a_chip(axes, mesh))
             yield from _shared(seconds, {axis: mesh.ici(axis) for axis in axes}, near_wait)
         if across > 1 and collective.crosses_slices:
             if kind in _RING_TRIPS:  # each device carries its own piece across
@@ -134,18 +138,31 @@ class CostModel:
             seconds = size / self._network
             yield from _shared(seconds, {axis: mesh.dcn(axis) for axis in axes}, far_wait)
 
-    def _slice_seconds(self, kind: str, size: float, devices: int) -> float:
+    def _on_a_chip(self, axes: Axes, mesh: Mesh) -> int:
+        """How many of a group's devices one chip has. They are neighbours on the innermost axis."""
+        per_chip = self._topology.chip.devices_per_chip
+        if per_chip == 1:
+            return 1
+        innermost = next(axis for axis in reversed(mesh.active) if mesh.ici(axis) > 1)
+        return per_chip if innermost in axes else 1
+
+    def _slice_seconds(self, kind: str, size: float, devices: int, on_a_chip: int) -> float:
         if kind not in _RING_TRIPS and kind not in _ALL_TO_ALLS:  # from one device to one other
             return size / self._link
         topology = self._topology
-        size *= 1 - 1 / devices
+        chips = devices / on_a_chip
+        if chips <= 1:
+            return size * (1 - 1 / devices) / (self._link * on_a_chip * _WITHIN_A_CHIP)
+        size *= 1 - 1 / chips
         if not topology.shape:  # a switch gives any group all of its bandwidth
             return size / self._link
         # A group has the links of the sides of the grid that it spans.
-        span = math.log(devices) / math.log(topology.slice_devices)
+        span = math.log(chips) / math.log(math.prod(topology.shape))
         if kind in _ALL_TO_ALLS:
-            side = devices ** (1 / max(span * len(topology.shape), 1))
+            side = chips ** (1 / max(span * len(topology.shape), 1))
             size *= max(side / 4, 1)  # each piece is passed along
+        else:
+            size /= on_a_chip  # the chip's links carry it once for all its devices
         return size / (self._link * max(span * self._links, 1))
 
 

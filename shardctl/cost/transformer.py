@@ -79,6 +79,8 @@ class _Passes:
             self._move_weight(weight, uses=1, copies=1)
         for block in work.blocks:
             self._add(block)
+        if work.forward_only:
+            self._add_forward_only(work.forward_only)
         self.collectives = [
             Collective(kind, axes, size, payload)
             for (kind, axes, payload), size in self._sent.items()
@@ -104,7 +106,8 @@ class _Passes:
             runs = count * block.runs
             for matmul in layer.matmuls:
                 passes = (self._forward_runs(matmul.names) + matmul.backward) * matmul.padding
-                self._multiply(matmul.kernel, matmul.precision, matmul.flops * (passes * runs))
+                flops = matmul.flops + matmul.tile_padding
+                self._multiply(matmul.kernel, matmul.precision, flops * (passes * runs))
             for each in layer.collectives:
                 self._send(
                     each.kind, each.axes, each.size * (self._forward_runs(each.names) * runs)
@@ -117,13 +120,34 @@ class _Passes:
         stream = block.layers[0][0].stream.size
         self._send("collective-permute", block.stages, stream * (2 * block.runs))
 
+    def _add_forward_only(self, work: Workload) -> None:
+        self._multiply("dense", "", work.head.flops)
+        self.elementwise += work.head.logits
+        for weight in (work.head.weight, *work.head.others):
+            self._gather(weight, uses=1)
+        for block in work.blocks:
+            for layer, count in block.layers:
+                runs = count * block.runs
+                for matmul in layer.matmuls:
+                    flops = (matmul.flops + matmul.tile_padding) * (matmul.padding * runs)
+                    self._multiply(matmul.kernel, matmul.precision, flops)
+                for each in layer.collectives:
+                    self._send(each.kind, each.axes, each.size * runs)
+                for weight in layer.weights:
+                    self._gather(weight, runs)
+                self.elementwise += layer.elementwise * runs
+                self.dispatched += layer.routed * runs
+
+    def _gather(self, weight: Weight, uses: int, kind: str = "all-gather") -> None:
+        size = Amount.of(uses * weight.values * self._work.itemsizes.activation, Split(weight.used))
+        gathered_over = tuple(axis for axis in weight.stored if axis not in weight.used)
+        self._send(kind, gathered_over, size, "weights")
+
     def _move_weight(self, weight: Weight, uses: int, copies: int, stages: Axes = ()) -> None:
         """It is gathered for each pass, and its gradient is scattered and then summed."""
+        self._gather(weight, 2 * uses)
+        self._gather(weight, uses, "reduce-scatter")
         size = weight.values * self._work.itemsizes.activation
-        gathered = Amount.of(uses * size, Split(weight.used))
-        gathered_over = tuple(axis for axis in weight.stored if axis not in weight.used)
-        self._send("all-gather", gathered_over, gathered * 2, "weights")
-        self._send("reduce-scatter", gathered_over, gathered, "weights")
         gradients = Amount.of(copies * size, Split((*weight.stored, *stages)))
         summed_over = tuple(axis for axis in weight.tokens if axis not in weight.stored)
         self._send("all-reduce", summed_over, gradients, "gradients")

@@ -121,6 +121,7 @@ class Model(NamedTuple):
     job: Job = "train"
     changed: tuple[str, ...] = ()  # the keys that differ from the release's own files
     adjust: Callable[[Arch], Arch] | None = None  # what a foreign model has, and no key can say
+    teacher: "Model | None" = None
 
 
 def model_variables(family: Family, arch: Arch) -> Arrays:

@@ -104,6 +104,7 @@ class MaxText(Framework):
     split_axes_setting = "allow_split_physical_axes=true"
     batch_key = "per_device_batch_size"
     remat_key = "remat_policy"
+    weight_dtype_key = "weight_dtype"
 
     def is_muon_matrix(self, param: Array) -> bool:
         return is_muon_matrix(param)

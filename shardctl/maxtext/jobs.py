@@ -30,27 +30,26 @@ class Traits(NamedTuple):
     offload: Literal["applied", "ignored", "refused"] = "refused"  # of the optimizer's state
     takes_vocab_tiles: bool = True
     balances_context: bool = True  # it reorders the tokens, as load balancing needs
-    uses_tunix: bool = True  # which accumulates in the state, from one step to the next
-    not_counted: tuple[str, ...] = ()  # by the estimate of memory
-    never_compared: tuple[str, ...] = ()
+    # Tunix accumulates in the state, from one step to the next, and does not donate the model.
+    uses_tunix: bool = True
+    sequences: int = 1  # for each example of the batch
 
 
 TRAITS: dict[Job, Traits] = {
     "train": Traits(
         "the pre-trainer", is_pre_training=True, lora="freezes", offload="applied", uses_tunix=False
     ),
-    "sft": Traits("the SFT trainer", lora="applied", never_compared=("the SFT trainer",)),
+    "sft": Traits("the SFT trainer", lora="applied"),
     "dpo": Traits(
         "the DPO trainer",
         takes_vocab_tiles=False,
         balances_context=False,
-        not_counted=("DPO's second sequence for each example", "the reference's pass"),
+        sequences=2,
     ),
     "distill": Traits(
         "the distillation trainer",
         offload="ignored",
         balances_context=False,
-        not_counted=("the teacher's pass",),
     ),
     "rl": Traits(
         "the RL trainer", has_train_step=False, takes_vocab_tiles=False, balances_context=False
@@ -127,6 +126,10 @@ def disagreements(student: Settings, teacher: Settings) -> Iterator[ShardctlErro
     if own_rules != [(rule.name, rule.axes) for rule in student.rules]:
         message = "a teacher with other sharding rules than its student's is not modelled"
         yield student.error(TEACHER, message, "set the rules in the config, for both")
+
+
+def has_reference(job: Job, settings: Settings) -> bool:
+    return job == "rl" or (job == "dpo" and settings.text("dpo.algo") != "orpo")
 
 
 def second_model_arrays(arrays: Iterable[Array], name: str) -> Arrays:

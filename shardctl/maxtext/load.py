@@ -1,7 +1,7 @@
 """From a config to a dump: parse, freeze, derive, validate, and only then build."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple
@@ -47,7 +47,11 @@ class ForeignModel(NamedTuple):
 
 class Loaded(NamedTuple):
     launch: Launch
-    settings: Settings
+    model: Model
+
+    @property
+    def settings(self) -> Settings:
+        return self.model.settings
 
 
 def load_launch(
@@ -98,7 +102,12 @@ def load_launch(
         arrays = list(serving.weights_and_cache(variables))
     else:
         arrays = list(train_state(variables, model, version, request, report))
-        arrays += _second_model(model, arrays, config, request._replace(mesh=str(mesh)))
+        if job == "distill" and not settings.text("offline_data_dir"):
+            teacher = _teacher(settings, config, request._replace(mesh=str(mesh)))
+            model = model._replace(teacher=teacher.model)
+            arrays += jobs.second_model_arrays(teacher.launch.dump.arrays.values(), "teacher")
+        elif jobs.has_reference(job, settings):
+            arrays += list(jobs.second_model_arrays(arrays, "reference"))
         if has_accumulator_state(settings, job):
             arrays += list(tunix_accumulator(arrays, model))
     dump = build(settings.text("model_name"), arrays, placement.layout, placement.topology, mesh)
@@ -117,7 +126,7 @@ def load_launch(
     else:
         dump = _check_serving_or_rl(dump, model, request)
     dump = _note_unverified(Launch(dump, framework), model, version, request)
-    return Loaded(Launch(dump.noting(*report.notes), framework), settings)
+    return Loaded(Launch(dump.noting(*report.notes), framework), model)
 
 
 def note_other_source(loaded: Loaded, config: Table | None, request: Request) -> Launch:
@@ -207,14 +216,7 @@ def _variables(model: Model, version: Version, devices: int, report: Report) -> 
     return variables
 
 
-def _second_model(
-    model: Model, arrays: list[Array], config: Table | None, request: Request
-) -> Iterable[Array]:
-    settings = model.settings
-    if model.job == "rl" or (model.job == "dpo" and settings.text("dpo.algo") != "orpo"):
-        return list(jobs.second_model_arrays(arrays, "reference"))
-    if model.job != "distill" or settings.text("offline_data_dir"):
-        return []
+def _teacher(settings: Settings, config: Table | None, request: Request) -> Loaded:
     # The teacher has the config and its own overrides, and nothing of the command line.
     words = _words(jobs.overrides_of(settings, jobs.TEACHER))
     topology = derive_topology(settings, request)
@@ -223,7 +225,7 @@ def _second_model(
     report = Report()
     report.gather(jobs.disagreements(settings, teacher.settings))
     report.raise_errors()
-    return jobs.second_model_arrays(teacher.launch.dump.arrays.values(), "teacher")
+    return teacher
 
 
 def _reloaded(

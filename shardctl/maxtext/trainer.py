@@ -4,14 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
-from shardctl.core.arrays import BATCH, Array
+from shardctl.core.arrays import BATCH, PARAMS, Array
 from shardctl.core.diagnostics import COMMAND_LINE, Diagnostic, Fix, ShardctlError, distinct_origins
 from shardctl.core.dump import Dump, place
 from shardctl.core.framework import Launch
 from shardctl.core.mesh import FILL, Mesh, divisors
 from shardctl.core.rules import Rule
 from shardctl.io.documents import Table, parse_yaml
-from shardctl.maxtext import keys
+from shardctl.maxtext import jobs, keys
 from shardctl.maxtext.arch import Tokens
 from shardctl.maxtext.config import refusals
 from shardctl.maxtext.config.derive import derive_arch
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 # The keys that a fix may change and that the architecture depends on.
 _SHAPING_KEYS = {
     "mtp_num_layers",
+    "weight_dtype",
     "scan_layers",
     "vocab_size",
     "mlp_bias",
@@ -40,7 +41,7 @@ _SHAPING_KEYS = {
     "dcn_pipeline_parallelism",
 }
 # And those with which a checkpoint stops fitting.
-_RESHAPING_KEYS = _SHAPING_KEYS - {"shard_exp_on_fsdp"}
+_RESHAPING_KEYS = _SHAPING_KEYS - {"shard_exp_on_fsdp", "weight_dtype"}
 # These faults are in MaxText's code at every date that --maxtext takes.
 _LONG_STANDING = {"splash batch", "microbatches by stages", "batch by microbatches", "delay"}
 
@@ -117,6 +118,9 @@ class MaxTextTrainer(ConfiguredMaxText):
         try:
             yield from self._refusals
             refused_keys = [fault.cause for fault in self._refusals]
+            if self._model.teacher:  # a fix on the command line would not reach it
+                for error in jobs.disagreements(self._model.settings, self._model.teacher.settings):
+                    raise error
             launch = self._launch(dump, activations)
             if not activations:
                 list(step_arrays(launch))  # to learn why
@@ -186,7 +190,18 @@ class MaxTextTrainer(ConfiguredMaxText):
     def workload(self, dump: Dump) -> "Workload":
         from shardctl.maxtext.work import workload_of  # only `plan` needs it
 
-        return workload_of(self._launch(dump))
+        launch = self._launch(dump)
+        teacher = self._model.teacher
+        if teacher is None:
+            return workload_of(launch)
+        arrays = {
+            PARAMS + path.removeprefix("teacher/"): array
+            for path, array in dump.arrays.items()
+            if path.startswith("teacher/")
+        }
+        own = dump._replace(arrays=arrays)
+        taught = workload_of(MaxTextLaunch(teacher, own, self._built.mesh, self._editor))
+        return workload_of(launch, taught)
 
     def other_pipelines(self, dump: Dump) -> Iterator[Launch]:
         if self._built.restores:  # a pipeline renames the layers

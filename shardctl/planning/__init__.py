@@ -25,7 +25,7 @@ from shardctl.sources.source import OwnCode
 Detail = Literal["summary", "chart", "survey"]
 DEFAULT_TOP = 5
 _MOST_OTHERS = 40
-_FARTHEST = 2.5  # times the limit, or the best time: such a launch would squash the chart
+FARTHEST = 2.5  # times the limit, or the best time: such a launch would squash the chart
 
 
 class Assessment(NamedTuple):
@@ -100,7 +100,7 @@ def complete(search: Search, top: int = DEFAULT_TOP, detail: Detail = "summary")
     if detail == "chart":
         others = [_assess(search, each, buffers=True) for each in _others(search, listed)]
         return result._replace(others=others)
-    if search.errors:
+    if search.errors or current.has_ample_room:
         return result
     return result._replace(suggestion=suggest_shrinking(current, configured.peak))
 
@@ -141,8 +141,8 @@ def _others(search: Search, listed: list[Candidate]) -> list[Candidate]:
     fastest = min(candidate.seconds for candidate in listed)
     near = []
     for candidate in (*search.launches, *search.ranked):
-        is_near = candidate.needed < _FARTHEST * search.limits.device
-        if is_near and candidate.seconds < _FARTHEST * fastest:
+        is_near = candidate.needed < FARTHEST * search.limits.device
+        if is_near and candidate.seconds < FARTHEST * fastest:
             near.append(candidate)
     others: list[Candidate] = []
     for candidate in islice(launching(near), _MOST_OTHERS):

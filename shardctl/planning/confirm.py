@@ -125,5 +125,7 @@ def judge(candidate: Candidate, result: tracing.Trace) -> Candidate:
         errors=errors,
         step_seconds=result.timing.step if result.timing else None,
         is_estimate=result.memory is not None and result.memory.is_estimate,
+        tokens=result.arguments.tokens,
+        mfu=result.mfu,
     )
     return candidate._replace(compiled=compiled)

@@ -18,6 +18,7 @@ from shardctl.search import launches as search
 from shardctl.search.candidates import Candidate, Variant
 
 _MOST_SEQUENCES = 2**32
+_NEARLY = 1.01
 _FOR_ANOTHER_MESH = ("indivisible", "unplaceable")  # the search may well clear these
 _ON_ANY_MESH = ("duplicate-axis", "rank-mismatch", "unknown-axis")  # faults of the specs themselves
 
@@ -54,6 +55,28 @@ class Search(NamedTuple):
         return self._replace(closest=next(search.launching(self.ranked), None))
 
     @property
+    def advised(self) -> Candidate | None:
+        """The configured launch, unless another is safer or clearly faster. None if none fits."""
+        if not self.launches:
+            return None
+        best, current = self.launches[0], self.current
+        if self.workload is None and best.compiled:
+            return best
+        if self.errors:
+            return best
+        if self.workload is None:
+            holds_as_little = current.estimate.state <= _NEARLY * best.estimate.state
+            return current if holds_as_little and current.fits else best
+        if current.compiled and current.fits and not best.compiled:
+            return current
+        return current if self.is_as_safe and not best.is_clearly_faster_than(current) else best
+
+    @property
+    def is_as_safe(self) -> bool:
+        """Whether the configured launch is as sure to fit as the best one."""
+        return self.current.verdict in (self.launches[0].verdict, "fits") and not self.errors
+
+    @property
     def is_refused_on_any_mesh(self) -> bool:
         """Whether the settings are at fault, so that more devices would not help."""
         if any(error.code in _ON_ANY_MESH for error in self.errors):
@@ -74,20 +97,25 @@ class Search(NamedTuple):
 
 
 def find_launches(
-    launch: Launch, global_batch: int | None = None, ignores: Ignores | None = None
+    launch: Launch,
+    global_batch: int | None = None,
+    ignores: Ignores | None = None,
+    seeks_remedies: bool = True,
 ) -> Search:
     """Estimate the configured launch and rank the others. Only ignoring `unverified` counts."""
     require_within(global_batch or 0, _MOST_SEQUENCES, "sequences in --global-batch")
     is_ignored = ignores is not None and ignores.covers("unverified")
     program = launch.dump.program
     unverified = program.unverified if program and not is_ignored else ()
-    result = _search(launch, global_batch)
-    if result.errors and not result.launches:  # then their fix is the advice, so it has to fit
+    result = _search(launch, global_batch, seeks_remedies)
+    if (
+        seeks_remedies and result.errors and not result.launches
+    ):  # then their fix is the advice, so it has to fit
         result = result._replace(errors=_launch_errors(result.current, must_fit=True))
     return result._replace(unverified=unverified, ignores_unverified=is_ignored)
 
 
-def _search(launch: Launch, global_batch: int | None) -> Search:
+def _search(launch: Launch, global_batch: int | None, seeks_remedies: bool) -> Search:
     dump = launch.dump
     topology = dump.topology
     if topology is None or dump.bytes_per_device is None:
@@ -120,9 +148,9 @@ def _search(launch: Launch, global_batch: int | None) -> Search:
         current=current,
         errors=errors,
         ranked=ranked,
-        launches=search.launches(start, ranked, choices, search.pipelines(variant)),
+        launches=search.search(start, ranked, choices, may_split),
     )
-    if current.is_over:
+    if current.is_over and seeks_remedies:
         result = result._replace(waste=_largest_waste(launch))
     if result.launches:
         return result
@@ -132,7 +160,7 @@ def _search(launch: Launch, global_batch: int | None) -> Search:
             start, searched.ranked(topology, options, may_split=True), choices, []
         )
         result = result._replace(split=next(iter(split), None))
-    if result.split or result.is_refused_on_any_mesh:
+    if result.split or result.is_refused_on_any_mesh or not seeks_remedies:
         return result
     return result._replace(
         smaller=None if global_batch else search.find_smaller_batch(start, may_split),

@@ -25,7 +25,13 @@ _MOST_BATCHES = 4
 _AIM = 0.98  # of the limit, so that a near miss falls under it
 
 
-def ask_again(search: Search, code: OwnCode, progress: Progress) -> Search:
+def ask_again(
+    search: Search,
+    code: OwnCode,
+    progress: Progress,
+    most_meshes: int = MOST_MESHES,
+    seeks_batch: bool = True,
+) -> Search:
     """Replace what the search has guessed of other meshes with what the function returns."""
     if not code.can_trace and not code.takes_mesh:
         return search
@@ -40,12 +46,12 @@ def ask_again(search: Search, code: OwnCode, progress: Progress) -> Search:
         current = judge(current, traced)
         assert current.compiled is not None
         search = search._replace(current=current, errors=current.compiled.errors)
-        if not search.errors:
+        if seeks_batch and not search.errors:
             progress("trying other batches")
             search = search._replace(largest_batch=_largest_batch(code, traced))
 
     tried = [] if search.errors else [current]
-    for mesh in _other_meshes(search) if code.takes_mesh else ():
+    for mesh in _other_meshes(search)[:most_meshes] if code.takes_mesh else ():
         progress(f"trying {mesh}")
         try:
             candidate = _ask(search, code, mesh)
@@ -107,7 +113,7 @@ def _other_meshes(search: Search) -> list[Mesh]:
         return tensor * mesh.ways(filter(holds_copies, mesh.sizes)), tensor
 
     others = (mesh for mesh in _meshes(search) if mesh.sizes != search.dump.mesh.sizes)
-    return sorted(others, key=usualness)[:MOST_MESHES]
+    return sorted(others, key=usualness)
 
 
 def _meshes(search: Search) -> Iterator[Mesh]:

@@ -27,7 +27,6 @@ STYLES = {
     "over": "error",
     "fails": "error",
 }
-_NEARLY = 1.01
 
 
 def _spell_settings(settings: Mapping[str, str]) -> str:
@@ -47,12 +46,12 @@ def arguments(search: Search, candidate: Candidate) -> str:
     return f"{mesh} {_spell_settings(candidate.settings)}".strip()
 
 
-def caveats(plan: Plan) -> Iterator[str]:
+def caveats(plan: Plan, candidate: Candidate) -> Iterator[str]:
     search = plan.search
     work = search.workload
-    if work is None and search.current.compiled:
+    if work is None and candidate.compiled:
         yield "The step was compiled on each mesh, and its time is modelled."
-        if search.current.compiled.is_estimate:
+        if candidate.compiled.is_estimate:
             yield "The peaks are estimates from the CPU's compiler; `trace` says how good."
         return
     if plan.is_serving:
@@ -64,16 +63,16 @@ def caveats(plan: Plan) -> Iterator[str]:
         yield "and meshes are ranked by state."
         return
     yield "The state is exact, and the rest an estimate."
-    if search.current.estimate.peak_bytes > search.current.estimate.needed:
-        yield f"It needs {size(search.current.estimate.needed)}."
-        yield prefetch_caveat(search.current)
+    if candidate.estimate.peak_bytes > candidate.estimate.needed:
+        yield f"It needs {size(candidate.estimate.needed)}."
+        yield prefetch_caveat(candidate)
     if work.uncalibrated:
         yield f"Memory is not calibrated for {listed(work.uncalibrated, 'or')}."
     chip = search.topology.chip
     relative = efficiencies.measured_relative(chip)
     if relative != chip.name:
         yield f"Times take the {chip.name} to be as efficient as the {relative}."
-    if (search.current.mfu or 0) > 1:
+    if (candidate.mfu or 0) > 1:
         yield "MFU is a share of the bfloat16 peak, which eight bits can pass."
     yield from share_caveats(search.limits)
 
@@ -89,6 +88,8 @@ def prefetch_caveat(candidate: Candidate) -> str:
 
 
 def shrinking(plan: Plan) -> Iterator[Paragraph]:
+    if plan.search.current.has_ample_room:
+        return
     buffers = plan.configured.peak.buffers
     shrunk = plan.suggestion.buffer.title if plan.suggestion else None
     if buffers and not buffers[0].grows_with_batch and shrunk != buffers[0].title:
@@ -213,38 +214,49 @@ def _fit_verdict(plan: Plan) -> Paragraph:
 
 
 def _best_launch(search: Search) -> Paragraph:
+    assert search.advised is not None
+    return Paragraph(line(_why_advised(search), ":"), arguments(search, search.advised))
+
+
+def _why_advised(search: Search) -> str:
     best, *others = search.launches
     current = search.current
+    is_kept = search.advised is current
     if search.workload is None and best.compiled:
-        sentence = "Of the meshes that fit when compiled, the fastest:"
-        return Paragraph(line(sentence), arguments(search, best))
+        return "Of the meshes that fit when compiled, the fastest"
     if search.workload is None:
-        holds_as_little = current.estimate.state <= _NEARLY * best.estimate.state
-        is_configured = holds_as_little and current.fits and not search.errors
-        sentence = (
-            "No mesh holds clearly less:" if is_configured else "The mesh that holds the least:"
-        )
-        return Paragraph(line(sentence), arguments(search, current if is_configured else best))
-
-    is_as_safe = current.verdict in (best.verdict, "fits") and not search.errors
-    if is_as_safe and not best.is_clearly_faster_than(current):
-        return Paragraph(
-            line("No launch is clearly faster, so keep it:"), arguments(search, current)
-        )
+        return "No mesh holds clearly less" if is_kept else "The mesh that holds the least"
+    if is_kept and best.is_clearly_faster_than(current):
+        return "No faster launch that was compiled fits, so keep it"
+    if is_kept:
+        return "No launch is clearly faster, so keep it"
+    if current.compiled and not best.compiled:
+        return "No launch that was compiled fits. The next, which was not"
     if current.compiled:
-        return _best_compiled_launch(search)
+        sentence = f"The fastest launch that fits when compiled peaks at {size(best.needed)}"
+        return f"{sentence}, and {_time_change(best, current)}" if current.fits else sentence
+
     ties = [each for each in others if each.verdict == best.verdict]
     ties = [each for each in ties if not best.is_clearly_faster_than(each)]
-    sentence = "The fastest launch"
+    which = ""
+    if not search.is_as_safe and not search.errors and best.verdict == "fits":
+        which = " that fits" if current.is_over else " with room to spare"
+    sentence = f"The fastest launch{which}"
     if ties:
-        sentence = f"{len(ties) + 1} launches tie for the fastest. The simplest"
-    if is_as_safe:
-        sentence += f" takes {1 - best.seconds / current.seconds:.0%} less time"
+        sentence = f"{len(ties) + 1} launches tie for the fastest{which}. The simplest"
+    has_time = not search.errors and not current.is_far_over
+    if has_time and (best.is_clearly_faster_than(current) or current.is_clearly_faster_than(best)):
+        sentence += f" {_time_change(best, current)}"
     if best.estimate.verdict == "tight":
         sentence += ", which is tight"
     elif best.estimate.verdict == "unknown":
         sentence += ", if it fits"
-    return Paragraph(line(sentence, ":"), arguments(search, best))
+    return sentence
+
+
+def _time_change(launch: Candidate, configured: Candidate) -> str:
+    change = launch.seconds / configured.seconds - 1
+    return f"takes {abs(change):.0%} {'more' if change > 0 else 'less'} time"
 
 
 def _serving_room(room: Room) -> Paragraph:
@@ -256,21 +268,6 @@ def _serving_room(room: Room) -> Paragraph:
         longest = f"{room.batch:,} of {room.largest_context:,}"
         sentence += f" of {room.context:,} tokens, or {longest}"
     return Paragraph(line(sentence, "."))
-
-
-def _best_compiled_launch(search: Search) -> Paragraph:
-    best = search.launches[0]
-    current = search.current
-    if not best.compiled and current.fits:
-        sentence = "No faster launch that was compiled fits, so keep it:"
-        return Paragraph(line(sentence), arguments(search, current))
-    if not best.compiled:
-        sentence = "No launch that was compiled fits. The next, which was not:"
-        return Paragraph(line(sentence), arguments(search, best))
-    sentence = f"The fastest launch that fits when compiled peaks at {size(best.needed)}"
-    if current.fits:
-        sentence += f", and takes {1 - best.seconds / current.seconds:.0%} less time"
-    return Paragraph(line(sentence, ":"), arguments(search, best))
 
 
 def _remedies(plan: Plan) -> Iterator[Paragraph]:

@@ -13,6 +13,7 @@ from shardctl.planning.usage import LiveBuffer, Peak
 from shardctl.report import advice, notation
 from shardctl.report.document import (
     Document,
+    Fact,
     Facts,
     Heading,
     Memory,
@@ -27,30 +28,39 @@ from shardctl.report.spans import FILE_COLUMNS, Line, bold, dim, joined, line
 from shardctl.search.candidates import Candidate
 
 _MOST_BUFFERS = 4
+_SWITCHES = {"use_ring_of_experts": "expert ring", "use_ragged_sort": "ragged sort"}
 _LEAST_SHARE = 0.005  # of the step's time, for an axis to be listed
 
 
 def document(plan: Plan) -> Document:
     search = plan.search
-    body: list[Section] = [header(search), [_memory(plan), caveat(*advice.caveats(plan))]]
+    body: list[Section] = [
+        header(search),
+        [_memory(plan), caveat(*advice.caveats(plan, search.current))],
+    ]
     if search.workload and not search.errors:
         body.append([_largest_buffers(plan.configured.peak), *advice.shrinking(plan)])
-        body.append([timing_facts(search.current)])
+        if not search.current.is_far_over:
+            body.append([timing_facts(search.current)])
     conclusion: list[Section] = [[launch_table(plan), legend(plan)], list(advice.verdicts(plan))]
     return Document("plan", body, conclusion, subject=notation.launch_name(search.dump))
 
 
 def header(search: Search) -> tuple[Heading, Facts]:
-    options = search.current.estimate.options
-    if options is None or search.workload is None:
-        return notation.header(search.dump)
+    return notation.header(search.dump, *step_facts(search.current))
+
+
+def step_facts(candidate: Candidate) -> list[Fact]:
+    options, work = candidate.estimate.options, candidate.variant.work
+    if options is None or work is None:
+        return []
     facts = [
-        f"{options.batch:g} × {search.workload.length:,} tokens per device",
-        f"{search.launch.framework.remat_key}={options.policy.name}",
+        f"{options.batch:g} × {work.length:,} tokens per device",
+        f"{candidate.variant.launch.framework.remat_key}={options.policy.name}",
     ]
     if options.accumulation > 1:
         facts.append(f"accumulated {options.accumulation} times")
-    return notation.header(search.dump, ("step", joined(notation.DOT, map(line, facts))))
+    return [("step", joined(notation.DOT, map(line, facts)))]
 
 
 def _memory(plan: Plan) -> Memory:
@@ -126,6 +136,8 @@ def _cells(search: Search, launch: Assessment) -> list[Line]:
         return cells
     if launch.verdict == "fails":
         return [*cells, [], [], []]
+    if candidate.is_far_over:
+        return [*cells, [], [], line(_changes(search, candidate))]
     mfu = line(f"{candidate.mfu or 0:.0%}")
     return [*cells, line(seconds(candidate.seconds)), mfu, line(_changes(search, candidate))]
 
@@ -148,6 +160,7 @@ def _changes(search: Search, candidate: Candidate) -> str:
     assert options and given
     # The name of a kernel or a strategy says enough, without the numbers and flags that it needs.
     words = [value for value in candidate.variant.given.values() if _is_name(value)]
+    words += [_SWITCHES[key] for key in candidate.variant.given if key in _SWITCHES]
     if options.policy != given.policy:
         words.append(_policy(candidate, options.policy, given.policy))
     if options.tiles != given.tiles:

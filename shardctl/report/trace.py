@@ -37,11 +37,11 @@ _BACKENDS = {
     "cpu": "compiled for CPU devices",
     None: "not compiled",
 }
-_ESTIMATE = (
-    "The arguments are exact, and the rest is estimated from the CPU compiler's buffers. "
-    "Against the CUDA compiler, the peak has been 9% off at the median, "
-    "and from 9% too low to 79% too high."
-)
+_ESTIMATE = "The arguments are exact, and the rest is estimated from the CPU compiler's buffers."
+_ERRORS = {
+    "gpu": "Against the CUDA compiler it has been from 9% too low to 79% too high.",
+    "tpu": "Against libtpu it has been 11% off at the median, and at most 10% too low.",
+}
 _MOST_BUFFERS = 5
 _LEAST_SHARE = 0.001  # of the peak, for --all to list a buffer
 _SAVED = ("saved activation", "offloaded activation")
@@ -51,17 +51,17 @@ _MOST_STORED_BUFFERS = 100
 
 def document(trace: Trace, findings: Sequence[Diagnostic], in_full: bool = False) -> Document:
     """Describe a traced step, with those of its findings that are not ignored."""
-    body: list[Section] = [[Paragraph(_verdict(trace))], _header(trace)]
+    body: list[Section] = [[Paragraph(verdict_line(trace))], header(trace)]
     if trace.memory is not None:
         body.append(list(_peak(trace, trace.memory)))
     if trace.memory is not None and trace.memory.buffers:
-        body.append([_largest_buffers(trace.memory, in_full)])
+        body.append([largest_buffers(trace.memory, in_full)])
     if trace.timing is not None and trace.flops:
-        body.append([Paragraph(_step_time(trace, trace.timing))])
+        body.append([Paragraph(step_time(trace, trace.timing))])
     if trace.collectives:
-        body.append([_traffic_by_axis(trace, trace.collectives)])
-        by_line = _traffic_by_line(trace.collectives, in_full)
-        body.append([by_line, caveat(*_traffic_caveats(trace, trace.collectives))])
+        body.append([traffic_by_axis(trace, trace.collectives)])
+        by_line = traffic_by_line(trace.collectives, in_full)
+        body.append([by_line, caveat(*traffic_caveats(trace, trace.collectives))])
     elif trace.collectives is not None:
         body.append([Paragraph(line("No collectives."))])
     # A framework's state is the business of `show`.
@@ -73,7 +73,7 @@ def document(trace: Trace, findings: Sequence[Diagnostic], in_full: bool = False
     return Document("trace", body, [[Paragraph(counted)]])
 
 
-def _verdict(trace: Trace) -> Line:
+def verdict_line(trace: Trace) -> Line:
     outcome = verdict(trace)
     limit = size(trace.limits.device)
     if outcome == "fails":
@@ -114,7 +114,7 @@ def _set_up_bytes(trace: Trace) -> int:
     return trace.set_up[-1].bytes if trace.set_up else 0
 
 
-def _header(trace: Trace) -> Section:
+def header(trace: Trace) -> Section:
     # A user's inputs are not all state, and must not be summed up as if they were.
     described = trace.arguments.state if trace.framework else trace.dump._replace(arrays={})
     compiler = _BACKENDS[trace.backend]
@@ -134,13 +134,19 @@ def _peak(trace: Trace, memory: Memory) -> Iterator[Block]:
         below.append(_estimate_row(trace.estimate.estimate.peak_bytes, memory.peak))
     limit_name = "for JAX" if trace.limits.share else "usable"
     yield notation.memory(parts, trace.limits.device, limit_name, below)
-    if memory.is_estimate:
-        yield caveat(_ESTIMATE)
+    if sentences := list(memory_caveats(trace)):
+        yield caveat(*sentences)
+
+
+def memory_caveats(trace: Trace) -> Iterator[str]:
+    if trace.memory and trace.memory.is_estimate:
+        yield _ESTIMATE
+        yield _ERRORS[trace.topology.chip.platform]
     if not trace.donates:
-        yield caveat("No argument is donated, so the outputs take memory of their own.")
+        yield "No argument is donated, so the outputs take memory of their own."
 
 
-def _step_time(trace: Trace, timing: Timing) -> Line:
+def step_time(trace: Trace, timing: Timing) -> Line:
     limit = "compute" if timing.limit == "compute" else f"the traffic over {timing.limit}"
     time = f"about {seconds(timing.step)}" if timing.step >= 0.001 else "under 1 ms"
     return line(
@@ -157,7 +163,7 @@ def _estimate_row(estimated: int, peak: int) -> Row:
     return Row([[dim("estimate")], [dim(size(estimated))], [dim(remark)]])
 
 
-def _largest_buffers(memory: Memory, in_full: bool) -> Table:
+def largest_buffers(memory: Memory, in_full: bool) -> Table:
     shown = memory.buffers[:_MOST_BUFFERS]
     if in_full:
         shown = [each for each in memory.buffers if each.bytes >= _LEAST_SHARE * memory.peak]
@@ -211,7 +217,7 @@ def _over(collective: Collective) -> Line:
     return line(notation.axes(collective.axes), ("*" * collective.crosses_slices, "warning"))
 
 
-def _traffic_by_axis(trace: Trace, found: Sequence[Collective]) -> Table:
+def traffic_by_axis(trace: Trace, found: Sequence[Collective]) -> Table:
     groups: dict[tuple[Axes, bool], list[Collective]] = defaultdict(list)
     for collective in found:
         groups[collective.axes, collective.crosses_slices].append(collective)
@@ -225,7 +231,7 @@ def _traffic_by_axis(trace: Trace, found: Sequence[Collective]) -> Table:
     return simple_table(["traffic over", "per step", "time", ""], "<>><", rows)
 
 
-def _traffic_by_line(found: Sequence[Collective], in_full: bool) -> Table:
+def traffic_by_line(found: Sequence[Collective], in_full: bool) -> Table:
     slowest = sorted(found, key=lambda collective: collective.seconds, reverse=True)
     shown = len(slowest) if in_full or len(slowest) <= _MOST_LINES + 1 else _MOST_LINES
     rows = []
@@ -240,7 +246,7 @@ def _traffic_by_line(found: Sequence[Collective], in_full: bool) -> Table:
     return simple_table(["collective", "over", "calls", "per step", "time", "at"], "<<>>><", rows)
 
 
-def _traffic_caveats(trace: Trace, found: Sequence[Collective]) -> Iterator[str]:
+def traffic_caveats(trace: Trace, found: Sequence[Collective]) -> Iterator[str]:
     yield "Sizes are of the results on one device, and of what a reduce-scatter sends."
     yield "Times are modelled, with no overlap."
     if trace.estimate is not None and trace.estimate.timing is not None:

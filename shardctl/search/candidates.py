@@ -18,6 +18,7 @@ from shardctl.search.space import Space
 
 TIE = 0.03  # step times that differ by less say nothing about which launch is faster
 _MOST_BATCHES_TRIED = 64
+_AMPLE = 0.75  # of the limit
 _USUAL_ERROR = 0.1  # of all but the state
 _ORDER = {"fits": 0, "tight": 1, "unknown": 2, "over": 3, "fails": 4}
 
@@ -32,6 +33,8 @@ class Compiled(NamedTuple):
     errors: "list[Diagnostic]"  # memory aside
     step_seconds: float | None = None
     is_estimate: bool = False  # the compiler was the CPU's
+    tokens: int | None = None  # in the batch, where that is of token ids
+    mfu: float | None = None
 
 
 class Candidate(NamedTuple):
@@ -85,6 +88,16 @@ class Candidate(NamedTuple):
             return False
         least = estimate.needed - _USUAL_ERROR * (estimate.needed - estimate.state)
         return least <= self.variant.estimator.limits.device < estimate.needed
+
+    @property
+    def is_far_over(self) -> bool:
+        """Then its speed is that of a step that nobody will see."""
+        return self.is_over and not self.may_yet_fit
+
+    @property
+    def has_ample_room(self) -> bool:
+        limit = self.variant.estimator.limits.device
+        return self.verdict == "fits" and self.needed <= _AMPLE * limit
 
     @property
     def doubt(self) -> str:
@@ -153,6 +166,7 @@ class Variant:
         self.work = launch.framework.workload(self.dump)
         self.estimator = Estimator(self.dump, self.work, limits)
         self._settings: dict[Options, Mapping[str, str]] = {}
+        self._for_meshes: dict[tuple[tuple[str, str], ...], Variant] = {}
         self._largest_batches: dict[tuple[object, ...], float | None] = {}
 
     @cached_property
@@ -176,9 +190,15 @@ class Variant:
     def use_sharded_attention(self) -> "Variant":
         return self.with_settings(self.work.sharded_attention) if self.work else self
 
-    @cached_property
-    def context_parallel(self) -> "Variant":
-        return self.with_settings(self.work.context_parallel_settings) if self.work else self
+    def for_mesh(self, mesh: Mesh) -> list["Variant"]:
+        """Return a copy for each choice of the settings that go with this mesh's axes."""
+        variants = []
+        for settings in self.work.mesh_settings(mesh) if self.work else [{}]:
+            key = tuple(settings.items())
+            if key not in self._for_meshes:
+                self._for_meshes[key] = self.with_settings(settings)
+            variants.append(self._for_meshes[key])
+        return variants
 
     def on(
         self, topology: Topology, mesh: Mesh, choices: Iterable[Options | None]

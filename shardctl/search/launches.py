@@ -1,8 +1,9 @@
 """What to launch, and the smallest change that makes room: mesh, pipeline, remat and tiles."""
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import islice, product
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain, islice, product
 from typing import NamedTuple
 
 from shardctl.core.dump import Dump
@@ -10,8 +11,7 @@ from shardctl.core.framework import Launch
 from shardctl.core.mesh import Mesh, divisors
 from shardctl.core.workload import Options, Policy, Workload
 from shardctl.cost.limits import limits_of
-from shardctl.search import launches as search
-from shardctl.search.candidates import Candidate, Variant
+from shardctl.search.candidates import TIE, Candidate, Variant
 from shardctl.search.meshes import larger_topologies
 
 _COST_OF_A_CHANGE = 0.005  # of the step's time, so that the simplest of equals comes first
@@ -20,6 +20,8 @@ _MOST_VERDICTS = 60  # on a list of meshes, before it is given up
 _TILES = 8
 _SMALL_BATCHES = (1, 1 / 2, 1 / 8)
 _MOST_ACCUMULATIONS = 5
+_SHARINGS = (2, 4, 8, 16, 32, 64)  # devices to a sequence
+_MOST_STREAM = 1 / 12  # of the memory: a layer's backward pass holds more than a dozen
 _LEAST_GAIN = 0.99  # more devices that save less memory than this will never do
 
 Batching = tuple[float, int]  # sequences per device, and accumulation steps
@@ -45,7 +47,7 @@ def around(options: Options, choices: Sequence[Batching]) -> Sequence[Batching]:
     return choices[start : start + _MOST_ACCUMULATIONS]
 
 
-def launching(candidates: Sequence[Candidate]) -> Iterator[Candidate]:
+def launching(candidates: Iterable[Candidate]) -> Iterator[Candidate]:
     return (candidate for candidate in candidates if candidate.launches())
 
 
@@ -66,28 +68,113 @@ def _state_bytes(dump: Dump) -> int:
 
 
 def shortlist(ranked: Sequence[Candidate]) -> list[Candidate]:
-    """The best as they are, the fastest if memory were no object, and the leanest."""
+    """The best as they are, the fastest of all and of those that can fit, and the leanest."""
     holding = [
         each for each in ranked if each.estimate.state < each.variant.estimator.limits.device
     ]
-    holding = [_enable_context_parallelism(each) for each in holding]
+    holding = [_add_mesh_settings(each) for each in holding]
     by_time = sorted(holding, key=lambda each: each.seconds)
     by_memory = sorted(holding, key=lambda each: each.estimate.needed)
     found = {}
-    for order in (holding, by_time, by_memory):
-        for candidate in islice(launching(order[:_MOST_VERDICTS]), _SHORTLIST):
+    for order in (holding, by_time, filter(_has_room_with_full_remat, by_time), by_memory):
+        for candidate in islice(launching(islice(order, _MOST_VERDICTS)), _SHORTLIST):
             found[id(candidate)] = candidate
     return list(found.values())
 
 
-def _enable_context_parallelism(candidate: Candidate) -> Candidate:
-    variant = candidate.variant
-    if not candidate.mesh.splitting(variant.launch.framework.sequence_axes):
+def _has_room_with_full_remat(candidate: Candidate) -> bool:
+    options, work = candidate.estimate.options, candidate.variant.work
+    assert options and work
+    lean = options._replace(policy=next(iter(work.policies)), tiles=_TILES)
+    estimator = candidate.variant.estimator
+    return estimator.estimate(estimator.shares(candidate.mesh, lean), lean).verdict == "fits"
+
+
+def _add_mesh_settings(candidate: Candidate) -> Candidate:
+    """Those that a context axis needs, and those with which an expert axis is faster."""
+    variants = candidate.variant.for_mesh(candidate.mesh)
+    if variants == [candidate.variant]:
         return candidate
-    if variant.context_parallel is variant:
-        return candidate
-    options = candidate.estimate.options
-    return variant.context_parallel.candidate(candidate.topology, candidate.mesh, options)
+    target = (candidate.topology, candidate.mesh, candidate.estimate.options)
+    return min((each.candidate(*target) for each in variants), key=lambda each: each.seconds)
+
+
+def search(
+    current: Candidate, ranked: list[Candidate], choices: Sequence[Batching], may_split: bool
+) -> list[Candidate]:
+    """The best launches on this topology that train as `current` does. Best first."""
+    variant = current.variant
+    if current.estimate.options is None:
+        return launches(current, ranked, choices, pipelines=[])
+    staged = pipelines(variant)
+    found = launches(current, ranked, choices, staged)
+    if not _any_settled(found):
+        found = _best_of(current, found, _share_sequences(current, may_split, staged))
+    if not _any_settled(found) and (narrow := _narrow_weights(current)):
+        ranked = narrow.variant.ranked(narrow.topology, narrow.estimate.options, may_split)
+        return _best_of(current, found, search(narrow, ranked, choices, may_split))
+    return found
+
+
+def _any_settled(found: Sequence[Candidate]) -> bool:
+    return any(each.is_settled for each in found)
+
+
+def _best_of(current: Candidate, *lists: Sequence[Candidate]) -> list[Candidate]:
+    """The best launch on each mesh, best first."""
+    best: dict[str, Candidate] = {}
+    for each in sorted(chain(*lists), key=partial(_rank, current)):
+        best.setdefault(repr(each.mesh), each)
+    return list(best.values())
+
+
+def _share_sequences(
+    current: Candidate, may_split: bool, pipelines: Sequence[Variant] = ()
+) -> list[Candidate]:
+    """The same batch in passes of fewer sequences than devices, which a context axis splits."""
+    options = current.estimate.options
+    assert options is not None
+    variant, topology = current.variant, current.topology
+    limit = variant.estimator.limits.device
+    if _state_bytes(variant.dump) / topology.devices > limit:
+        return []
+    global_batch = int(topology.devices * options.batch) * options.accumulation
+    found: list[Candidate] = []
+    for sharing in _SHARINGS:
+        sequences, left_over = divmod(topology.devices, sharing)
+        if left_over or sharing > topology.slice_devices:
+            break
+        if global_batch % sequences or global_batch == sequences:
+            continue
+        batching = (1 / sharing, global_batch // sequences)
+        if _stream_bytes(variant) * batching[0] > _MOST_STREAM * limit:
+            continue
+        had_one = _any_settled(found)
+        for each in (variant, *pipelines):
+            ranked = each.ranked(topology, batched(options, batching), may_split)
+            found += best_launches(shortlist(ranked), current, [batching])
+        if had_one:  # one more, since the first to fit may have to offload
+            break
+    return found
+
+
+def _stream_bytes(variant: Variant) -> float:
+    """Of one sequence's residual stream."""
+    assert variant.work is not None
+    return sum(variant.work.head.stream.terms.values())
+
+
+def _narrow_weights(current: Candidate) -> Candidate | None:
+    """With weights that are frozen, and so lose nothing in the dtype that they are used in."""
+    variant = current.variant
+    settings = variant.work.narrower_weights if variant.work else {}
+    launch = variant.launch.framework.rebuild(settings) if settings else None
+    if launch is None:
+        return None
+    dump = launch.dump._replace(topology=variant.dump.topology)
+    launch = launch._replace(dump=dump).with_settings(variant.given)
+    narrow = Variant(launch, variant.estimator.limits, {**variant.given, **settings})
+    return narrow.candidate(current.topology, current.mesh, current.estimate.options)
 
 
 def launches(
@@ -104,14 +191,19 @@ def launches(
     meshes = shortlist(ranked)
     may_split = current.variant.dump.layout.allow_split_physical_axes
     for variant in pipelines:
-        meshes += shortlist(variant.ranked(topology, options, may_split))
+        assert variant.work is not None
+        staged = options
+        if options.policy.offloaded:  # which a pipeline may refuse, on every mesh
+            staged = options._replace(policy=next(iter(variant.work.policies)))
+        meshes += shortlist(variant.ranked(topology, staged, may_split))
     if all(each.mesh != current.mesh for each in meshes):
         meshes += [each for each in ranked if each.mesh == current.mesh]
     found = best_launches(meshes, current, choices)
-    if any(each.is_settled for each in found) or len(choices) > 1:
+    if _any_settled(found):
         return found
-    # Accumulation trains the same model, but takes longer and is the last resort.
-    return best_launches(meshes, current, [*choices, *_accumulated(options, topology.devices)])
+    # Accumulation trains the same model, but takes longer.
+    more = dict.fromkeys([*choices, *_accumulated(options, topology.devices)])
+    return found if len(more) == len(choices) else best_launches(meshes, current, list(more))
 
 
 def _accumulated(options: Options, devices: int) -> Sequence[Batching]:
@@ -126,18 +218,19 @@ def best_launches(
     meshes: Sequence[Candidate], current: Candidate, choices: Sequence[Batching]
 ) -> list[Candidate]:
     """For each of these meshes its best options, unless even those do not fit. Best first."""
-
-    def rank(candidate: Candidate) -> tuple[float, ...]:
-        group, seconds, *rest = candidate.rank()
-        changes = len(candidate.settings) + _changed_axes(candidate.mesh, current.mesh)
-        return group, seconds * (1 + _COST_OF_A_CHANGE * changes), *rest
-
+    rank = partial(_rank, current)
     found: list[Candidate] = []
     for start in meshes:
         tried = start.variant.on(start.topology, start.mesh, _options(start, choices))
         within = sorted((each for each in tried if not each.is_over), key=rank)
         found += islice(launching(within), 1)
     return sorted(found, key=rank)
+
+
+def _rank(current: Candidate, candidate: Candidate) -> tuple[float, ...]:
+    group, seconds, *rest = candidate.rank()
+    changes = len(candidate.settings) + _changed_axes(candidate.mesh, current.mesh)
+    return group, seconds * (1 + min(_COST_OF_A_CHANGE * changes, TIE)), *rest
 
 
 def _changed_axes(mesh: Mesh, configured: Mesh) -> int:
@@ -187,10 +280,12 @@ def smallest_that_fits(current: Candidate, may_split: bool) -> Candidate | None:
     options = current.estimate.options
     lean = _leanest_options(current)
     whole = sum(array.nbytes or 0 for array in variant.dump.arrays.values() if not array.host)
+    limit = estimator.limits.device
+    may_share = options is not None and whole / current.topology.devices >= limit / 2
     least = math.inf
     gained_at = current.topology.devices
     for larger in larger_topologies(variant.launch, current.topology):
-        if whole / larger.devices > estimator.limits.device:
+        if whole / larger.devices > limit:
             gained_at = larger.devices
             continue
         if larger.devices > 4 * gained_at:
@@ -206,6 +301,10 @@ def smallest_that_fits(current: Candidate, may_split: bool) -> Candidate | None:
         promising.sort(key=Candidate.rank)
         choices = [(options.batch, options.accumulation)] if options else []
         found = launches(current._replace(topology=larger), promising, choices, pipelines=[])
+        if not _any_settled(found) and may_share and whole / larger.devices < limit / 2:
+            may_share = False  # from here on more devices make little more room
+            shared = _share_sequences(current._replace(topology=larger), may_split)
+            found = _best_of(current, shared)
         if found and found[0].is_settled:
             return found[0]
     return None
@@ -271,7 +370,7 @@ def launch_that_fits(current: Candidate, may_grow: bool) -> Candidate | None:
     if tight or not may_grow:
         return tight
     may_split = current.variant.dump.layout.allow_split_physical_axes
-    return search.smallest_that_fits(_use_sharded_attention(current), may_split)
+    return smallest_that_fits(_use_sharded_attention(current), may_split)
 
 
 def _use_sharded_attention(candidate: Candidate) -> Candidate:
@@ -288,7 +387,11 @@ def _changes(current: Candidate) -> Iterator[Candidate | None]:
     choices = [(options.batch, options.accumulation)]
     may_split = start.variant.dump.layout.allow_split_physical_axes
 
-    yield next(iter(search.launches(start, [start], choices, pipelines=[])), None)
+    yield next(iter(launches(start, [start], choices, pipelines=[])), None)
     ranked = start.variant.ranked(start.topology, options, may_split)
-    yield next(iter(search.launches(start, ranked, choices, pipelines=[])), None)
-    yield search.find_smaller_batch(start, may_split)
+    yield next(iter(launches(start, ranked, choices, pipelines=[])), None)
+    yield next(iter(_best_of(start, _share_sequences(start, may_split))), None)
+    if narrow := _narrow_weights(start):
+        yield from _changes(narrow)
+    else:
+        yield find_smaller_batch(start, may_split)

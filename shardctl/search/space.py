@@ -10,6 +10,7 @@ from shardctl.core.mesh import Mesh, divisors
 from shardctl.core.rules import Axes
 from shardctl.core.topology import Topology
 from shardctl.search.meshes import (
+    holds_copies,
     is_placeable,
     is_tensor_axis,
     needs_no_placing,
@@ -42,9 +43,17 @@ class Space:
         self._placeable: dict[Hashable, bool] = {}
 
     def meshes(self, topology: Topology, batch: float, may_split: bool) -> Iterator[Mesh]:
-        """Those that divide the state. Axes that are not varied keep their configured sizes."""
+        """Those that divide the state. Axes that are not varied keep their sizes, or go."""
+        kept = [axis for axis in self.dump.mesh.active if axis not in self._axes]
+        yield from self._meshes_with(kept, topology, batch, may_split)
+        needed = [axis for axis in kept if holds_copies(axis)]  # these change the training
+        if self._framework.has_train_step and needed != kept:
+            yield from self._meshes_with(needed, topology, batch, may_split)
+
+    def _meshes_with(
+        self, kept: Sequence[str], topology: Topology, batch: float, may_split: bool
+    ) -> Iterator[Mesh]:
         mesh = self.dump.mesh._replace(across_slices=self.dump.mesh.across_slices or {})
-        kept = [axis for axis in mesh.active if axis not in self._axes]
         kept_ici = {axis: mesh.ici(axis) for axis in kept}
         kept_dcn = {axis: mesh.dcn(axis) for axis in kept}
         devices, odd_devices = divmod(topology.slice_devices, math.prod(kept_ici.values()))

@@ -1,5 +1,7 @@
 """The arguments of a step, with its train state under the paths that a dump would give it."""
 
+import math
+import re
 from typing import NamedTuple
 
 from shardctl.checks import compiled, run_checks
@@ -21,6 +23,18 @@ class Arguments(NamedTuple):
     @property
     def together(self) -> Dump:
         return self.state._replace(arrays={**self.state.arrays, **self.others.arrays})
+
+    @property
+    def tokens(self) -> int | None:
+        """The size of the largest input that could be token ids, with a batch and a length."""
+        sizes = [
+            math.prod(array.shape)
+            for array in self.others.arrays.values()
+            if array.shape
+            and len(array.shape) > 1
+            and re.match("u?int(16|32|64)", array.dtype or "")
+        ]
+        return max(sizes, default=None)
 
     def step_arrays(self) -> list[Array]:
         arrays = self.together.arrays.values()

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import re
 import shutil
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import cli, write
+from conftest import EXAMPLES, cli, write
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.experimental import mesh_utils
@@ -320,3 +321,193 @@ def test_a_plan_shows_the_launch_that_is_picked(opened):
     page.wait_for_selector(".launch:visible h2 .error")
     page.go_back()
     page.wait_for_selector(".launch:visible h2 .good")
+
+
+OFFLOADED = (
+    "llama3.1-70b -t v6e-256 per_device_batch_size=4 max_target_length=8192 remat_policy=custom"
+    " decoder_layer_input=offload mlpwi_0=offload mlpwi_1=offload"
+)
+KEPT = "llama3.1-70b -t v5p-128 per_device_batch_size=2 max_target_length=8192"
+ON_GPUS = "llama3.1-70b -t 32xH100 per_device_batch_size=1 max_target_length=8192"
+PHONE = {"viewport": {"width": 390, "height": 700}, "has_touch": True}
+
+
+def is_in_view(page, locator):
+    box, screen = locator.bounding_box(), page.viewport_size
+    is_across = box["x"] >= 0 and box["x"] + box["width"] <= screen["width"]
+    return is_across and box["y"] >= -1 and box["y"] + box["height"] <= screen["height"] + 1
+
+
+def focused(page):
+    return page.evaluate("document.activeElement.innerText")
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize("more", ["", "--ignore exceeds-memory"])
+def test_a_launch_that_does_not_fit_has_one_verdict_with_its_step(opened, more):
+    page = opened(html(f"{SOUND} max_target_length=65536 {more}"))
+    assert "It does not fit: a step of 2 × 65,536 tokens" in page.locator("#verdict").inner_text()
+    assert page.locator("#verdict .good").count() == 0
+    assert ("use " in page.locator("body").inner_text()) == (not more)
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize("command", ["show", "plan"])
+def test_the_host_has_its_memory_and_its_limit(opened, command):
+    page = opened(html(OFFLOADED, command))
+    assert "on the host" in page.locator("#verdict").inner_text()
+    hosts = page.locator(".host").all_text_contents()
+    assert any("On the host 320 GiB" in each for each in hosts)
+    assert len(hosts) == page.locator(".treemap").count()
+    assert all("180 GiB" in each for each in hosts)
+
+
+@pytest.mark.browser
+def test_a_plan_gives_one_answer(opened):
+    page = opened(html(KEPT, "plan"))
+    assert "so keep it" in page.locator("#verdict").inner_text()
+    shown = page.locator(".launch:visible")
+    assert "(advised) (as configured)" in shown.locator("h2").inner_text()
+    assert page.locator("dt").all_text_contents().count("use") == 1
+    for launch in page.locator(".launch").all():
+        needs = re.findall(r"needs ([\d.]+ GiB)", launch.text_content())
+        assert len(set(needs)) == 1
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize("screen", [{}, PHONE], ids=["desktop", "phone"])
+def test_the_launch_that_is_picked_comes_into_view(opened, screen):
+    page = opened(html(KEPT, "plan"), "#launch=3", **screen)
+    assert is_in_view(page, page.locator(".launch:visible header"))
+    for _ in range(2):
+        page.locator("a.mesh").nth(1).click()
+        page.wait_for_selector("a.mesh[href='#launch=1'][aria-current=true]")
+        assert is_in_view(page, page.locator(".launch:visible header"))
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize("screen", [{}, PHONE], ids=["desktop", "phone"])
+def test_no_point_hides_another(opened, screen):
+    page = opened(html(ON_GPUS, "plan"), **screen)
+    boxes = [point.bounding_box() for point in page.locator(".chart .point").all()]
+    assert len(boxes) > 15
+    for one, other in itertools.combinations(boxes, 2):
+        assert math.dist((one["x"], one["y"]), (other["x"], other["y"])) > one["width"]
+    *near, slow = sorted(box["x"] for box in boxes)
+    assert near[-1] - near[0] > (slow - near[0]) / 2
+
+
+@pytest.mark.browser
+def test_the_plans_names_stay_on_a_phone(opened):
+    page = opened(html(ON_GPUS, "plan"), **PHONE)
+    page.locator(".scroll").scroll_into_view_if_needed()
+    page.locator(".scroll").evaluate("box => box.scrollTo(10000, 0)")
+    assert is_in_view(page, page.locator("a.mesh").first)
+    heading, name = (page.locator(cell).first.bounding_box() for cell in ("th", "td"))
+    assert heading["x"] == name["x"]
+
+
+@pytest.mark.browser
+def test_every_tile_is_named_by_touch_and_by_keyboard(opened):
+    page = opened(html(SOUND), **PHONE)
+    tiles = page.locator(".tile").all()
+    assert len({tile.get_attribute("title") for tile in tiles}) == len(tiles) > 10
+    for tile in tiles:
+        tile.tap()
+        assert tile.get_attribute("title") in page.locator(".named").inner_text()
+    tiles[0].focus()
+    for tile in tiles:
+        assert tile.get_attribute("title") in page.locator(".named").inner_text()
+        page.keyboard.press("Tab")
+    page.locator(".tile[title*='wi_0']").first.press("Enter")
+    page.wait_for_selector(".open")
+    assert "wi_0" in focused(page)
+
+
+@pytest.mark.browser
+def test_the_focus_goes_to_the_row(opened):
+    page = opened(html(HUGE))
+    drawn = len(names(page))
+    page.get_by_role("button", name="more rows").press("Enter")
+    assert focused(page) == names(page)[drawn]
+
+    page = opened(html(FAULTY))
+    for _ in range(2):  # the second time, the address is the same
+        page.locator(".finding").first.get_by_role("link", name="value/kernel").press("Enter")
+        page.wait_for_function("document.activeElement.matches('.open .name')")
+        assert is_in_view(page, page.locator(".open .name"))
+
+
+@pytest.mark.browser
+def test_a_sort_goes_to_the_top_and_back_goes_to_the_row(opened):
+    page = opened(html(HUGE))
+    page.get_by_role("button", name="more rows").click()
+    name = names(page)[100]
+    page.locator("a.name").nth(100).click()
+    page.go_back()
+    page.wait_for_selector(".open", state="detached")
+    assert is_in_view(page, page.get_by_role("link", name=name, exact=True))
+    page.get_by_role("button", name="per device").click()
+    assert page.locator(".scroll").evaluate("box => box.scrollTop") == 0
+    assert page.get_by_role("button", name="earlier rows").count() == 0
+
+
+@pytest.mark.browser
+def test_axes_of_size_one_leave_the_sizes_in_view_and_all_is_printed(opened):
+    page = opened(html("qwen3-0.6b -t v5p-8 scan_layers=false --all"))
+    page.locator(".scroll").scroll_into_view_if_needed()
+    assert is_in_view(page, page.get_by_role("button", name="per device"))
+
+    rows = int(page.locator("#count").inner_text().split()[0])
+    page.set_viewport_size({"width": 720, "height": 1000})
+    page.emulate_media(media="print")
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    assert len(names(page)) == rows > 900
+    table, frame = (page.locator(each).bounding_box() for each in ("table", ".scroll"))
+    assert table["width"] <= 720
+    assert table["height"] <= frame["height"]
+
+
+def test_a_plan_for_serving_has_the_weights_and_the_cache():
+    page = html("qwen3-8b -t v5p-8 --serve", "plan")
+    assert 'title="parameters, ' in page
+    assert 'title="KV cache, ' in page
+
+
+@pytest.mark.parametrize("command", ["show", "plan"])
+@pytest.mark.parametrize(("name", "start"), [("a.html", "<!doctype"), ("a.MD", "#"), ("a", "qwen")])
+def test_the_format_follows_the_ending(command, name, start):
+    cli(command, "qwen3-8b", "-t", "v5p-16", "-o", name)
+    assert Path(name).read_text().lstrip().startswith(start)
+    cli(command, "qwen3-8b", "-t", "v5p-16", "-o", name, "--format", "text")
+    assert Path(name).read_text().startswith("qwen")
+
+
+@pytest.mark.parametrize(("command", "name"), [("show", "a.json"), ("dump", "a.html")])
+def test_an_ending_that_the_command_cannot_write_is_refused(command, name):
+    result = cli(command, "qwen3-8b", "-t", "v5p-16", "-o", name)
+    assert (result.status, "JSON" in result.words) == (2, True)
+    assert not Path(name).exists()
+
+
+@pytest.mark.browser
+def test_a_comparison_charts_time_against_chip_hours(opened):
+    text = html("qwen3-8b -t v5p-32 -t v5p-64 -t 8xH100 --global-batch 256 --tokens 1T", "plan")
+    page = opened(text)
+    small, large = (page.locator(f".point[title={name}]") for name in ("v5p-32", "v5p-64"))
+    assert large.bounding_box()["x"] < small.bounding_box()["x"]
+    large.click()
+    assert "-t v5p-64 ici_" in page.locator(":target").inner_text()
+    assert [each for each in page.evaluate(CONTRASTS) if each[0] < 4.5] == []
+
+
+@pytest.mark.browser
+def test_a_trace_has_a_page(opened):
+    step = f"{EXAMPLES}/fsdp_step.py:build"
+    result = cli("trace", step, "-t", "v5e-8", "--mesh", "fsdp=8,tensor=1", "-o", "a.html")
+    page = opened(Path("a.html").read_text())
+    assert page.locator("#verdict p").first.inner_text() == result.out.splitlines()[0]
+    assert page.locator(".tile").count() > 2
+    assert re.search(
+        r"all-gather\s+fsdp.*fsdp_step.py:\d+", page.locator("table").last.inner_text()
+    )

@@ -1,5 +1,6 @@
 """Scripts, manifests and launchers' commands mean the launch that they would start."""
 
+# ruff: noqa: E501 - each case is one line
 import shlex
 from pathlib import Path
 

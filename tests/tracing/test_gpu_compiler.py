@@ -1,7 +1,7 @@
 """`trace` with the real CUDA compiler, and no GPU."""
 
 import pytest
-from conftest import EXAMPLES, cli, environment
+from conftest import EXAMPLES, cli, environment, write
 from recorded import records
 from test_trace import PRINTING, REMATERIALIZING, codes, step, totals, trace
 
@@ -155,3 +155,10 @@ def test_a_peak_is_the_one_that_was_recorded_from_train_compile(monkeypatch):
         each for each in recorded if {"hardware=gpu", "num_vocab_tiling=2"} < {*each["args"]}
     )
     assert trace(*record["args"], *MAXTEXT)["memory"]["peak_bytes"] == record["peak_bytes"]
+
+
+def test_a_script_sees_each_node_as_a_slice():
+    seen = "[(each.slice_index, each.process_index) for each in jax.devices()[::8]]"
+    write("train.py", f"import jax\nraise SystemExit(str({seen}))")
+    result = cli("trace", "-t", "16xH100", *JAX, "--", "python", "train.py")
+    assert "[(0, 0), (1, 1)]" in result.words

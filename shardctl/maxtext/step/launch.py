@@ -25,6 +25,7 @@ from shardctl.maxtext.blocks import (
 )
 from shardctl.maxtext.config.mesh import written_size
 from shardctl.maxtext.family import Model
+from shardctl.maxtext.jobs import TRAITS
 from shardctl.maxtext.keys import NETWORKS, parallelism_key
 from shardctl.maxtext.settings import Changes, Settings
 from shardctl.maxtext.step.rule_editor import RuleEditor
@@ -75,6 +76,10 @@ class MaxTextLaunch:
         self._is_as_configured = dump.mesh == configured
 
     # What the settings come to
+
+    @property
+    def example_tokens(self) -> int:
+        return self.batch.length * TRAITS[self.job].sequences
 
     @cached_property
     def is_explicit(self) -> bool:

@@ -1,8 +1,10 @@
 """What one of MaxText's training steps holds, multiplies and sends."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
+from shardctl.core.arrays import PARAMS
+from shardctl.core.mesh import Mesh
 from shardctl.core.rules import Axes
 from shardctl.core.step_cost import Amount, Split
 from shardctl.core.wording import nbytes
@@ -11,7 +13,7 @@ from shardctl.maxtext import fp8, jobs, keys, lora
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.blocks import LOSS_BATCH
 from shardctl.maxtext.state import ACCUMULATOR
-from shardctl.maxtext.step.conditions import gpu_kernels
+from shardctl.maxtext.step.conditions import experts, gpu_kernels
 from shardctl.maxtext.step.launch import MaxTextLaunch
 from shardctl.maxtext.work import policies
 from shardctl.maxtext.work.arrays import LayerArrays, axes_except, sorted_axes
@@ -44,10 +46,18 @@ _NEVER_COMPARED = (
     "ragged_buffer_factor",
     "num_layers_per_pipeline_stage",
 )
-_COMPARED_CHIPS = ("v4", "v5e", "v5p", "v6e", "tpu7x", "H100")
+_COMPARED_CHIPS = (
+    "v4",
+    "v5e",
+    "v5p",
+    "v6e",
+    "tpu7x",
+    "H100",
+    "H200",
+)  # an H200 compiles as an H100
 
 
-def workload_of(launch: MaxTextLaunch) -> Workload:
+def workload_of(launch: MaxTextLaunch, teacher: Workload | None = None) -> Workload:
     settings = launch.settings
     tokens = launch.tokens._replace(
         rows=_ANY_ROWS, experts_split_batch=True, delta_net_splits_batch=True
@@ -63,7 +73,7 @@ def workload_of(launch: MaxTextLaunch) -> Workload:
     blocks = list(_remat_blocks(launch, arch))
     head = _head(launch, itemsizes)
     can_offload = not arch.pipeline and (launch.family.offloads_scanned_inputs or not arch.scan)
-    return Workload(
+    work = Workload(
         options=options,
         length=tokens.length,
         blocks=blocks,
@@ -75,12 +85,43 @@ def workload_of(launch: MaxTextLaunch) -> Workload:
         settings_for=partial(policies.settings_for, given=options, settings=settings),
         narrower_gradients={"grad_dtype": "bfloat16"} if itemsizes.gradient > 2 else {},
         sharded_attention=gpu_kernels.sharded_attention(launch),
-        context_parallel_settings=gpu_kernels.context_parallel_settings(launch),
+        narrower_weights=_narrower_weights(launch, itemsizes),
+        mesh_settings=_mesh_settings(launch),
         copied_if_offloaded=_copied_if_offloaded(launch),
         adapters=_adapters(launch),
-        missing=tuple(_missing(launch)),
+        undonated=(PARAMS, "teacher/") if jobs.TRAITS[launch.job].uses_tunix else (),
+        forward_only=None,
+        distills=teacher is not None,
+        missing=(*_missing(launch), *(teacher.missing if teacher else ())),
         uncalibrated=tuple(_uncalibrated(launch)),
     )
+    frozen = work if jobs.has_reference(launch.job, settings) else teacher
+    if frozen is None:
+        return work
+    return work._replace(forward_only=frozen, model_flops=work.model_flops + frozen.model_flops / 3)
+
+
+def _narrower_weights(launch: MaxTextLaunch, itemsizes: Itemsizes) -> dict[str, str]:
+    if lora.is_applied(launch.settings, launch.job) and itemsizes.weight > itemsizes.activation:
+        return {"weight_dtype": launch.settings.text("dtype")}
+    return {}
+
+
+def _mesh_settings(launch: MaxTextLaunch) -> Callable[[Mesh], list[dict[str, str]]]:
+    for_context = gpu_kernels.context_parallel_settings(launch)
+    may_sort_ragged = experts.may_sort_ragged(launch)
+    expert_axes = launch.first_rule("exp")
+
+    def choices(mesh: Mesh) -> list[dict[str, str]]:
+        needed = for_context if mesh.splitting(["context"]) else {}
+        if not may_sort_ragged or mesh.ways(expert_axes) == 1:
+            return [needed]
+        if not experts.suits_ragged_sort(launch, mesh):
+            return [needed]
+        ragged = {"use_ragged_sort": "true"}
+        return [needed | ragged, needed | {"use_ring_of_experts": "true"} | ragged]
+
+    return choices
 
 
 def _adapters(launch: MaxTextLaunch) -> int:
@@ -201,14 +242,14 @@ def _head(launch: MaxTextLaunch, itemsizes: Itemsizes) -> Head:
 
     def per_token(whole: float, axes: Axes, row_axes: Axes = rows) -> Amount:
         split = Split(axes_except((*length, *axes), rows), row_axes)
-        return Amount.of(whole * launch.batch.length * (1 + arch.predicted_tokens), split)
+        return Amount.of(whole * launch.example_tokens * (1 + arch.predicted_tokens), split)
 
     logit_size = 4 if launch.settings.flag("logits_dot_in_fp32") else itemsizes.activation
     logits = per_token(arch.vocab * logit_size, vocabulary)
     of_the_stream = {*launch.first_rule("activation_batch"), *launch.first_rule("activation_stage")}
     as_made = per_token(arch.vocab * logit_size, vocabulary, sorted_axes(of_the_stream & set(rows)))
     embed_axes = sorted_axes(launch.first_rule("activation_embed"))
-    sequence = launch.batch.length * arch.embed * itemsizes.activation
+    sequence = launch.example_tokens * arch.embed * itemsizes.activation
     return Head(
         stream=per_token(arch.embed * itemsizes.activation, embed_axes),
         logits=logits,
@@ -228,6 +269,7 @@ def _model_flops(launch: MaxTextLaunch, arch: Arch) -> float:
     counts = _census(launch)
     counts[list(counts)[-1]] += arch.predicted_tokens
     forward = 2.0 * arch.embed * arch.vocab * (1 + arch.predicted_tokens)
+    forward *= jobs.TRAITS[launch.job].sequences
     layers = _layers(launch, ideal, microbatches=1)
     for kind, count in counts.items():
         for matmul in layers[kind].matmuls:
@@ -244,7 +286,10 @@ def _changed(launch: MaxTextLaunch, names: tuple[str, ...]) -> Iterator[str]:
 
 def _missing(launch: MaxTextLaunch) -> Iterator[str]:
     yield from _changed(launch, _NOT_COUNTED)
-    yield from jobs.TRAITS[launch.job].not_counted
+    if launch.job == "distill" and launch.settings.value("distill_beta"):
+        yield "the features that distill_beta compares"
+    if launch.job == "distill" and launch.batch.accumulation > 1:
+        yield "the copies that MultiSteps makes when it accumulates"
     if launch.splits_length_twice:
         yield "context together with tensor_sequence"
     if launch.settings.text("remat_policy") == "custom":
@@ -260,5 +305,6 @@ def _uncalibrated(launch: MaxTextLaunch) -> Iterator[str]:
         yield "LoRA"
     if fp8.has_fp8_weights(launch.settings):
         yield "fp8 weights"
-    yield from jobs.TRAITS[launch.job].never_compared
+    if jobs.TRAITS[launch.job].uses_tunix:  # compared on a few GPU launches, and not fitted
+        yield jobs.TRAITS[launch.job].title
     yield from _changed(launch, _NEVER_COMPARED)

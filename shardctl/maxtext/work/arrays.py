@@ -11,6 +11,7 @@ from shardctl.core.rules import Axes
 from shardctl.core.step_cost import Amount, Split
 from shardctl.maxtext.arch import Arch
 from shardctl.maxtext.blocks import residual
+from shardctl.maxtext.jobs import TRAITS
 from shardctl.maxtext.step.launch import MaxTextLaunch
 
 _LOCAL_SHARES = {"local_layers": 1.0, "global_layers": 0.0}
@@ -112,6 +113,7 @@ class LayerArrays:
         return [array for array in self.activations if leaf_of(array) == leaf]
 
     def per_sequence(self, whole: float, rows: Axes, axes: Iterable[str]) -> Amount:
+        whole *= TRAITS[self.launch.job].sequences
         return Amount.of(whole, Split(tuple(sorted(axes)), rows, self.microbatches))
 
     def size(self, array: Array) -> Amount:

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterable, Iterator
 
 from shardctl.core.arrays import Array
-from shardctl.core.step_cost import Amount, Kernel, Split
+from shardctl.core.step_cost import Amount, Split
 from shardctl.core.workload import ActivationCollective, Layer, Matmul, Tensor, Weight
 from shardctl.maxtext.step.conditions import gpu_kernels
+from shardctl.maxtext.step.conditions.experts import experts_kernel
 from shardctl.maxtext.step.launch import LANES, round_up
 from shardctl.maxtext.work.arrays import (
     LayerArrays,
@@ -102,8 +103,13 @@ def _routed_matmul(layer: LayerArrays, leaf: str, weight: Weight) -> Matmul:
         names = ("moe_mlpwi_1",)
     elif leaf == "wo" and not layer.launch.family.weighs_experts_last:
         names = None
-    kernel: Kernel = "routed" if path == "sparse" else "dense"
-    return Matmul(kernel, flops, 2, names, layer.launch.precision)
+    if path != "sparse":
+        return Matmul("dense", flops, 2, names, layer.launch.precision)
+    padding = Amount()
+    if experts_kernel(layer.launch) == "megablox":  # it visits a tile once for each expert in it
+        tile = layer.settings.integer("wi_tile_fwd_batch_seq")
+        padding = Amount.of(2 * weight.values * tile, Split(weight.used))
+    return Matmul("routed", flops, 2, names, layer.launch.precision, tile_padding=padding)
 
 
 def _weightless_matmuls(layer: LayerArrays) -> Iterator[Matmul]:
@@ -123,7 +129,7 @@ def _weightless_matmuls(layer: LayerArrays) -> Iterator[Matmul]:
         yield Matmul("attention", amount, backward, _CONTEXT, padding=padding)
     else:
         flops = 8 * value_heads * key_dim * value_dim
-        yield Matmul("attention", layer.per_token(flops, layer.query, head_axes), 2, ())
+        yield Matmul("recurrent", layer.per_token(flops, layer.query, head_axes), 2, ())
     for array in layer.all_named("dispatched"):
         experts, _, slots, width = array.shape or ()
         there_and_back = 2 * 2 * experts * slots * width
@@ -273,7 +279,7 @@ def _routed_sizes(layer: LayerArrays) -> tuple[Amount, Amount]:
     (tokens,) = layer.all_named("tokens")
     rows = row_axes(tokens)
     length = length_axes(tokens)
-    slots = layer.tokens.length * layer.itemsize
+    slots = layer.launch.example_tokens * layer.itemsize
     if layer.tokens.expert_path == "dense":
         slots *= experts.number
     elif factor := layer.settings.factor("ragged_buffer_factor"):
@@ -292,6 +298,8 @@ def _sorted_tokens(layer: LayerArrays) -> Amount:
     """Only sparse MoE dispatch sorts. The others route by matmuls."""
     if not layer.all_named("gathered_wo"):
         return Amount()
+    if not layer.settings.flag("use_ragged_sort"):  # the whole buffer is sorted, filled or not
+        return _routed_sizes(layer)[0]
     experts = layer.arch.experts
     return layer.per_token(experts.per_token * experts.input_width * layer.itemsize, layer.query)
 

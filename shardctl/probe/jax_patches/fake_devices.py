@@ -196,6 +196,9 @@ class FakeTopology:
         self._patch_mesh_builders()
         if self._is_cpu:
             self._disguise_cpu()
+        elif self._hardware["platform"] == "gpu" and self._hardware["slices"] > 1:
+            name = "slice_index"  # the compiler's own devices are all of one slice
+            disguise(type(self._devices[0]), name, functools.partial(self._attribute, name))
         real_device = None if self._is_cpu else self._devices[0]
         patch_gpu_libraries(self._hardware, real_device, self.stand_ins)
 

@@ -1,22 +1,24 @@
-"""The two pages: `show` for a design review, and `plan` with every launch in one chart.
+"""The pages of `show`, `plan` and `trace`.
 
 They take their facts, tables and items from the builders, and add charts of their own.
 """
 
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from shardctl.checking import CheckResult
 from shardctl.core import fold
 from shardctl.core.arrays import PARAMS
 from shardctl.core.diagnostics import Diagnostic
 from shardctl.core.dump import Dump
 from shardctl.core.wording import listed, size
-from shardctl.cost.memory import STATE
+from shardctl.cost.limits import Limits
+from shardctl.cost.memory import GRADIENTS, SAVED, WORKING
 from shardctl.inspecting import Review, ShowResult, state_part, state_parts
 from shardctl.planning import Assessment, Plan
-from shardctl.planning.meshes import Search
-from shardctl.report import advice, notation, text
+from shardctl.planning.sizing import Comparison
+from shardctl.report import advice, notation, sizing, text
 from shardctl.report.arrays import (
     Entry,
     axis_cell,
@@ -28,18 +30,29 @@ from shardctl.report.arrays import (
     sized_for,
     split_by,
 )
-from shardctl.report.check import closing
 from shardctl.report.document import Document, Facts, Item, Paragraph, caveat
 from shardctl.report.explain import explain_row
-from shardctl.report.findings import finding_item
+from shardctl.report.findings import finding_item, tally
 from shardctl.report.html import charts, chips, css_class, render_page
 from shardctl.report.plan import header as plan_header
-from shardctl.report.plan import launch_table, legend, mesh_label, timing_facts
+from shardctl.report.plan import launch_table, legend, mesh_label, step_facts, timing_facts
 from shardctl.report.show import ACTIVATIONS_CAVEAT, header, state_caveats
-from shardctl.report.spans import Line, line
+from shardctl.report.spans import Line, dim, line
 from shardctl.search.candidates import Candidate
 
+if TYPE_CHECKING:
+    from shardctl.tracing import Trace
+    from shardctl.tracing.memory import Memory
+
 _MOST_LINKS = 6
+_BUFFER_PARTS = {
+    "parameter": "parameters",
+    "optimizer state": "optimizer state",
+    "input": "arguments",
+    "gradient": GRADIENTS,
+    "saved activation": SAVED,
+    "offloaded activation": SAVED,
+}
 _ERROR_VERDICTS = {"exceeds-memory": "It does not fit", "unverified": "It is unverified"}
 _STEP_VERDICTS = {
     "fits": "It fits",
@@ -69,19 +82,21 @@ def show_page(result: ShowResult, command: str) -> str:
             position_of[array.path] = position
     linked = [_link(finding, dump, entries, position_of) for finding in findings]
     row_of = {path: entries[position].name for path, position in position_of.items()}
-    axes = axis_titles(dump.mesh, view)
-    tally = closing(checked) if checked else line("There is no mesh to check.")
+    titles = axis_titles(dump.mesh, view)
+    axes = {axis: titles[axis] for axis in (*dump.mesh.active, *titles)}
+    heading, summary = header(dump, view)
+    step = step_facts(candidate) if candidate else []
     return render_page(
         "show.html",
         name=notation.launch_name(dump),
-        header=header(dump, view),
-        verdict=_verdict(candidate, findings),
-        tally=Paragraph(tally),
+        header=(heading, Facts([*summary.facts, *step])),
+        verdicts=list(map(Paragraph, _verdicts(checked, candidate))),
         command=command,
         notes=checked.notes if checked else dump.notes,
         parts=_parts(dump, result.review, row_of),
         tiles=charts.tiles,
         limit=candidate.variant.estimator.limits.device if candidate else None,
+        host=_host(candidate.host_bytes, candidate.variant.estimator.limits) if candidate else [],
         caveats=caveat(*_caveats(dump, candidate)),
         picture=chips.picture(result.launch),
         findings=linked,
@@ -106,6 +121,25 @@ def _link(
     return _Linked(item, [entries[each].name for each in positions[:_MOST_LINKS]], positions)
 
 
+def _verdicts(checked: CheckResult | None, candidate: Candidate | None) -> Iterator[Line]:
+    """That of `check`, and a count of the findings that follow."""
+    findings = checked.findings if checked else []
+    yield _verdict(candidate, findings)
+    if checked is None:
+        yield line("There is no mesh to check.")
+    elif findings or checked.ignored:
+        counted = tally(findings, "this launch", len(checked.ignored))
+        yield [(words, "" if style == "good" else style) for words, style in counted]
+
+
+def _host(count: int, limits: Limits) -> Line:
+    if not count:
+        room = f", which has {size(limits.host)} for each device" if limits.host else ""
+        return line(dim(f"Nothing is offloaded to the host{room}."))
+    ((_, total, share),) = (row.cells for row in notation.host_rows(count, limits.host))
+    return line("On the host ", total, ": ", share, ".")
+
+
 def _verdict(candidate: Candidate | None, findings: Sequence[Diagnostic]) -> Line:
     errors = [finding for finding in findings if finding.severity == "error"]
     if errors:
@@ -117,6 +151,10 @@ def _verdict(candidate: Candidate | None, findings: Sequence[Diagnostic]) -> Lin
     limits = candidate.variant.estimator.limits
     whose = "that JAX takes of" if limits.share else "on"
     share = f"{size(candidate.needed)} of the {size(limits.device)} {whose} each device"
+    if candidate.is_over and candidate.needed <= limits.device:  # and that finding is ignored
+        return line(
+            ("It does not fit the host", "error"), ". ", _host(candidate.host_bytes, limits)
+        )
     if candidate.variant.work is not None:
         words = (_STEP_VERDICTS[candidate.verdict], advice.STYLES[candidate.verdict])
         assert candidate.estimate.options is not None
@@ -146,7 +184,7 @@ def _parts(dump: Dump, review: Review, row_of: dict[str, str]) -> list[charts.Pa
         return parts
     if work.adapters:
         parts.append(charts.Part("adapters", work.adapters))
-    return parts + [part for part in charts.peak_parts(review.peak) if part.name != STATE]
+    return parts + charts.peak_parts(review.peak)
 
 
 def _caveats(dump: Dump, candidate: Candidate | None) -> list[str]:
@@ -163,8 +201,6 @@ def _caveats(dump: Dump, candidate: Candidate | None) -> list[str]:
         sentences.append(f"Not counted: {listed(work.missing)}.")
     if work.uncalibrated:
         sentences.append(f"Memory is not calibrated for {listed(work.uncalibrated, 'or')}.")
-    if candidate.host_bytes:
-        sentences.append(f"Another {size(candidate.host_bytes)} per device is in host memory.")
     return sentences + share
 
 
@@ -181,7 +217,7 @@ def _table_data(dump: Dump, entries: Sequence[Entry], axes: Sequence[str]) -> di
             numbers[key] = len(kinds)
             kinds.append(_kind(dump, entry, axes))
         rows.append([entry.name, numbers[key]])
-    return {"axes": axes, "kinds": kinds, "rows": rows}
+    return {"axes": axes, "splitting": len(dump.mesh.active), "kinds": kinds, "rows": rows}
 
 
 def _kind(dump: Dump, entry: Entry, axes: Sequence[str]) -> dict[str, Any]:
@@ -212,17 +248,21 @@ class _Panel(NamedTuple):
     mesh: Line
     verdict: str
     is_configured: bool
+    is_advised: bool
     needed: int
+    need: str  # what its verdict rests on
+    host: Line
     arguments: str
     facts: Facts
     parts: list[charts.Part]
+    caveats: Paragraph
 
 
 def plan_page(plan: Plan, command: str) -> str:
     search = plan.search
     launches = [*plan.listed, *plan.others]
     candidates = [launch.candidate for launch in launches]
-    best = search.launches[0] if search.launches else search.current
+    shown = search.advised or search.current
     chart = None
     any_launches = any(launch.verdict != "fails" for launch in launches)
     if any_launches and all(candidate.seconds for candidate in candidates):
@@ -240,22 +280,93 @@ def plan_page(plan: Plan, command: str) -> str:
         limit=search.limits.device,
         launch_table=launch_table(plan),
         legend=legend(plan),
-        launches=[_panel(search, launch) for launch in launches],
-        picked=next(number for number, each in enumerate(candidates) if each.is_same_launch(best)),
-        has_best=bool(search.launches),
+        launches=[_panel(plan, launch) for launch in launches],
+        picked=next(number for number, each in enumerate(candidates) if each.is_same_launch(shown)),
         styles=advice.STYLES,
-        caveats=caveat("On the configured launch:", *advice.caveats(plan)),
     )
 
 
-def _panel(search: Search, launch: Assessment) -> _Panel:
+def _panel(plan: Plan, launch: Assessment) -> _Panel:
+    search = plan.search
     candidate = launch.candidate
+    need = f"and needs {size(candidate.needed)}"
+    if candidate.is_over and candidate.needed <= search.limits.device:
+        need = f"with {size(candidate.host_bytes)} on the host"
+    has_speed = launch.verdict != "fails" and not candidate.is_far_over
     return _Panel(
         mesh=mesh_label(candidate.mesh),
         verdict=launch.verdict,
         is_configured=launch.is_configured,
+        is_advised=search.advised is not None and candidate.is_same_launch(search.advised),
         needed=candidate.needed,
+        need=need,
+        host=_host(candidate.host_bytes, search.limits),
         arguments=advice.arguments(search, candidate),
-        facts=Facts([]) if launch.verdict == "fails" else timing_facts(candidate),
-        parts=charts.peak_parts(launch.peak),
+        facts=timing_facts(candidate) if has_speed else Facts([]),
+        parts=[*_state_parts(candidate), *charts.peak_parts(launch.peak)],
+        caveats=caveat(*advice.caveats(plan, candidate)),
     )
+
+
+def _state_parts(candidate: Candidate) -> list[charts.Part]:
+    sample = candidate.variant.estimator.sample
+    sizes: Counter[str] = Counter()
+    for path, array in sample.on(candidate.mesh).arrays.items():
+        sizes[state_part(array)] += array.device_bytes * sample.counts[path]
+    sizes["adapters"] = candidate.variant.work.adapters if candidate.variant.work else 0
+    return [charts.Part(name, count) for name, count in sizes.items() if count]
+
+
+def comparison_page(comparison: Comparison, command: str) -> str:
+    return render_page(
+        "comparison.html",
+        name=f"Topologies for {comparison.launch.dump.model}",
+        header=sizing.header(comparison),
+        verdicts=[*sizing.verdicts(comparison), *sizing.on_chips(comparison)],
+        command=command,
+        notes=comparison.notes,
+        chart=charts.run_chart(comparison),
+        offers=sizing.table(comparison, comparison.offers),
+        caveats=caveat(*sizing.caveats(comparison)),
+        launches=list(sizing.launches(comparison.offers)),
+    )
+
+
+def trace_page(traced: "Trace", findings: Sequence[Diagnostic], command: str) -> str:
+    from shardctl.report import trace  # the other pages need nothing of the compiler's
+
+    memory = traced.memory
+    verdicts = [trace.verdict_line(traced)]
+    if traced.timing is not None and traced.flops:
+        verdicts.append(trace.step_time(traced, traced.timing))
+    found = traced.collectives or []
+    tables = [trace.traffic_by_axis(traced, found), trace.traffic_by_line(found, in_full=True)]
+    return render_page(
+        "trace.html",
+        name=f"A trace of {notation.launch_name(traced.dump)}",
+        header=trace.header(traced),
+        verdicts=list(map(Paragraph, verdicts)),
+        command=command,
+        notes=traced.dump.notes,
+        findings=[finding_item(finding, None) for finding in findings],
+        parts=_buffer_parts(memory) if memory else [],
+        tiles=charts.tiles,
+        limit=traced.limits.device,
+        host=_host(memory.host if memory else 0, traced.limits),
+        memory_caveats=caveat(*trace.memory_caveats(traced)),
+        buffers=trace.largest_buffers(memory, in_full=True) if memory else None,
+        traffic=tables if found else [],
+        traffic_caveats=caveat(*trace.traffic_caveats(traced, found)),
+    )
+
+
+def _buffer_parts(memory: "Memory") -> list[charts.Part]:
+    pieces: dict[str, list[charts.Piece]] = defaultdict(list)
+    for buffer in memory.buffers:
+        title = f"{buffer.kind} {buffer.name.removeprefix(PARAMS)}".strip()
+        pieces[_BUFFER_PARTS.get(buffer.kind, WORKING)].append(charts.Piece(title, buffer.bytes))
+    parts = [
+        charts.Part(name, sum(piece.size for piece in each), each) for name, each in pieces.items()
+    ]
+    rest = memory.peak - sum(part.size for part in parts)
+    return [*parts, charts.Part("all else", rest)] if rest > 0 else parts

@@ -7,7 +7,7 @@ from itertools import product
 from typing import NamedTuple
 
 from shardctl.core.diagnostics import Diagnostic
-from shardctl.core.mesh import divisors
+from shardctl.core.mesh import Mesh, divisors
 from shardctl.maxtext.step.launch import (
     LANES,
     MaxTextLaunch,
@@ -24,6 +24,9 @@ _NOT_WITH_TP_AS_EP = (
     "use_batch_split_schedule",
     "mlp_bias",
 )
+# The ragged sort cuts a token into at least so many columns, for the chip's SparseCores.
+_SORT_COLUMNS = {"v5p": 8, "v6e": 4, "tpu7x": 2}
+_LEAST_SORT_STAGES = 4  # of 128 values, in each column
 _NO_RULE_SET = "leave custom_mesh_and_rule out"
 _CHUNKS = "num_moe_token_chunks"
 
@@ -42,11 +45,12 @@ class _Tile(NamedTuple):
 def faults(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     yield from _missing_expert_axis(launch)
     yield from _token_chunks(launch)
+    yield from _ragged_sort(launch)
     yield from _capacity(launch)
     yield from _no_rows(launch)
     if launch.settings.text("custom_mesh_and_rule") == "tp-as-ep":
         yield from _tp_as_ep(launch)
-    kernel = _kernel(launch)
+    kernel = experts_kernel(launch)
     if kernel == "tokamax" and launch.topology.chip.name == "v4":
         message = "use_tokamax_gmm has no kernel for a v4"
         yield launch.fault(CODE, "tokamax", message, {"use_tokamax_gmm": False})
@@ -124,7 +128,7 @@ def _tp_as_ep(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
 
 def tile_doubts(launch: MaxTextLaunch) -> Iterator[tuple[str, str]]:
     """Tiles that may not divide what they cut. Each with the key to point at."""
-    kernel = _kernel(launch)
+    kernel = experts_kernel(launch)
     if not kernel:
         return
     settings = launch.settings
@@ -141,7 +145,44 @@ def tile_doubts(launch: MaxTextLaunch) -> Iterator[tuple[str, str]]:
             yield uneven[0].key, "quantized experts whose gradients fill no whole tiles"
 
 
-def _kernel(launch: MaxTextLaunch) -> str:
+def suits_ragged_sort(launch: MaxTextLaunch, mesh: Mesh) -> bool:
+    """A chip with no SparseCore sorts without the kernel, and so takes any width."""
+    columns = _SORT_COLUMNS.get(launch.topology.chip.name)
+    if columns is None:
+        return True
+    stages, left_over = divmod(_sorted_width(launch, mesh), LANES * columns)
+    return not left_over and stages >= _LEAST_SORT_STAGES
+
+
+def _sorted_width(launch: MaxTextLaunch, mesh: Mesh) -> int:
+    return launch.arch.experts.input_width // mesh.ways(launch.first_rule("activation_embed"))
+
+
+def _ragged_sort(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
+    if not (launch.has_experts and launch.settings.flag("use_ragged_sort")):
+        return
+    sorts = launch.expert_path == "sparse" and launch.mesh.ways(launch.first_rule("exp")) > 1
+    if sorts and not suits_ragged_sort(launch, launch.mesh):
+        chip = launch.topology.chip.name
+        multiple = LANES * _SORT_COLUMNS[chip]
+        message = (
+            f"on a {chip} the ragged sort needs tokens whose width is a multiple of {multiple:,} "
+            f"and at least {multiple * _LEAST_SORT_STAGES:,}, and a device has "
+            f"{_sorted_width(launch, launch.mesh):,}"
+        )
+        axes = launch.axes("activation_embed")
+        yield launch.fault(CODE, "ragged sort", message, {"use_ragged_sort": False}, axes=axes)
+
+
+def may_sort_ragged(launch: MaxTextLaunch) -> bool:
+    """Whether advice may add the ragged sort, which runs on a SparseCore, and a ring of experts."""
+    is_chosen = any(key in launch.changed for key in ("use_ragged_sort", "use_ring_of_experts"))
+    if is_chosen or launch.topology.chip.name not in _SORT_COLUMNS:
+        return False
+    return experts_kernel(launch) == "megablox"
+
+
+def experts_kernel(launch: MaxTextLaunch) -> str:
     if not (launch.is_on_tpu and launch.has_experts and launch.expert_path == "sparse"):
         return ""
     if launch.settings.flag("use_tokamax_gmm"):

@@ -130,8 +130,8 @@ def _adapters(launch: MaxTextLaunch) -> Iterator[Diagnostic]:
     settings = launch.settings
     if not settings.integer("lora.lora_rank", least=0):
         message = "LoRA needs a lora.lora_rank above 0"
-        advice = "set it, as to 16"
-        yield launch.fault(CODE, "rank", message, keys=["lora.enable_lora"], advice=advice)
+        usual = {"lora.lora_rank": 16}
+        yield launch.fault(CODE, "rank", message, usual, keys=["lora.enable_lora"])
     elif not any(lora.adapted(launch.dump.arrays.values(), settings)):
         key = "lora.lora_module_path"
         message = f"{key} matches no module of this model, which MaxText refuses"

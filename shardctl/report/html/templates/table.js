@@ -1,6 +1,7 @@
 // The address holds all that the reader has chosen, and the table is drawn from it.
 const ROWS_AT_ONCE = 80;
 const body = document.querySelector("tbody");
+const box = body.closest(".scroll");
 const headings = [...document.querySelectorAll("th[data-sort]")];
 const figures = headings.map(heading => heading.dataset.sort).filter(key => key !== "name");
 const [filter, copied, count, clear] = ["filter", "copied", "count", "clear"].map(id => document.getElementById(id));
@@ -87,15 +88,17 @@ function drawnRow(row, isOpen) {
   link.href = addressWith({row: isOpen ? "" : row.name});
   link.ariaExpanded = isOpen;
   link.dataset.position = row.position;
+  const cells = kind.cells.map(cell => element("td", "", ...spans(cell)));
   const drawn = element("tr", isOpen ? "row open" : "row",
     element("td", "", link, ...spans(kind.remarks).flatMap(remark => [" ", remark])),
     element("td", "right shape", ...spans(kind.shape)),
-    ...kind.cells.map(cell => element("td", "", ...spans(cell))));
+    ...cells.slice(0, data.splitting));
   for (const key of figures) {
     const cell = element("td", `right ${key}`, kind.figures[key][1]);
     if (key === "bytes") cell.style.setProperty("--share", `${100 * kind.figures.bytes[0] / largest}%`);
     drawn.append(cell);
   }
+  drawn.append(...cells.slice(data.splitting));
   return drawn;
 }
 
@@ -105,11 +108,17 @@ function acrossTheTable(className, content) {
   return element("tr", className, cell);
 }
 
-function moreRows(label, widen) {
+function linkOf(position) {
+  return body.querySelector(`[data-position="${position}"]`);
+}
+
+// `next` is the row that the button stands for, which takes over its focus.
+function moreRows(label, next, widen) {
   const button = element("button", "", label);
   button.addEventListener("click", () => {
     widen();
     drawRows();
+    linkOf(next.position).focus();
   });
   return acrossTheTable("more", button);
 }
@@ -118,7 +127,9 @@ function drawRows() {
   const open = address().get("row");
   const drawn = [];
   if (start > 0) {
-    drawn.push(moreRows(`${start} earlier rows`, () => { start = Math.max(start - ROWS_AT_ONCE, 0); }));
+    drawn.push(moreRows(`${start} earlier rows`, matching[start - 1], () => {
+      start = Math.max(start - ROWS_AT_ONCE, 0);
+    }));
   }
   for (const row of matching.slice(start, end)) {
     drawn.push(drawnRow(row, row.name === open));
@@ -128,9 +139,15 @@ function drawRows() {
     }
   }
   if (end < matching.length) {
-    drawn.push(moreRows(`${matching.length - end} more rows`, () => { end += ROWS_AT_ONCE; }));
+    drawn.push(moreRows(`${matching.length - end} more rows`, matching[end], () => { end += ROWS_AT_ONCE; }));
   }
   body.replaceChildren(...drawn);
+}
+
+// The one at which the reader left this step of history, or else the one that is open.
+function wantedRow() {
+  const open = address().get("row");
+  return rows[history.state?.leftAt] ?? matching.find(row => row.name === open);
 }
 
 function draw() {
@@ -140,8 +157,8 @@ function draw() {
   matching = chosenRows(chosen);
   sortRows(chosen.get("sort") ?? "");
 
-  const open = matching.findIndex(row => row.name === chosen.get("row"));
-  start = open < ROWS_AT_ONCE ? 0 : open - ROWS_AT_ONCE / 2;
+  const wanted = matching.indexOf(wantedRow());
+  start = wanted < ROWS_AT_ONCE ? 0 : wanted - ROWS_AT_ONCE / 2;
   end = start + ROWS_AT_ONCE;
   drawRows();
   const ofAFinding = chosen.has("finding") ? ", those of one finding" : "";
@@ -157,9 +174,13 @@ function go(changes, replaces = false) {
 function arrive() {
   isTyping = false;
   draw();
-  if (address().size === 0) return;
+  const wanted = wantedRow();
+  if (address().size === 0 && !wanted) return;
   document.getElementById("arrays").scrollIntoView();
-  body.querySelector(".open")?.scrollIntoView({block: "start"});
+  const link = linkOf((wanted ?? matching[0])?.position);
+  box.scrollTop = 0;
+  if (wanted) link?.closest("tr").scrollIntoView({block: "start"});
+  link?.focus({preventScroll: true});
 }
 
 filter.addEventListener("input", () => {
@@ -184,8 +205,9 @@ for (const heading of headings) {
   heading.addEventListener("click", () => {
     const key = heading.dataset.sort;
     const [first, second] = key === "name" ? [key, `-${key}`] : [`-${key}`, key];
-    go({sort: address().get("sort") === first ? second : first});
+    go({sort: address().get("sort") === first ? second : first, row: ""});
     draw();
+    box.scrollTop = 0;
   });
 }
 
@@ -194,9 +216,28 @@ body.addEventListener("click", event => {
   const link = event.target.closest("a.name");
   if (!link || event.ctrlKey || event.metaKey) return;
   event.preventDefault();
-  history.pushState(null, "", link.hash || "#");
+  const left = {leftAt: Number(link.dataset.position)};
+  history.replaceState(left, "");
+  history.pushState(left, "", link.hash || "#");
   drawRows();
-  body.querySelector(`[data-position="${link.dataset.position}"]`).focus({preventScroll: true});
+  linkOf(link.dataset.position).focus({preventScroll: true});
+});
+
+// A link to the address that the page is at already fires no event of its own.
+addEventListener("click", event => {
+  const link = event.target.closest("a[href]");
+  if (!event.defaultPrevented && link?.hash && link.hash === location.hash) arrive();
+});
+
+let beforePrinting = [];
+addEventListener("beforeprint", () => {
+  beforePrinting = [start, end];
+  [start, end] = [0, matching.length];
+  drawRows();
+});
+addEventListener("afterprint", () => {
+  [start, end] = beforePrinting;
+  drawRows();
 });
 
 addEventListener("hashchange", arrive);
