@@ -24,6 +24,7 @@ MAXTEXT_SCRIPT = str(Path(__file__).resolve().with_name("maxtext_states.py"))
 CHECKPOINT_SCRIPT = str(Path(__file__).resolve().with_name("write_checkpoint.py"))
 LOWERING_SCRIPT = str(Path(__file__).resolve().parents[1] / "scripts/record_launches.py")
 GPU_COMPILE_SCRIPT = str(Path(__file__).resolve().parents[1] / "scripts/compile_for_gpu.py")
+EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 STEPS = str(Path(__file__).resolve().parents[1] / "fixtures/step-peaks/models.py")
 
 # The matrix that `verify` is timed on.
@@ -158,6 +159,10 @@ def check_against_lowering(python: str, check: Command, step: str) -> None:
         sys.exit("failed: MaxText did not lower the step")
     goal("MaxText / check, time", theirs.seconds / ours.seconds, least=50)
 
+    live = [*check, "--live", "--python", python]
+    ours, theirs = measure({"check --live": live, "MaxText, lowering that step": lower}, runs=5)
+    goal("check --live / MaxText, time", ours.seconds / theirs.seconds, most=1.5)
+
 
 def trace_for_tpus(python: str) -> None:
     launch = settings("llama3.1-70b", "v6e-256", slices=1).split()
@@ -238,6 +243,35 @@ def slowest_plans() -> None:
         commands["  as JSON, " + label] = shardctl(f"plan {launch} --format json")
     dump, *plans = measure(commands, runs=7)
     goal("slowest plan / dump", max(cost.seconds for cost in plans) / dump.seconds, most=5)
+
+
+def ten_topologies() -> None:
+    names = "v4-512 v5e-256 v5p-128 v5p-512 v6e-128 v6e-256 tpu7x-128 64xH100 256xH100 64xB200"
+    options = "".join(f" -t {name}" for name in names.split())
+    launch = "llama3.1-70b max_target_length=8192"
+    commands = {
+        "dump": shardctl(f"dump {launch} -t v5p-128"),
+        "plan, ten topologies": shardctl(f"plan {launch}{options} --global-batch 1024 --tokens 1T"),
+    }
+    dump, plan = measure(commands, runs=7)
+    goal("ten topologies / dump", plan.seconds / dump.seconds, most=20)
+
+
+def launch_script() -> None:
+    arguments = "llama3.1-70b per_device_batch_size=16 max_target_length=8192 -t v5p-128 --slices 2"
+    commands = {
+        "check of an xpk script": [SHARDCTL, "check", str(EXAMPLES / "launch.sh")],
+        "check of its arguments": shardctl(f"check {arguments}"),
+    }
+    script, typed = measure(commands, runs=20)
+    goal("script / its arguments", script.seconds / typed.seconds, most=1.5)
+
+
+def training_script() -> None:
+    script = [sys.executable, str(EXAMPLES / "train.py"), "--layers", "44"]
+    trace = [*shardctl("trace -t v5p-128 --"), *script]
+    (cost,) = measure({"trace of a script with 6B parameters": trace}, runs=3)
+    goal("its memory, in GiB", cost.mebibytes / 1024, most=2)
 
 
 def commands_on_arrays(count: int) -> dict[str, Command]:
@@ -345,6 +379,9 @@ def main() -> None:
         os.chdir(scratch)
         show_by_devices()
         slowest_plans()
+        ten_topologies()
+        launch_script()
+        training_script()
         by_arrays()
         by_findings()
         against_orbax()

@@ -2,6 +2,7 @@
 
 import json
 import statistics
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from shardctl.core.request import Request
 from shardctl.cost import copies, estimate, memory
 from shardctl.cost.limits import Limits
 from shardctl.search.candidates import Candidate, Variant
+from shardctl.search.launches import configured
 from shardctl.sources.load import load
 
 PEAKS = Path(__file__).parents[1] / "fixtures" / "peak-memory"
@@ -157,6 +159,9 @@ def main():
         for platform in ("tpu", "gpu"):
             summary(f"{name}, {platform.upper()}", [c for c in cases if c.platform == platform])
     summary("Held out, GPU, other attention kernels", read_cases("gpu-kernels"))
+    summary("Fresh, GPU", read_cases("fresh"))
+    verdicts = [configured(case.planned.variant.launch).verdict for case in published]
+    print("Published runs:", Counter(verdicts))
 
 
 if __name__ == "__main__":

@@ -172,7 +172,8 @@ def set_up_is_over(set_up: Sequence[SetUpPeak], limit: int) -> Diagnostic | None
     )
     if first.bytes > 2 * first.emptiest:
         advice = (
-            "they are made on one device; make them under jax.jit(init, out_shardings=...), "
+            "this line puts whole arrays on one device; make them under "
+            "jax.jit(init, out_shardings=...), "
             'or on the host, under jax.default_device(jax.devices("cpu")[0])'
         )
     message = (

@@ -17,7 +17,7 @@ from shardctl.cost.transformer import Transformer
 Verdict = Literal["fits", "tight", "over", "unknown"]
 
 # A launch fits if it still does with this much more of all that is estimated.
-MARGINS = {"tpu": 0.15, "gpu": 0.14}
+MARGINS = {"tpu": 0.15, "gpu": 0.1}
 UNCALIBRATED_MARGIN = 0.5
 FULLEST = 0.93  # the compiler fills no more of the memory with what it could do without
 

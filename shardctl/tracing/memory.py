@@ -76,7 +76,10 @@ def _program_memory(step: RealStep, flow: Flow | None, arguments: Dump) -> Memor
 def _estimated(step: RealStep, flow: Flow | None, arguments: Dump) -> Memory | None:
     if flow is None or step.reports.buffers is None:
         return None
-    estimate = estimate_peak(_read_assignment(step), flow, step.topology.chip.platform)
+    assigned = _read_assignment(step)
+    if not assigned.schedule:  # with no lifetimes, the step would seem to need no memory
+        return None
+    estimate = estimate_peak(assigned, flow, step.topology.chip.platform)
     # The CPU has no host memory apart, and drops the arguments that the step does not read.
     on_device = arguments.bytes_per_device or 0
     host = sum(array.bytes_per_device or 0 for array in arguments.arrays.values() if array.host)

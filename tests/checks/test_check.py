@@ -43,7 +43,7 @@ STEPS = {
     "llama3.1-8b -t v5p-64 dtype=bf16": "refused-setting",
     "llama3.1-8b -t v5p-64 base_output_directory=out": "refused-setting",
     "llama3.1-70b -t v6e-256 per_device_batch_size=16": "exceeds-memory",
-    "llama3.1-70b -t v6e-256 per_device_batch_size=6": "tight-memory",
+    "llama3.1-70b -t v6e-256 per_device_batch_size=7": "tight-memory",
     "llama3.1-8b -t v5p-64 logical_axis_rules=[[activation_batch,[]]]": "copied-activation",
     "llama3.1-8b -t v5e-16 attention=dot_product per_device_batch_size=0.75": "padded-activation",
     "llama3.1-8b -t v5e-16 attention=dot_product per_device_batch_size=0.03125": "empty-batch",

@@ -205,7 +205,7 @@ def test_a_fix_with_an_option_goes_before_the_pasted_command():
 
 
 def test_plan_and_check_both_go_on_without_a_step_that_cannot_be_counted():
-    launch = ["llama3.1-8b", "-t", "v6e-16", "--job", "dpo", "per_device_batch_size=1"]
+    launch = ["gemma3-4b", "-t", "v6e-16", "use_multimodal=true", "per_device_batch_size=1"]
     for command in ("check", "plan"):
         assert cli(command, *launch).status == 1
         assert cli(command, *launch, "--ignore", "unverified").status == 0

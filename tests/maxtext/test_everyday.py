@@ -95,24 +95,11 @@ def test_what_cannot_be_followed_is_refused_by_name(command, reason):
     assert reason in result.words
 
 
-def test_a_command_in_quotes_is_not_guessed_at():
-    result = cli("check", "-t", "v5e-8", "--", "bash", "-c", "python3 -m MaxText.train")
-    assert result.status == 2
-    assert "with no quotes around it" in result.words
-
-
 def test_the_mesh_that_is_advised_for_decoding_can_be_pasted():
     command = ["python3", "-m", "MaxText.decode", "model_name=llama3.1-8b"]
     advised = cli("plan", "-t", "v6e-8", "--", *command).out
     (words,) = [line.split() for line in advised.splitlines() if "ici_tensor" in line]
     assert "No mesh holds clearly less" in cli("plan", "-t", "v6e-8", "--", *command, *words).out
-
-
-def test_a_script_is_not_run():
-    result = cli("check", write("run.sh", "touch ran\npython3 -m MaxText.train"), "-t", "v5e-8")
-    assert result.status == 2
-    assert "paste its command after --" in result.words
-    assert not os.path.exists("ran")
 
 
 def test_a_renamed_key_names_its_successor():

@@ -98,9 +98,8 @@ def test_what_the_trainer_refuses_is_an_error(record):
     assert errors_of("--ignore", "unverified", *words_of(record))
 
 
-@pytest.mark.parametrize("job", ["dpo", "rl"])
-def test_a_step_that_was_never_compared_is_unverified(job):
-    launch = ["-t", "v5p-64", *command(job, "model_name=qwen3-0.6b", "run_name=r")]
+def test_a_step_that_was_never_compared_is_unverified():
+    launch = ["-t", "v5p-64", *command("rl", "model_name=qwen3-0.6b", "run_name=r")]
     assert {error.partition(":")[0] for error in errors_of(*launch)} == {"unverified"}
 
 

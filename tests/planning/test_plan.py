@@ -187,7 +187,7 @@ def test_the_parts_add_up_to_the_peak():
     ],
 )
 def test_the_setting_for_the_largest_tensor_shrinks_the_peak(launch, shrunk):
-    words = launch.split()
+    words = [*launch.split(), "--device-memory", "20GiB"]  # with ample room there is no advice
     lines = cli("plan", *words).out.splitlines()
     index = next(at for at, line in enumerate(lines) if line.startswith("To shrink"))
     assert shrunk in lines[index]

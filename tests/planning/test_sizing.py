@@ -149,7 +149,9 @@ def test_the_python_api_takes_the_same(tokens):
 @pytest.mark.recent_jax
 def test_your_own_step():
     step = EXAMPLES.parent / "fixtures/step-peaks/models.py"
-    rows = by_name(f"{step}:lora", "-t", "v5e-8", "-t", "8xH100", "--tokens", "1B")
+    rows = by_name(
+        f"{step}:lora", "-t", "v5e-8", "-t", "8xH100", "--tokens", "1B", "--mesh", "data=-1"
+    )
     assert rows["8xH100"]["days"] < rows["v5e-8"]["days"]
     row = rows["8xH100"]
     assert row["tokens_per_second"] * row["step_seconds"] == pytest.approx(16 * 1024, rel=1e-4)

@@ -1,5 +1,7 @@
 """What the probe cannot follow in a fork is shardctl's shortcoming, never the fork's refusal."""
 
+import re
+
 import pytest
 from conftest import cli, environment
 from forks import use_fork
@@ -76,3 +78,22 @@ def test_what_an_axlearn_fork_has_changed(monkeypatch, pattern, replacement, mis
         "trace", model, "-t", "v4-16", "--mesh", "fsdp=-1", "--no-compile", "--python", AXLEARN
     )
     assert_unsupported(result, "AXLearn", missing)
+
+
+TRAIN = ["python3", "-m", "maxtext.trainers.pre_train.train", "model_name=qwen3-0.6b", "run_name=r"]
+ON_TPUS = ["check", "-t", "v6e-8", "--python", environment("maxtext")]
+
+
+def test_live_settles_what_a_fork_leaves_unverified(monkeypatch):
+    use_fork(monkeypatch, MAXTEXT, "maxtext", r"(?m)^class MlpBlock\b", r"# A fork\n\g<0>")
+    launch = ["--", *TRAIN, "per_device_batch_size=1"]
+    assert "error[unverified]" in cli(*ON_TPUS, *launch).out
+    result = cli(*ON_TPUS, "--live", *launch)
+    assert (result.status, "Its step lowers" in result.words) == (0, True), result.words
+
+
+def test_an_unknown_xla_flag_is_a_finding(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_no_such_flag=true")
+    result = cli(*ON_TPUS, "--live", "--", *TRAIN)
+    assert result.status == 1
+    assert re.search(r"error\[refused\].*xla_no_such_flag", result.words)

@@ -9,12 +9,11 @@ from hypothesis import strategies as st
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from shardctl.probe.jax_patches import fake_devices
 from shardctl.probe.step import replication
 
 pytestmark = pytest.mark.recent_jax
 
-MESH = fake_devices.cpu_mesh({"a": 4, "b": 2})
+MESH = jax.sharding.Mesh(np.reshape(jax.devices(), (4, 2)), ("a", "b"))
 REPLICATED = P()
 CONTROL_FLOW = ("cond", "while", "scan")  # these faults only say where a construct is
 

@@ -145,6 +145,8 @@ def _run(compiler: _Compiler, backend: Backend, compiling: Compiling) -> Compila
 
     compiler.start()
     reports = _wait_for(wanted, compiler)
+    if _lacks_lifetimes(_find(folder, _BUFFERS)):
+        _wait_for([_LIFETIMES], compiler)
 
     goes_on = compiling["depth"] == "compiled" and backend != "cpu"
     if backend == "tpu" and _MEMORY in reports:
@@ -172,6 +174,14 @@ def _run(compiler: _Compiler, backend: Backend, compiling: Compiling) -> Compila
         error=compiler.error if has_ended else None,
         has_ended=has_ended,
     )
+
+
+def _lacks_lifetimes(buffers: str | None) -> bool:
+    """A newer XLA writes them into a file of their own, after the buffers."""
+    if buffers is None:
+        return False
+    with open(buffers, errors="replace") as file:
+        return not any("BufferLiveRange" in line for line in file)
 
 
 def _barely_fits(folder: str, limit: int) -> bool:
