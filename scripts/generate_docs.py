@@ -21,7 +21,7 @@ GENERATED = "<!-- Written by `make docs`. -->\n"
 EXAMPLES_HEADING = "\b\nExamples:\n"  # in a command's help
 
 COMMANDS_INTRODUCTION = """\
-# Commands
+# Commands: every option
 
 Exit status: **0** fine, **1** differences or findings, **2** could not run.
 Results go to standard output; warnings, progress and errors to standard error.
@@ -31,11 +31,11 @@ Results go to standard output; warnings, progress and errors to standard error.
 """
 
 CHECKS_INTRODUCTION = """\
-# Checks
+# Checks: every finding
 
 Each finding gives the numbers, the cost per device, the file and line, and a fix. Arrays with one
 cause are one finding, and a finding that follows from another gives that one's fix.
-[Launches](launches.md) says what `check` vouches for, and how fixes are found.
+[MaxText](maxtext.md#what-is-unverified) says what `check` vouches for, and how fixes are found.
 `check` exits 1 on an error, or on a warning with `--fail-on warning`.
 
 To ignore findings, give `--ignore CODE` or `--ignore CODE:PATTERN`, \

@@ -89,6 +89,14 @@ def test_the_hook_stops_a_commit_until_the_snapshots_are_updated():
     assert shell("git commit -am wider").returncode == 0
 
 
+def test_the_hook_takes_the_launch_files_that_changed():
+    shell("pre-commit install", check=True)
+    write("launches/large.sh", (ROOT / "examples/launch.sh").read_text())
+    stopped = shell("git add . && git commit -m launch")
+    assert stopped.returncode == 1
+    assert "launches/large.sh:6" in stopped.stderr
+
+
 def test_the_diff_driver_shows_what_moved():
     change_the_dtype()
     cli("verify", "--update")

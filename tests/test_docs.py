@@ -16,7 +16,7 @@ FENCED_BLOCK = re.compile(
     r"^```(?P<language>\w+)(?: file=(?P<file>\S+)| printed)?\n(?P<text>.*?)^```",
     re.MULTILINE | re.DOTALL,
 )
-LOCAL_LINK = re.compile(r"\]\((?!http)([^)#]+)")
+LOCAL_LINK = re.compile(r"\]\((?!http)([^)#]*)#?([^)]*)\)")
 
 
 class Block(NamedTuple):
@@ -50,7 +50,8 @@ def follow(page):
 def pages_with_commands():
     for page in PAGES:
         if "```sh\n" in page.read_text():
-            marks = [pytest.mark.recent_jax] if page.name == "replication.md" else []
+            compiles = re.search(r"python (examples/)?train.py", page.read_text())
+            marks = [pytest.mark.recent_jax] if compiles or page.name == "trace.md" else []
             yield pytest.param(page, id=page.name, marks=marks)
 
 
@@ -88,10 +89,18 @@ def test_generated_pages_are_current():
         assert (ROOT / "docs" / name).read_text() == pages[name](), "run `make docs`"
 
 
+def anchors(page):
+    """As GitHub makes them of the headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", FENCED_BLOCK.sub("", page.read_text()))
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 def test_every_page_is_linked_and_every_link_leads_somewhere():
     targets = set()
-    for page in PAGES:
-        for link in LOCAL_LINK.findall(page.read_text()):
-            targets.add((page.parent / link).resolve())
-    assert [target for target in targets if not target.exists()] == []
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
+        for link, anchor in LOCAL_LINK.findall(page.read_text()):
+            target = (page.parent / link).resolve() if link else page
+            assert target.exists(), f"{page.name}: {link}"
+            assert not anchor or anchor in anchors(target), f"{page.name}: {link}#{anchor}"
+            targets.add(target)
     assert set(DOCS_PAGES) <= targets

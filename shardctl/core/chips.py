@@ -1,4 +1,4 @@
-"""Facts about accelerators. docs/topologies.md names their sources."""
+"""Facts about accelerators. docs/inputs.md names their sources."""
 
 from functools import partial
 from typing import Literal, NamedTuple

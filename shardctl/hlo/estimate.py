@@ -1,7 +1,7 @@
 """A vendor compiler's peak, from the buffers that the CPU's compiler has assigned.
 
 The schedule and the lifetimes are XLA's. Each rule here corrects one way in which its CPU
-pipeline differs from a vendor's. docs/trace.md has the error that is left.
+pipeline differs from a vendor's. docs/accuracy.md has the error that is left.
 """
 
 from collections import defaultdict

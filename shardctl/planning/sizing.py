@@ -25,7 +25,7 @@ from shardctl.sources.source import OwnCode
 DAY = 86_400
 PAYING = 0.8  # more chips pay while each does this much of the most that one can
 TOKENS_PER_DEVICE = 16_384  # in a step, where no batch is given: enough to hide FSDP's traffic
-OWN_STEP_ERROR = 0.3  # docs/trace.md has its measurement
+OWN_STEP_ERROR = 0.3  # assumed; docs/accuracy.md has what is measured
 _MOST_DEVICES = 32_768
 _MOST_OWN_DEVICES = 1024
 _MOST_ALIKE = 5

@@ -16,7 +16,7 @@ from shardctl.hlo.estimate import estimate_peak
 from shardctl.hlo.flow import Flow
 from shardctl.sources.live.answers import RealStep
 
-ESTIMATE_ERROR = 0.25  # of all but the arguments; docs/trace.md has the measurements
+ESTIMATE_ERROR = 0.25  # of all but the arguments; docs/accuracy.md has the measurements
 _LEAST_OFFLOAD = MIB  # the compiler keeps a little on the host for itself
 
 

@@ -1,7 +1,7 @@
 """The settings on which the built-in engine agrees with MaxText. It vouches for no others.
 
 MaxText has far more ways to fail than could be copied. A key joins these lists once random
-launches that have it agree with the real MaxText: see docs/launches.md.
+launches that have it agree with the real MaxText: see docs/accuracy.md.
 """
 
 from collections.abc import Iterator
