@@ -24,7 +24,7 @@ from shardctl.sources import launches
 
 if TYPE_CHECKING:
     from shardctl.report.document import Document
-    from shardctl.results import Comparison, Plan, Trace
+    from shardctl.results import Plan, TopologyPlans, Trace
 
 
 Finding = Diagnostic  # the public name
@@ -170,15 +170,15 @@ def plan(
     days: float | None = None,
     prices: Mapping[str, float] | None = None,
     ignore: Iterable[str] = (),
-) -> "Plan | Comparison":
+) -> "Plan | TopologyPlans":
     """Estimate a train step's memory and time, and find what to launch.
 
     With `topologies`, `tokens`, `days` or `prices` it compares, as the command does.
     Of the codes in `ignore`, only `unverified` has an effect.
     """
+    from shardctl.planning import comparison, sizing
     from shardctl.planning import plan as make_plan
-    from shardctl.planning import sizing
-    from shardctl.results import Comparison, Plan
+    from shardctl.results import Plan, TopologyPlans
 
     launch = _launch("dump", dump)
     ignores = Ignores(_texts("ignore", ignore))
@@ -194,11 +194,16 @@ def plan(
         raise _wrong_type("days", days, "a number")
     if not isinstance(prices, Mapping | None):
         raise _wrong_type("prices", prices, 'a mapping such as {"v5p": 4.2}')
-    length = None if tokens is None else sizing.parse_tokens(str(tokens).replace("e+", "e"))
-    priced = sizing.parse_prices([f"{chip}={price}" for chip, price in (prices or {}).items()])
-    question = sizing.Question(names, global_batch, length, days, priced)
+    length = None if tokens is None else comparison.parse_tokens(str(tokens))
+    priced = comparison.parse_prices([f"{chip}={price}" for chip, price in (prices or {}).items()])
+    question = comparison.Question(names, global_batch, length, days, priced)
+    request = dump._request
+    if request.command and request.command.launcher:  # its devices, and so its global batch
+        request = request._replace(topology=request.target().whole_name, slices=None)
+    elif names:  # as on the command line, these take the place of its own
+        request = request._replace(topology=None, slices=None)
     with inputs.recording():
-        return Comparison(sizing.compare(dump._request, question, ignores, own=launch))
+        return TopologyPlans(sizing.compare(request, question, ignores))
 
 
 def trace(

@@ -106,7 +106,7 @@ def _check_converter(request: Request, ignores: Ignores) -> CheckResult:
     result = _finished(result, request, Ignores())
     if result.restored is None and not result.findings:
         message = "a converter is checked by the Orbax checkpoint that it loads, and none was read"
-        advice = "name it with --restore, or add --remote; --ignore unverified goes on without"
+        advice = "name it with --restore, or add --remote; or pass --ignore unverified"
         result = result._replace(findings=[Diagnostic(message, advice, code="unverified")])
     return _without_ignored(result, ignores)
 

@@ -9,7 +9,7 @@ from shardctl.core.diagnostics import Diagnostic
 from shardctl.diffing.comparison import Change
 from shardctl.diffing.traces import compare_traces
 from shardctl.io.documents import parse_document
-from shardctl.planning.sizing import Comparison as Sizing
+from shardctl.planning.comparison import Comparison
 from shardctl.report import plan, sizing, text, trace
 from shardctl.report.document import Document
 from shardctl.report.html import write_notebook
@@ -41,10 +41,10 @@ class Plan(_Printable):
         return plan.document(self._result)
 
 
-class Comparison(_Printable):
-    def __init__(self, result: Sizing) -> None:
+class TopologyPlans(_Printable):
+    def __init__(self, result: Comparison) -> None:
         self._result = result
-        self.fits = bool(result.eligible)
+        self.fits = result.has_answer
         self.topologies: list[dict[str, Any]] = self.as_dict()["topologies"]
 
     def as_dict(self) -> dict[str, Any]:

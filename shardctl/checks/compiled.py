@@ -193,7 +193,7 @@ def set_up_is_over(set_up: Sequence[SetUpPeak], limit: int) -> Diagnostic | None
 def peak_unknown(reason: str, advice: str) -> Diagnostic:
     return Diagnostic(
         f"shardctl cannot tell whether the step fits: {reason}",
-        f"{advice}; --ignore unverified goes on without",
+        f"{advice}; or pass --ignore unverified",
         code="unverified",
         cause=PEAK,
     )
@@ -213,8 +213,7 @@ def stopped_short(stop: Crash, framework: str) -> Diagnostic:
     return Diagnostic(
         f"{framework} refused nothing as far as here, where it needs what is not on this machine; "
         f"the rest of its set-up and its step are left: {_quoted(stop['message'])}",
-        "give it local data, a tokenizer and weights, or --remote; "
-        "--ignore unverified goes on without",
+        "give it local data, a tokenizer and weights, or --remote; or pass --ignore unverified",
         origins=origins_of(stop["at"]),
         code="unverified",
     )

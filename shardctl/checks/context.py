@@ -113,6 +113,10 @@ class CheckContext:
             if roomy is None:
                 return f"{arguments} clears this, but then the step does not fit"
             fix = roomy
+        if fix.topology and self.dump.program and self.dump.program.launcher:
+            devices = fix_arguments(Fix(topology=fix.topology), self.launch)
+            settings = fix_arguments(fix._replace(topology=None), self.launch)
+            return f"launch with {devices}; and use {settings}"
         if fix.topology:  # a second -t is refused
             return f"replace the topology with {fix_arguments(fix, self.launch)}"
         return offered(fix_arguments(fix, self.launch), self.dump)

@@ -6,7 +6,7 @@ from shardctl.checks.context import CheckContext
 from shardctl.checks.finding import check, finding
 from shardctl.core.diagnostics import Diagnostic, Fix
 
-_WITHOUT = "--ignore unverified goes on without"
+_WITHOUT = "or pass --ignore unverified"
 
 
 @check("unverified", "error", stops_a_launch=False)
@@ -14,7 +14,7 @@ def unverified(context: CheckContext) -> Iterator[Diagnostic]:
     """shardctl cannot vouch for this launch, which may well be sound.
 
     The framework at hand is not the built-in release, the config is for another, a setting or a
-    trainer has not been held against the real one, or the estimate cannot tell whether the step
+    trainer has not been compared with the real one, or the estimate cannot tell whether the step
     fits. The finding names which, and the command that would tell.
     """
     program = context.dump.program

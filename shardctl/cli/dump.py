@@ -45,7 +45,7 @@ def command(
         raise ShardctlError("--format maxtext writes two files", help="name their folder with -o")
     if (path or "").lower().endswith((".html", ".htm", ".md")):
         raise ShardctlError(
-            f"a dump is JSON, and {path} says otherwise", help="`show -o` writes that"
+            "dump writes only JSON", help=f"for a report, use `shardctl show -o {path}`"
         )
     launch = load_interactively(request)
     dump = launch.dump

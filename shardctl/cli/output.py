@@ -60,7 +60,7 @@ def format_for(output: str | None, given: StrEnum | None, formats: type[StrEnum]
     format = _FORMAT_OF_ENDING.get(os.path.splitext(output or "")[1].lower(), "text")
     if format not in list(formats):
         raise ShardctlError(
-            f"{output} would not be {format.upper()}, which this command does not write",
+            f"this command cannot write {format.upper()}, as {output} asks for",
             help="`shardctl dump` writes the arrays as JSON; --format chooses another",
         )
     return format

@@ -27,7 +27,7 @@ from shardctl.sources.load import runs_step
 from shardctl.sources.source import OwnCode
 
 if TYPE_CHECKING:
-    from shardctl.planning.sizing import Comparison
+    from shardctl.planning.comparison import Comparison
 
 _DETAILS: dict[str, Detail] = {"json": "survey", "html": "chart"}
 GlobalBatch = Annotated[
@@ -108,7 +108,7 @@ def command(
     """Estimate a train step's memory and time, and find what to launch or to rent.
 
     Exit status 1 means that the configured launch would be refused, does not fit, or is
-    unverified. Of a comparison it means that no topology has a launch that fits, and is in time.
+    unverified. Of several topologies, it means that none both fits and meets --days.
 
     \b
     Examples:
@@ -124,18 +124,17 @@ def command(
     asks_for_a_run = tokens is not None or days is not None or prices
     if len(names) > 1 or any(map(chip_named, names)) or asks_for_a_run:
         from shardctl.planning import sizing
+        from shardctl.planning.comparison import Question, parse_prices, parse_tokens
 
         if compile:
             message = "--compile confirms one launch, and this compares many"
             raise ShardctlError(message, help="compare without it, and then plan the winner")
-        length = None if tokens is None else sizing.parse_tokens(tokens)
-        question = sizing.Question(
-            names, global_batch, length, days, sizing.parse_prices(prices or ())
-        )
+        length = None if tokens is None else parse_tokens(tokens)
+        question = Question(names, global_batch, length, days, parse_prices(prices or ()))
         with terminal.stages("Comparing", request.verbose, is_logged=False) as tell:
             comparison = sizing.compare(request, question, ignores, tell)
         _write_comparison(comparison, format, output)
-        raise exit_status(failed=not comparison.eligible)
+        raise exit_status(failed=not comparison.has_answer)
 
     request = launches.resolve(request._replace(topology=next(iter(names), None)))
     with request.environment():

@@ -125,11 +125,13 @@ def command(
             write_document(document(result, findings, in_full=show_all), format, output)
 
     is_a_report = format in ("markdown", "html")
-    stored = format if is_a_report else format_for(output, None, TraceFormat)
-    if output is None or (output != STDOUT and not is_a_report):
+    stored = format_for(output, None, TraceFormat)
+    if stored == "text":  # the ending says nothing
+        stored = format if is_a_report else "json"
+    if output is None or (output != STDOUT and not (is_a_report and stored == format)):
         write(format, None)
     if output is not None:
-        write("json" if stored == "text" else stored, output)
+        write(stored, output)
     raise exit_status(failed=CheckResult(model, findings=findings).fails(fail_on))
 
 

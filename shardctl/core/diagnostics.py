@@ -127,6 +127,7 @@ class ShardctlError(Exception):
         self.detail = redact(detail)
         self.others: tuple[ShardctlError, ...] = ()  # more problems, found in the same run
         self.guess: Fix | None = None  # it may get past the error; `check` tries it
+        self.resized: dict[str, str] = {}  # the mesh sizes with which it would load here
 
     def guessing(self, **settings: object) -> "ShardctlError":
         self.guess = Fix({key: str(value) for key, value in settings.items()})

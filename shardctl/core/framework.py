@@ -132,6 +132,10 @@ class Framework:
         """What the step holds, multiplies and sends, on the dump's mesh or any with its stages."""
         return None
 
+    def settings_for_chip(self, dump: Dump) -> Mapping[str, str]:
+        """Those that must change, where a config that was written for another chip is on this."""
+        return {}
+
     def other_pipelines(self, dump: Dump) -> Iterable["Launch"]:
         """The same model in other numbers of pipeline stages, for which it has other arrays."""
         return ()

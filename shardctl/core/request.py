@@ -52,6 +52,7 @@ class Command(NamedTuple):
     launcher: Launcher | None = None  # unless `-t` has overridden it
     config: tuple[str, str] | None = None  # the file that holds the config, and its text
     notes: tuple[Diagnostic, ...] = ()
+    doubts: tuple[Diagnostic, ...] = ()  # that it gets the devices which it asks for
 
 
 class Script(NamedTuple):
@@ -102,6 +103,10 @@ class Request(NamedTuple):
             yield
         finally:
             _set_variables(before)
+
+    def with_settings(self, settings: Mapping[str, str]) -> "Request":
+        words = [f"{key}={value}" for key, value in settings.items()]
+        return self._replace(overrides=(*self.overrides, *words))
 
     @property
     def script(self) -> Script | None:
@@ -155,6 +160,7 @@ def other_command(request: Request) -> Iterator[Diagnostic]:
     """Where what was checked may not be what the pasted command runs."""
     if request.command is None:
         return
+    yield from request.command.doubts
     if request.command.redirections:
         words = listed(request.command.redirections)
         message = f"shardctl does not follow {words}, which may change the code or the devices"

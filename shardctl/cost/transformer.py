@@ -68,13 +68,14 @@ class _Passes:
     def __init__(self, work: Workload, options: Options) -> None:
         self._work = work
         self._policy = options.policy
+        self._trains = work.itemsizes.gradient > 0  # frozen weights have no gradient
         self._sent: dict[tuple[str, Axes, Payload], Amount] = {}
         self.flops: dict[tuple[Kernel, str], Amount] = {}
         head = work.head
         self.elementwise = head.logits * 3
         self.dispatched = Amount()
         # The logits of a tile are made again for the backward pass.
-        self._multiply("dense", "", head.flops * (3 if options.tiles == 1 else 4))
+        self._multiply("dense", "", head.flops * (2 + self._trains + (options.tiles > 1)))
         for weight in (head.weight, *head.others):
             self._move_weight(weight, uses=1, copies=1)
         for block in work.blocks:
@@ -124,7 +125,7 @@ class _Passes:
         self._multiply("dense", "", work.head.flops)
         self.elementwise += work.head.logits
         for weight in (work.head.weight, *work.head.others):
-            self._gather(weight, uses=1)
+            self._send_weight("all-gather", weight, uses=1)
         for block in work.blocks:
             for layer, count in block.layers:
                 runs = count * block.runs
@@ -134,19 +135,21 @@ class _Passes:
                 for each in layer.collectives:
                     self._send(each.kind, each.axes, each.size * runs)
                 for weight in layer.weights:
-                    self._gather(weight, runs)
+                    self._send_weight("all-gather", weight, runs)
                 self.elementwise += layer.elementwise * runs
                 self.dispatched += layer.routed * runs
 
-    def _gather(self, weight: Weight, uses: int, kind: str = "all-gather") -> None:
+    def _send_weight(self, kind: str, weight: Weight, uses: int) -> None:
         size = Amount.of(uses * weight.values * self._work.itemsizes.activation, Split(weight.used))
         gathered_over = tuple(axis for axis in weight.stored if axis not in weight.used)
         self._send(kind, gathered_over, size, "weights")
 
     def _move_weight(self, weight: Weight, uses: int, copies: int, stages: Axes = ()) -> None:
         """It is gathered for each pass, and its gradient is scattered and then summed."""
-        self._gather(weight, 2 * uses)
-        self._gather(weight, uses, "reduce-scatter")
+        self._send_weight("all-gather", weight, 2 * uses)
+        if not self._trains:
+            return
+        self._send_weight("reduce-scatter", weight, uses)
         size = weight.values * self._work.itemsizes.activation
         gradients = Amount.of(copies * size, Split((*weight.stored, *stages)))
         summed_over = tuple(axis for axis in weight.tokens if axis not in weight.stored)

@@ -15,6 +15,7 @@ from shardctl.maxtext.settings import ErrorOrWarning, Settings
 
 STUDENT = "student_overrides"
 TEACHER = "teacher_overrides"
+TEACHER_ARRAYS = "teacher/"
 _FRACTION = "trainer_devices_fraction"
 _OF_THE_BATCH = ("per_device_batch_size", "max_target_length", "gradient_accumulation_steps")
 

@@ -68,7 +68,7 @@ def tunix_accumulator(arrays: Iterable[Array], model: Model) -> Arrays:
     if lora.is_applied(model.settings, model.job):  # only the adapters, which are counted apart
         return
     # Distillation hands it the teacher too, and then accumulates with MultiSteps.
-    owners = (PARAMS, "teacher/")
+    owners = (PARAMS, jobs.TEACHER_ARRAYS)
     for array in arrays:
         if array.path.startswith(owners):
             path = ACCUMULATOR + array.path.removeprefix(PARAMS)

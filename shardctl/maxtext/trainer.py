@@ -195,13 +195,17 @@ class MaxTextTrainer(ConfiguredMaxText):
         if teacher is None:
             return workload_of(launch)
         arrays = {
-            PARAMS + path.removeprefix("teacher/"): array
+            PARAMS + path.removeprefix(jobs.TEACHER_ARRAYS): array
             for path, array in dump.arrays.items()
-            if path.startswith("teacher/")
+            if path.startswith(jobs.TEACHER_ARRAYS)
         }
         own = dump._replace(arrays=arrays)
         taught = workload_of(MaxTextLaunch(teacher, own, self._built.mesh, self._editor))
         return workload_of(launch, taught)
+
+    def settings_for_chip(self, dump: Dump) -> dict[str, str]:
+        is_for_gpus = self._model.settings.text("hardware").startswith("gpu")
+        return {"hardware": "tpu"} if is_for_gpus and self._launch(dump).is_on_tpu else {}
 
     def other_pipelines(self, dump: Dump) -> Iterator[Launch]:
         if self._built.restores:  # a pipeline renames the layers

@@ -74,8 +74,7 @@ def _compile_until_one_fits(search: Search, compiler: Compiler) -> Search:
 
 
 def _request_for(candidate: Candidate, search: Search, request: Request) -> Request:
-    settings = [f"{key}={value}" for key, value in candidate.settings.items()]
-    request = request._replace(overrides=(*request.overrides, *settings))
+    request = request.with_settings(candidate.settings)
     if candidate.mesh == search.dump.mesh:
         return request
     if search.workload is None:

@@ -148,7 +148,7 @@ def _search(launch: Launch, global_batch: int | None, seeks_remedies: bool) -> S
         current=current,
         errors=errors,
         ranked=ranked,
-        launches=search.search(start, ranked, choices, may_split),
+        launches=search.best_on_topology(start, ranked, choices, may_split),
     )
     if current.is_over and seeks_remedies:
         result = result._replace(waste=_largest_waste(launch))

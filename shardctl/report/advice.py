@@ -231,7 +231,7 @@ def _why_advised(search: Search) -> str:
     if is_kept:
         return "No launch is clearly faster, so keep it"
     if current.compiled and not best.compiled:
-        return "No launch that was compiled fits. The next, which was not"
+        return "No compiled launch fits. The next best, not yet compiled"
     if current.compiled:
         sentence = f"The fastest launch that fits when compiled peaks at {size(best.needed)}"
         return f"{sentence}, and {_time_change(best, current)}" if current.fits else sentence

@@ -10,7 +10,17 @@ from shardctl.core.dump import Dump
 from shardctl.core.wording import listed, plural, size
 from shardctl.cost.limits import limits_of
 from shardctl.report import notation
-from shardctl.report.document import Document, Fact, Item, item_document, under_label
+from shardctl.report.document import (
+    Document,
+    Fact,
+    Heading,
+    Item,
+    Items,
+    Paragraph,
+    Section,
+    item_document,
+    under_label,
+)
 from shardctl.report.findings import (
     case_details,
     error_items,
@@ -20,7 +30,7 @@ from shardctl.report.findings import (
     notes_json,
     tally,
 )
-from shardctl.report.spans import Line, dim, line
+from shardctl.report.spans import Line, bold, dim, line
 
 if TYPE_CHECKING:
     from shardctl.checks.restore import Summary
@@ -33,16 +43,14 @@ def document(result: CheckResult) -> Document:
     items = [finding_item(finding, result.dump) for finding in result.findings]
     if result.restored is not None:
         items.append(_restore_item(result.restored))
-    return item_document("check", items, closing(result), note_items(result.notes))
-
-
-def closing(result: CheckResult) -> Line:
-    dump = result.dump
-    subject = notation.launch_name(dump) if dump else result.model
-    counted = tally(result.findings, subject, len(result.ignored))
-    if dump is None or result.fails():
-        return counted
-    return line(counted, " ", _verdict(result))
+    notes = note_items(result.notes)
+    subject = notation.launch_name(result.dump) if result.dump else result.model
+    if result.dump is None or result.fails():
+        counted = tally(result.findings, subject, len(result.ignored))
+        return item_document("check", items, counted, notes)
+    closing = line(tally(result.findings, "", len(result.ignored)), " ", _verdict(result))
+    body: list[Section] = [[Heading(line(bold(subject)))], [Items(items)]]
+    return Document("check", body, [[Paragraph(closing)]], notes)
 
 
 def _verdict(result: CheckResult) -> str:
@@ -59,25 +67,27 @@ def _verdict(result: CheckResult) -> str:
         memory = result.traced.memory
         at = "at an estimated" if memory.is_estimate else "at"
         limit = size(result.traced.limits.device)
-        return f"Its step lowers, and peaks {at} {size(memory.peak)} of {limit} per device."
+        return f"Its step lowers, and peaks {at} {size(memory.peak)} of {limit}."
     if not framework.has_train_step or dump.program is None:
         return _state_verdict(dump, "exceeds-memory" in ignored)
     if ignored:
         return f"With {listed(ignored)} ignored, it may not launch and fit."
-    launches = "Its step lowers" if is_live else f"Under {dump.program.name} it launches"
+    under = "the MaxText at hand" if is_live else dump.program.name
     if result.usage is None:
-        return f"{launches}; its memory was not checked."
+        return f"It launches under {under}; its memory was not checked."
 
     candidate = result.usage.candidate
     assert candidate.estimate.options is not None
-    needs = f"needs {size(candidate.needed)} of {size(candidate.variant.estimator.limits.device)}"
+    needs = f"{size(candidate.needed)} of {size(candidate.variant.estimator.limits.device)}"
     batch = f"{framework.batch_key}={candidate.estimate.options.batch:g}"
-    fits = "should just fit" if candidate.verdict == "tight" else "fits"
+    fits = "just fits" if candidate.verdict == "tight" else "fits"
+    if dump.program.has_batch and is_live:
+        return f"Its step lowers, and {fits}: {needs}."
     if dump.program.has_batch:
-        return f"{launches} and {fits}: the step {needs}."
+        return f"It launches and {fits} under {under}: {needs}."
     if result.usage.is_largest_batch:
-        return f"{launches}, and the largest batch that fits is {batch}, which {needs}."
-    return f"{launches}, and {batch} {fits}: the step {needs}."
+        return f"Under {under} it fits up to {batch}."
+    return f"Under {under}, {batch} {fits}."
 
 
 def _ignored_errors(result: CheckResult) -> list[str]:
@@ -88,9 +98,9 @@ def _ignored_errors(result: CheckResult) -> list[str]:
 def _state_verdict(dump: Dump, is_over: bool) -> str:
     held = dump.bytes_per_device
     if held is None or dump.topology is None or is_over:
-        return "Only the state was checked, and not a step."
+        return "Only the state was checked, not a step."
     limit = size(limits_of(dump.topology.chip).device)
-    return f"Only the state was checked, and not a step: it takes {size(held)} of {limit}."
+    return f"Only the state was checked, not a step: {size(held)} of {limit}."
 
 
 def _restore_item(summary: "Summary") -> Item:

@@ -58,7 +58,7 @@ def tally(findings: Sequence[Diagnostic], subject: str, ignored: int = 0) -> Lin
     if not counts:
         counts.append([("No findings", "good")])
 
-    ending = f" in {subject}"
+    ending = f" in {subject}" if subject else ""
     if ignored:
         ending += f" ({ignored} ignored)"
     return line(joined(" and ", counts), ending, ".")

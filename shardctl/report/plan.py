@@ -28,7 +28,6 @@ from shardctl.report.spans import FILE_COLUMNS, Line, bold, dim, joined, line
 from shardctl.search.candidates import Candidate
 
 _MOST_BUFFERS = 4
-_SWITCHES = {"use_ring_of_experts": "expert ring", "use_ragged_sort": "ragged sort"}
 _LEAST_SHARE = 0.005  # of the step's time, for an axis to be listed
 
 
@@ -160,7 +159,8 @@ def _changes(search: Search, candidate: Candidate) -> str:
     assert options and given
     # The name of a kernel or a strategy says enough, without the numbers and flags that it needs.
     words = [value for value in candidate.variant.given.values() if _is_name(value)]
-    words += [_SWITCHES[key] for key in candidate.variant.given if key in _SWITCHES]
+    switches = [key.removeprefix("use_") for key in candidate.variant.given if key[:4] == "use_"]
+    words += [switch.replace("_", " ") for switch in switches]
     if options.policy != given.policy:
         words.append(_policy(candidate, options.policy, given.policy))
     if options.tiles != given.tiles:

@@ -5,7 +5,8 @@ from typing import Any
 
 from shardctl.core.wording import listed, plural, seconds
 from shardctl.cost import efficiencies
-from shardctl.planning.sizing import PAYING, Comparison, Offer, Sizes
+from shardctl.planning.comparison import Comparison, Offer, Sizes
+from shardctl.planning.sizing import LEAST_EFFICIENCY
 from shardctl.report import advice, notation
 from shardctl.report.document import (
     Document,
@@ -18,7 +19,8 @@ from shardctl.report.document import (
     caveat,
     simple_table,
 )
-from shardctl.report.spans import Line, bold, joined, line
+from shardctl.report.findings import note_items, notes_json
+from shardctl.report.spans import TIE, Line, bold, joined, line
 
 
 def document(comparison: Comparison) -> Document:
@@ -27,7 +29,9 @@ def document(comparison: Comparison) -> Document:
         [table(comparison, comparison.shown), caveat(*caveats(comparison))],
         [*on_chips(comparison), *verdicts(comparison)],
     ]
-    return Document("plan", body, conclusion, subject=comparison.launch.dump.model)
+    return Document(
+        "plan", body, conclusion, note_items(comparison.notes), comparison.launch.dump.model
+    )
 
 
 def header(comparison: Comparison) -> tuple[Heading, Facts]:
@@ -35,19 +39,21 @@ def header(comparison: Comparison) -> tuple[Heading, Facts]:
     question = comparison.question
     facts = []
     if question.tokens:
-        deadline = f" within {question.days:g} days" if question.days else ""
+        deadline = f" within {_days(question.days)}" if question.days else ""
         facts.append(("run", line(f"{question.tokens:,.0f} tokens{deadline}")))
     best = next((offer.best for offer in comparison.offers if offer.best), None)
     if best and best.variant.work and best.estimate.options:
         options, length = best.estimate.options, best.variant.work.length
         step = f"{options.batch * options.accumulation:g} × {length:,} tokens per device"
-        step += "; --global-batch holds the total"
+        step += ", unless you fix --global-batch"
         if comparison.question.global_batch:
             step = f"{comparison.question.global_batch:,} × {length:,} tokens, on any topology"
         facts.append(("step", line(step)))
     if question.prices:
-        prices = [line(f"{name} ${price:.2f}") for name, price in question.prices.items()]
-        facts.append(("an hour", joined(notation.DOT, prices)))
+        prices = [
+            line(f"{name} ${price:.2f} a chip-hour") for name, price in question.prices.items()
+        ]
+        facts.append(("price", joined(notation.DOT, prices)))
     return heading, Facts(facts)
 
 
@@ -110,17 +116,21 @@ def caveats(comparison: Comparison) -> Iterator[str]:
     if not timed:
         return
     if all(offer.best and offer.best.timing for offer in timed):
-        yield "Each range holds four in five published runs on that chip."
+        yield "A range is the error that 80% of that chip's published runs were within."
     else:
         yield "Your step was compiled on each topology, and its time is modelled."
     for chip in dict.fromkeys(offer.topology.chip for offer in timed):
         relative = efficiencies.measured_relative(chip)
         if relative != chip.name:
-            yield f"The {chip.name} has none: it borrows the {relative}'s efficiencies."
+            yield f"With no runs of its own, the {chip.name} borrows the {relative}'s efficiencies."
     if any(offer.step_tokens is None for offer in timed):
         yield "The step takes no batch of token ids, so only steps are compared."
     elif comparison.question.tokens:
         yield "Compiling, checkpoints, evaluation and restarts come on top."
+
+
+def _label(offer: Offer) -> str:
+    return str(offer.topology).replace(" ", TIE)
 
 
 def on_chips(comparison: Comparison) -> Iterator[Paragraph]:
@@ -132,13 +142,22 @@ def verdicts(comparison: Comparison) -> Iterator[Paragraph]:
     if not comparison.eligible:
         yield Paragraph(line((_why_none(comparison), "error"), "."))
         return
-    within = f" within {comparison.question.days:g} days" if comparison.question.days else ""
+    limit = comparison.question.days
+    within = f" within {_days(limit)}" if limit else ""
+    if comparison.configured_fault:
+        fault = f"As configured it {comparison.configured_fault}"
+        yield Paragraph(
+            line((fault, "error"), ". The figures are for the launch with the arguments above.")
+        )
+        return
     if len(comparison.eligible) == 1:
         (only,) = comparison.eligible
         start = "Only " if len(comparison.shown) > 1 else ""
-        days = f", and takes {_range(only, only.days)} days" if only.days else ""
-        verb = "fits" if only.verdict == "fits" else "is tight"
-        yield Paragraph(line((f"{start}{only.topology} {verb}{within}", "good"), f"{days}."))
+        verb = {"fits": "fits", "tight": "just fits"}.get(only.verdict, "may fit")
+        takes = f", and takes {_range(only, only.days)} days" if only.days else ""
+        if limit and only.days and only.span(only.days)[1] > limit:
+            takes += f", so it may miss the {limit:g}"
+        yield Paragraph(line((f"{start}{_label(only)} {verb}", "good"), f"{takes}."))
         return
     if not comparison.chips:  # of a chip's sizes, the largest is no news
         yield _ranking("fastest", comparison.fastest)
@@ -146,42 +165,50 @@ def verdicts(comparison: Comparison) -> Iterator[Paragraph]:
         yield _ranking(f"cheapest{within}", comparison.cheapest)
 
 
+def _days(count: float) -> str:
+    return "1 day" if count == 1 else f"{count:g} days"
+
+
 def _on_sizes(sizes: Sizes, comparison: Comparison) -> Iterator[str]:
-    if sizes.smallest is None or sizes.largest_paying is None:
-        yield f"none of its sizes up to {sizes.offers[-1].topology} is known to fit."
+    efficient = sizes.largest_efficient
+    if sizes.smallest is None or efficient is None:
+        yield f"no size up to {_label(sizes.offers[-1])} is known to fit."
         return
-    yield f"the smallest that fits is {sizes.smallest.topology}."
+    yield f"the smallest that fits is {_label(sizes.smallest)}."
     days = comparison.question.days
     if days and sizes.smallest_in_time:
-        yield f"The smallest within {days:g} days is {sizes.smallest_in_time.topology}."
+        yield f"The smallest within {_days(days)} is {_label(sizes.smallest_in_time)}."
     elif days:
         fastest = max(sizes.offers, key=lambda offer: offer.rate)
-        takes = f"{fastest.topology} takes {_range(fastest, fastest.days)}"
-        yield f"None is within {days:g} days: {takes}."
-    largest = sizes.largest_paying.topology
-    if sizes.pays_throughout:
-        yield f"More chips pay as far as {largest}, the largest that was tried."
-    else:
-        yield f"Beyond {largest} each chip does under {PAYING:.0%} of what it can."
+        takes = f"{_label(fastest)} takes {_range(fastest, fastest.days)} days"
+        yield f"None is within {_days(days)}: {takes}."
+
+    larger = [offer for offer in sizes.offers if offer.chips > efficient.chips]
+    scaling = f"Scaling efficiency is over {LEAST_EFFICIENCY:.0%} up to {_label(efficient)}"
+    if not larger:
+        scaling += ", the largest that was tried"
+    elif not any(offer.fits for offer in larger):
+        scaling += f"; {_label(larger[0])} has no launch"
+    if efficient.step_tokens and not comparison.question.global_batch:
+        scaling += f", with {rounded(efficient.step_tokens)} tokens a step"
+    yield f"{scaling}."
 
 
 def _why_none(comparison: Comparison) -> str:
     if any(offer.fits for offer in comparison.shown):
-        return f"No topology finishes within {comparison.question.days:g} days"
+        return f"No topology finishes within {_days(comparison.question.days or 0)}"
     unknown = sum(offer.verdict == "unknown" for offer in comparison.shown)
     if unknown:
         count = plural(unknown, "launch", "launches")
-        return f"shardctl cannot vouch for {count}; --ignore unverified goes on without"
+        return f"shardctl cannot vouch for {count}; --ignore unverified compares them anyway"
     return "No topology has a launch that fits"
 
 
 def _ranking(what: str, tied: Sequence[Offer]) -> Paragraph:
-    names = listed(offer.topology for offer in tied)
+    names = listed(map(_label, tied))
     if len(tied) == 1:
         return Paragraph(line((f"The {what} is {names}", "good"), "."))
-    return Paragraph(
-        line((f"The {what} are {names}", "good"), ": the error cannot tell them apart.")
-    )
+    return Paragraph(line((f"The {what} are {names}", "good"), ": their ranges overlap."))
 
 
 def to_json(comparison: Comparison) -> dict[str, Any]:
@@ -197,12 +224,13 @@ def to_json(comparison: Comparison) -> dict[str, Any]:
                 "name": sizes.chip.name,
                 "smallest": name(sizes.smallest),
                 "smallest_within_days": name(sizes.smallest_in_time),
-                "largest_that_pays": name(sizes.largest_paying),
+                "largest_that_pays": name(sizes.largest_efficient),
             }
             for sizes in comparison.chips
         ],
         "fastest": list(map(_name, comparison.fastest)),
         "cheapest": list(map(_name, comparison.cheapest)),
+        "notes": notes_json(comparison.notes),
     }
 
 

@@ -99,7 +99,7 @@ def _add_mesh_settings(candidate: Candidate) -> Candidate:
     return min((each.candidate(*target) for each in variants), key=lambda each: each.seconds)
 
 
-def search(
+def best_on_topology(
     current: Candidate, ranked: list[Candidate], choices: Sequence[Batching], may_split: bool
 ) -> list[Candidate]:
     """The best launches on this topology that train as `current` does. Best first."""
@@ -112,7 +112,7 @@ def search(
         found = _best_of(current, found, _share_sequences(current, may_split, staged))
     if not _any_settled(found) and (narrow := _narrow_weights(current)):
         ranked = narrow.variant.ranked(narrow.topology, narrow.estimate.options, may_split)
-        return _best_of(current, found, search(narrow, ranked, choices, may_split))
+        return _best_of(current, found, best_on_topology(narrow, ranked, choices, may_split))
     return found
 
 

@@ -11,6 +11,7 @@ from shardctl.io.reading import STDIN, is_remote, no_such_file
 from shardctl.maxtext import keys, presets
 from shardctl.maxtext.goldens import LOGICAL, NAMED
 
+_FILE_ENDINGS = (".yml", ".yaml", ".json", ".py")
 _PYTHON = r"(.+\.py|[^\W\d]\w*(\.\w+)*):[^\W\d][\w.]*"
 _SAFETENSORS = (".safetensors", ".safetensors.index.json")
 _FILE_ENDINGS = (".yml", ".yaml", ".json", ".gz", ".py", ".sh", ".sbatch")
@@ -26,7 +27,7 @@ def is_preset(request: Request) -> bool:
         return True
     # Under --live any plain word may be a model of the user's fork.
     is_a_word = re.fullmatch(r"[\w.-]+", request.model) is not None
-    return request.live and is_a_word and not request.model.endswith((".yml", ".yaml"))
+    return request.live and is_a_word and not request.model.endswith(_FILE_ENDINGS)
 
 
 def is_axlearn(request: Request) -> bool:
@@ -111,7 +112,7 @@ def document_at(model: str) -> Table:
         raise _not_found(model)
     if model.endswith(".py"):
         message = "a Python file needs the name of a function"
-        advice = f"write {model}:NAME, or run it as a script: --live -- python {model}"
+        advice = f"write {model}:NAME, or run it as a script: -- python {model}"
         raise ShardctlError(message, help=advice)
     return read_table(model, "a config or a dump")
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, get_args
 
 from shardctl.core import optimizers, secrets
@@ -145,6 +145,17 @@ def drop_train_job(request: Request) -> Request:
     if request.job == "train":
         return request._replace(job=None)
     return request
+
+
+def load_resized(request: Request) -> tuple[Launch, Mapping[str, str]]:
+    """Also where a config's mesh is for other devices; then with the sizes that had to change."""
+    try:
+        return load(request), {}
+    except ShardctlError as error:
+        settings = error.resized
+        if not settings or request.mesh is not None:
+            raise
+    return load(request.with_settings(settings)), settings
 
 
 def runs_code(request: Request) -> bool:

@@ -305,6 +305,17 @@ def _mistakes(step: RealStep, given: Arguments) -> Iterator[Mistake]:
         yield from mistakes.Unpartitioned(flow, given).mistakes()
 
 
+def _is_the_set_ups_peak(result: Trace) -> bool:
+    """Whether the peak is little more than what a function leaves behind, which has a finding."""
+    if result.memory is None or not result.memory.during or not result.set_up:
+        return False
+    held = result.set_up[-1].bytes
+    return (
+        held > max(result.limits.device, 0.9 * result.memory.peak)
+        and result.argument_bytes <= result.limits.device
+    )
+
+
 def _compiler_findings(step: RealStep, result: Trace) -> Iterator[Diagnostic]:
     compilation = step.answer["compilation"]
     backend = step.answer["backend"]
@@ -313,7 +324,8 @@ def _compiler_findings(step: RealStep, result: Trace) -> Iterator[Diagnostic]:
     excesses = []
     if result.memory is not None:
         excesses = list(memory.memory_findings(result.memory, step, result.limits))
-    yield from excesses
+    if not _is_the_set_ups_peak(result):
+        yield from excesses
 
     error = compilation["error"]
     is_explained = bool(excesses) or (result.memory is not None and bool(result.stand_ins))

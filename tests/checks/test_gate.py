@@ -280,3 +280,18 @@ def test_launches_with_a_wide_choice_of_settings():
     assert [record["args"] for record in passing if record["verdict"] != "lowers"] == []
     assert [record["args"] for record in refused if record["verdict"] == "lowers"] == []
     assert len(passing) + len(refused) > 0.9 * len(records)  # the others are unverified
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        "",
+        "per_device_batch_size=1",
+        "per_device_batch_size=7",
+        "--serve",
+        "--ignore exceeds-memory",
+    ],
+)
+def test_the_last_paragraph_is_one_line(more):
+    result = cli("check", "llama3.1-70b", "-t", "v6e-256", *more.split())
+    assert result.out.splitlines()[-2] == ""

@@ -162,3 +162,23 @@ def test_a_full_disk_is_a_message(command):
     done = shell(f"shardctl {command} > /dev/full")
     assert done.returncode == 2
     assert done.stderr == "error: cannot write the output: no space left on device\n"
+
+
+@pytest.mark.parametrize("module", ["typer", "shardctl.cli.plan"])
+def test_ctrl_c_during_start_up_prints_nothing(module):
+    interrupting = f"""
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(lambda _, of: of[:1] == ("{module}",) and signal.raise_signal(signal.SIGINT))
+from shardctl.__main__ import main
+main()
+"""
+    done = subprocess.run([sys.executable, "-c", interrupting, "plan"], capture_output=True)
+    assert (done.returncode, done.stderr) == (130, b"")
+
+
+def test_a_long_list_of_options_is_in_groups():
+    sections = cli("plan", "--help").out.split("\n\n")
+    counts = [section.count("\n  -") for section in sections]
+    assert sum(counts) > 25
+    assert max(counts) < 10

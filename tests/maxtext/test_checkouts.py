@@ -102,7 +102,7 @@ def test_the_other_commands_go_on_with_a_note():
 
 
 def test_with_none_at_hand_the_verdict_names_the_release():
-    assert "Under MaxText 0.2.7 it launches and fits" in cli("check", *LAUNCH).words
+    assert "It launches and fits under MaxText 0.2.7" in cli("check", *LAUNCH).words
 
 
 def test_a_config_of_another_date_is_unverified():

@@ -175,3 +175,10 @@ def test_small_ironwood_slices():
     for run in runs:
         modelled = estimated(run["args"], topology="tpu7x-8").seconds
         assert modelled == pytest.approx(run["step_seconds"], rel=0.15)
+
+
+def test_frozen_weights_need_no_gradient():
+    words = ["model_name=llama3.1-8b", "weight_dtype=bfloat16", "per_device_batch_size=1"]
+    lora = ["lora.enable_lora=true", "lora.lora_rank=16"]
+    full, frozen = (estimated(each, topology="v5p-8", job="sft") for each in (words, words + lora))
+    assert frozen.seconds / full.seconds == pytest.approx(0.75, abs=0.05)

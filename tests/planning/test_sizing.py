@@ -49,13 +49,13 @@ def test_an_ironwood_chip_is_two_devices_and_has_one_price():
 
 def test_what_the_error_cannot_tell_apart_is_not_ranked():
     near = cli("plan", *SMALL, "-t", "v5p-32", "-t", "v6e-16")
-    assert "the error cannot tell them apart" in near.words
+    assert "their ranges overlap" in near.words
     assert compared(*SMALL, "-t", "v5p-32", "-t", "v5p-64")["fastest"] == ["v5p-64"]
 
 
 def test_a_chip_with_no_runs_borrows_and_has_a_wider_range():
     words = [*SMALL, "-t", "8xB200", "-t", "8xH100"]
-    assert "it borrows the H100's efficiencies" in cli("plan", *words).words
+    assert "the B200 borrows the H100's efficiencies" in cli("plan", *words).words
     rows = by_name(*words)
     assert rows["8xB200"]["time_error"] > rows["8xH100"]["time_error"]
 
@@ -84,21 +84,41 @@ def test_a_size_between_two_powers_of_two_is_found():
 
 
 def test_a_launch_file_keeps_its_global_batch_and_loses_its_mesh():
-    words = [EXAMPLES / "jobset.yaml", "ici_fsdp_parallelism=64", "-t", "v5p-32", "-t", "16xH100"]
-    result = compared(*words)
-    assert result["global_batch"] == 2 * 64 * 2
-    for row in result["topologies"]:
-        again = [*words[:2], "-t", row["name"], "--slices", "1", *shlex.split(row["arguments"])]
-        assert cli("check", *again).status == 0
+    launch = [EXAMPLES / "jobset.yaml", "ici_fsdp_parallelism=64"]
+    for targets in ("-t v5p-32 -t 16xH100", "-t v5p-32 -t v5p-64 --slices 4", "-t v4"):
+        result = compared(*launch, *targets.split())
+        assert result["global_batch"] == 2 * 64 * 2
+        for row in [row for row in result["topologies"] if row["fits"]][:2]:
+            again = compared(*launch, "-t", row["name"], *shlex.split(row["arguments"]))["current"]
+            assert again["fits"]
+            assert again["step_seconds"] == pytest.approx(row["step_seconds"], rel=1e-4)
+
+
+def test_a_launch_for_several_nodes_can_go_on_one_slice():
+    written = [*SMALL, "hardware=gpu", "dcn_data_parallelism=2"]
+    row = by_name(*written, "-t", "v5p-32", "-t", "16xH100")["v5p-32"]
+    assert "hardware=tpu" in row["arguments"]
+    assert cli("check", *written, "-t", "v5p-32", *shlex.split(row["arguments"])).status == 0
+
+
+def test_a_fix_for_one_chip_stays_with_it():
+    words = [*SMALL, "attention=cudnn_flash_te", "max_segments_per_seq=32"]
+    rows = by_name(*words, "-t", "v5p-32", "-t", "8xH100")
+    assert "attention=" in rows["v5p-32"]["arguments"]
+    assert "attention=" not in rows["8xH100"]["arguments"]
+
+
+def test_the_api_keeps_a_launch_files_global_batch():
+    dump = shardctl.load(EXAMPLES / "jobset.yaml")
+    assert shardctl.plan(dump, topologies=["v5p-64", "v6e-32"]).as_dict()["global_batch"] == 256
+    assert shardctl.plan(dump, tokens="1B").topologies[0]["name"] == "2xv6e-64"
 
 
 def test_a_refused_setting_is_cleared_and_said():
     result = cli(
         "plan", "qwen3-4b", "-t", "v5p-8", "-t", "v6e-8", "--job", "sft", "lora.enable_lora=1"
     )
-    assert (
-        "LoRA needs a lora.lora_rank above 0; the launches have lora.lora_rank=16" in result.words
-    )
+    assert "LoRA needs a lora.lora_rank above 0; going on with lora.lora_rank=16" in result.words
     assert result.out.count("lora.lora_rank=16") == 2
 
 
@@ -106,7 +126,11 @@ def test_a_refused_setting_is_cleared_and_said():
     ("words", "message"),
     [
         ("llama3.1-405b -t v5e-8 -t v5e-16", "No topology has a launch that fits"),
-        ("qwen3-8b -t v5p-8 --tokens 1T --days 1", "No topology finishes within 1 days"),
+        (
+            "qwen3-8b -t v5p-8 per_device_batch_size=512 --tokens 1T",
+            "As configured it does not fit",
+        ),
+        ("qwen3-8b -t v5p-8 --tokens 1T --days 1", "No topology finishes within 1 day"),
         ("gemma3-4b -t v5p-8 -t v5p-16 use_multimodal=true", "cannot vouch for 2 launches"),
     ],
 )
@@ -123,9 +147,13 @@ def test_exit_1_is_for_no_answer(words, message):
         ("--days 3", "--days needs the length of the run"),
         ("--tokens 1T --days nan", "--days cannot be nan"),
         ("--tokens 1T --price v5p=4,20", "cannot read 'v5p=4,20' as a price"),
-        ("--tokens 1T --price v6e=3", "a price for the v6e, and no such topology"),
+        ("--tokens 1T --price v6e=3", "--price names the v6e"),
         ("--tokens 1T --price v5p=3 --price v5p=4", "two prices"),
         ("-t v5p --slices 2", "--slices does not apply"),
+        ("-t v5e --mesh fsdp=8", "give one axis the size -1"),
+        ("-t v5e-8 --device-memory 90GiB", "several kinds of chip"),
+        ("-t v5p-16 --ignore bogus", "no check 'bogus'"),
+        ("--tokens 1B ici_fsdp_parallelism=7", "ici_fsdp_parallelism"),
         ("-t v5p-16 --serve", "needs a train step"),
         ("-t v5p-16 --compile", "confirms one launch"),
         ("-t v5p-16 per_device_batch_siz=1", "per_device_batch_size"),

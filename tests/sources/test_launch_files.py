@@ -44,7 +44,7 @@ def refusal(text, name="launch.sh"):
         (f"gcloud compute tpus tpu-vm create t --accelerator-type=v5p-64\ngcloud compute tpus tpu-vm ssh t --worker=all --command='{LLAMA}'", ("v5p", 32, 1)),
         (f"{SBATCH}srun --label {LLAMA}", ("H100", 32, 4)),
         (f"{SBATCH}srun -N 2 bash -c '{LLAMA}'", ("H100", 16, 2)),
-        (f"{SBATCH}{LLAMA}  # on the first node alone", ("H100", 8, 1)),
+        (SBATCH.replace("=4", "=1") + LLAMA, ("H100", 8, 1)),
         (f"{SBATCH}srun apptainer exec --nv image.sif {LLAMA}", ("H100", 32, 4)),
         (f"sbatch -N 2 --gpus-per-node=8 -C h200 --ntasks-per-node=8 --wrap 'srun {LLAMA}'", ("H200", 16, 2)),
         (f"{SBATCH}srun docker run --rm --gpus all image nsys profile -o out {LLAMA}", ("H100", 32, 4)),
@@ -145,6 +145,7 @@ def test_an_unknown_name_is_harmless_and_a_variable_can_be_given(monkeypatch):
         ("completions: 16", "completions: 4", "completions is 4 and parallelism 16"),
         ("google.com/tpu: 4", "google.com/tpu: 8", "a pod asks for 8 chips"),
         ("topology: 8x8", "topology: 8x7", "jobset.yaml:16"),
+        ("kind: JobSet", "kind: RayJob", "the command and args of a JobSet, a Job or a Pod"),
         ("replicas: 2", "replicas: {{ .Values.slices }}", "helm template"),
     ],
 )
@@ -158,6 +159,7 @@ def test_a_manifest_is_held_against_itself(old, new, words):
         ("vllm serve Qwen/Qwen3-32B", "vLLM keeps a paged cache"),
         ("python3 -m sglang.launch_server --model m", "SGLang keeps a paged cache"),
         ("torchrun --nproc-per-node 8 train.py", "starts PyTorch"),
+        (SBATCH + LLAMA, "has no srun, so it would run on 1 of the job's 4 nodes"),
         ("echo nothing", "no launch was found"),
         ("bash inner.sh", "it runs inner.sh, which is not here"),
         (SBATCH.replace(":h100", "") + f"srun {LLAMA}", "as in -t 32xH100"),
@@ -224,6 +226,26 @@ def test_check_takes_every_launch_and_the_others_need_one():
     assert cli("check", "sweep.sh", "--launch", "1").status == 0
     assert cli("check", "sweep.sh", "--launch", "size=64").status == 1
     assert "there is no launch '3'" in cli("show", "sweep.sh", "--launch", "3").words
+
+
+def test_a_slurm_array_is_a_sweep():
+    sizes = "#SBATCH --array=0-4:2%1\nB=(1 0 2 0 4)\n"
+    write(
+        "a.sbatch",
+        f"{SBATCH}{sizes}srun {TRAIN} per_device_batch_size=${{B[$SLURM_ARRAY_TASK_ID]}}",
+    )
+    cases = cli("check", "a.sbatch", "--format", "json").json["cases"]
+    assert [case["case"][-1] for case in cases] == ["1", "2", "4"]
+
+
+@pytest.mark.parametrize(
+    ("more", "status"), [("", 1), ("export JAX_LOCAL_DEVICE_IDS=0,1,2,3,4,5,6,7\n", 0)]
+)
+def test_a_task_gets_one_gpu_unless_it_lists_more(more, status):
+    script = SBATCH.replace("--ntasks-per-node=8", "--ntasks-per-node=1")
+    result = cli("check", write("a.sbatch", f"{script}{more}srun {LLAMA} attention=dot_product"))
+    assert result.status == status
+    assert ("error[unverified]: Slurm starts 4 tasks for 32 GPUs" in result.words) == bool(status)
 
 
 def test_several_files_as_a_hook_gives_them():

@@ -238,3 +238,8 @@ def test_its_own_variables_count():
     trace = cli("trace", "-t", "8xH100", *command).json
     assert trace["inputs"]["params/a"]["dtype"] == "float64"
     assert trace["memory"]["allowed_bytes"] == trace["memory"]["usable_bytes"] // 2
+
+
+def test_a_script_that_is_given_as_model_is_no_preset_of_a_fork():
+    result = cli("trace", write("t.py", ""), "-t", "v5e-8")
+    assert (result.status, "-- python t.py" in result.words) == (2, True)

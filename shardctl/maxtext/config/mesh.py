@@ -257,6 +257,7 @@ def _last_change(settings: Settings, axes: list[str]) -> Origin | None:
 def add_mesh_guess(error: ShardctlError, placement: Placement) -> ShardctlError:
     """A command does not say how many slices it runs on, so one may be a mere default."""
     plan, topology = placement.plan, placement.topology
+    error.resized = {key: str(size) for key, size in _sizes_that_fit(plan, topology).items()}
     wanted = math.prod(size for size in (plan.dcn or {}).values() if size != FILL)
     if topology.slices == 1 and wanted > 1 and _fills_one_slice(plan, topology):
         error.help = f"add --slices {wanted}"
@@ -264,7 +265,7 @@ def add_mesh_guess(error: ShardctlError, placement: Placement) -> ShardctlError:
             devices = topology.devices * wanted
             error.help = f"name all the nodes, as in -t {devices}x{topology.chip.name}"
         return error
-    return error.guessing(**_sizes_that_fit(plan, topology))
+    return error.guessing(**error.resized)
 
 
 def _fills_one_slice(plan: MeshPlan, topology: Topology) -> bool:

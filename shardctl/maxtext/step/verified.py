@@ -102,7 +102,7 @@ def gaps(launch: MaxTextLaunch, how_to_verify: str) -> Iterator[Diagnostic]:
     subjects += _combinations(launch)
     if subjects:
         what = listed(subject for _, subject in subjects)
-        message = f"shardctl has not been held against {what}"
+        message = f"shardctl has not been tested with {what}"
         yield Diagnostic.warning(message, settings.origin(subjects[0][0]), how_to_verify)
 
 

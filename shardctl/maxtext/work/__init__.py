@@ -89,7 +89,7 @@ def workload_of(launch: MaxTextLaunch, teacher: Workload | None = None) -> Workl
         mesh_settings=_mesh_settings(launch),
         copied_if_offloaded=_copied_if_offloaded(launch),
         adapters=_adapters(launch),
-        undonated=(PARAMS, "teacher/") if jobs.TRAITS[launch.job].uses_tunix else (),
+        undonated=(PARAMS, jobs.TEACHER_ARRAYS) if jobs.TRAITS[launch.job].uses_tunix else (),
         forward_only=None,
         distills=teacher is not None,
         missing=(*_missing(launch), *(teacher.missing if teacher else ())),
@@ -274,7 +274,7 @@ def _model_flops(launch: MaxTextLaunch, arch: Arch) -> float:
     for kind, count in counts.items():
         for matmul in layers[kind].matmuls:
             forward += count * sum(matmul.flops.terms.values()) / tokens.length
-    return 3 * forward
+    return (2 if lora.freezes_weights(launch.settings, launch.job) else 3) * forward
 
 
 def _changed(launch: MaxTextLaunch, names: tuple[str, ...]) -> Iterator[str]:

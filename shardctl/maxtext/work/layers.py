@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from shardctl.core.arrays import Array
 from shardctl.core.step_cost import Amount, Split
 from shardctl.core.workload import ActivationCollective, Layer, Matmul, Tensor, Weight
+from shardctl.maxtext import lora
 from shardctl.maxtext.step.conditions import gpu_kernels
 from shardctl.maxtext.step.conditions.experts import experts_kernel
 from shardctl.maxtext.step.launch import LANES, round_up
@@ -78,6 +79,11 @@ def weight_of(array: Array, result_axes: Iterable[str], token_axes: Iterable[str
     return Weight(values, sorted_axes(array.axes), used, axes_except(token_axes, used))
 
 
+def _backward(layer: LayerArrays) -> int:
+    """One matmul for the gradient of the input, and one for that of a weight that is trained."""
+    return 1 if lora.freezes_weights(layer.settings, layer.launch.job) else 2
+
+
 def _dense_matmul(layer: LayerArrays, array: Array, weight: Weight) -> Matmul:
     folder = array.path.rpartition("/")[0]
     name = folder.rpartition("/")[2]
@@ -85,7 +91,7 @@ def _dense_matmul(layer: LayerArrays, array: Array, weight: Weight) -> Matmul:
     if name == "wo":
         names = ("mlpwo",) if layer.arch.post_mlp_norm else None
     flops = layer.per_token(2 * weight.values, layer.query, weight.used)
-    return Matmul("dense", flops, 2, names, layer.launch.precision)
+    return Matmul("dense", flops, _backward(layer), names, layer.launch.precision)
 
 
 def _routed_matmul(layer: LayerArrays, leaf: str, weight: Weight) -> Matmul:
@@ -104,12 +110,14 @@ def _routed_matmul(layer: LayerArrays, leaf: str, weight: Weight) -> Matmul:
     elif leaf == "wo" and not layer.launch.family.weighs_experts_last:
         names = None
     if path != "sparse":
-        return Matmul("dense", flops, 2, names, layer.launch.precision)
+        return Matmul("dense", flops, _backward(layer), names, layer.launch.precision)
     padding = Amount()
     if experts_kernel(layer.launch) == "megablox":  # it visits a tile once for each expert in it
         tile = layer.settings.integer("wi_tile_fwd_batch_seq")
         padding = Amount.of(2 * weight.values * tile, Split(weight.used))
-    return Matmul("routed", flops, 2, names, layer.launch.precision, tile_padding=padding)
+    return Matmul(
+        "routed", flops, _backward(layer), names, layer.launch.precision, tile_padding=padding
+    )
 
 
 def _weightless_matmuls(layer: LayerArrays) -> Iterator[Matmul]:

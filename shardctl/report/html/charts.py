@@ -12,7 +12,7 @@ from typing import NamedTuple
 from shardctl.core import wording
 from shardctl.cost import memory
 from shardctl.planning import FARTHEST
-from shardctl.planning.sizing import DAY, Comparison
+from shardctl.planning.comparison import DAY, Comparison
 from shardctl.planning.usage import Peak
 from shardctl.report import sizing
 from shardctl.report.spans import axis_colour

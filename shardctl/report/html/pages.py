@@ -17,7 +17,7 @@ from shardctl.cost.limits import Limits
 from shardctl.cost.memory import GRADIENTS, SAVED, WORKING
 from shardctl.inspecting import Review, ShowResult, state_part, state_parts
 from shardctl.planning import Assessment, Plan
-from shardctl.planning.sizing import Comparison
+from shardctl.planning.comparison import Comparison
 from shardctl.report import advice, notation, sizing, text
 from shardctl.report.arrays import (
     Entry,
@@ -128,7 +128,7 @@ def _verdicts(checked: CheckResult | None, candidate: Candidate | None) -> Itera
     if checked is None:
         yield line("There is no mesh to check.")
     elif findings or checked.ignored:
-        counted = tally(findings, "this launch", len(checked.ignored))
+        counted = tally(findings, "", len(checked.ignored))
         yield [(words, "" if style == "good" else style) for words, style in counted]
 
 

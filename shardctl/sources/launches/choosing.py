@@ -135,8 +135,11 @@ def _nothing_started(given: Request, missing: list[Text]) -> ShardctlError:
         names = listed(dict.fromkeys(name.spelt for name in missing))
         message = f"no launch was found, and it runs {names}, which is not here"
         return ShardctlError(message, at=missing[0].origin, help="run shardctl where that is")
+    advice = "if it needs arguments, give them: shardctl check -- bash FILE ARGUMENTS"
+    if not given.pasted and given.model.endswith((".yaml", ".yml")):
+        advice = "of a manifest, shardctl reads the command and args of a JobSet, a Job or a Pod"
     return ShardctlError(
         "no launch was found: it starts no Python that shardctl can see",
         at=None if given.pasted else Origin(label(given.model)),
-        help="if it needs arguments, give them: shardctl check -- bash FILE ARGUMENTS",
+        help=advice,
     )

@@ -204,16 +204,26 @@ class Reader:
         sbatch: list[Text] | None = None,
     ) -> Status:
         """`words` are $0 and the arguments. `sbatch` has the options of that, if it submits."""
-        state = self.shell.state.child(environment)
         is_in_a_job = "SLURM_JOB_ID" in environment and sbatch is None
         requested = [] if is_in_a_job else [*slurm.directives(source), *(sbatch or ())]
-        if requested or sbatch is not None:
-            options = Options(requested, slurm.SWITCHES, to_the_end=True)
-            outer = {name: each for name, each in environment.items() if "SLURM_" not in name}
-            environment = slurm.variables(options, _exported(options, outer), words[0])
-            state = self.shell.state.child(environment)
+        if not requested and sbatch is None:
+            return self._start(source, words, self.shell.state.child(environment))
+
+        options = Options(requested, slurm.SWITCHES, to_the_end=True)
+        outer = {name: each for name, each in environment.items() if "SLURM_" not in name}
+        environment = slurm.variables(options, _exported(options, outer), words[0])
+        tasks = [
+            {"SLURM_ARRAY_TASK_ID": Text.at(None, str(each))}
+            for each in slurm.array_tasks(options) or ()
+        ]
+        for task in tasks or [{}]:
+            state = self.shell.state.child(environment | task)
             state.set("SLURM_SUBMIT_DIR", Text.at(None, os.path.abspath(state.folder or ".")))
             state.job = slurm.allocation(environment, is_step=False)
+            status = self._start(source, words, state)
+        return status
+
+    def _start(self, source: Text, words: list[Text], state: State) -> Status:
         state.script, state.arguments = words[0], words[1:]
         return self.shell.start(source, state)
 

@@ -11,7 +11,7 @@ from shardctl.core.topology import parse_topology
 from shardctl.maxtext import commands
 from shardctl.maxtext.step import verified
 from shardctl.shell.text import Text, join
-from shardctl.sources.launches.found import Allocation, Started, known, not_known
+from shardctl.sources.launches.found import Started, known, not_known
 
 # How the keys, options and variables end whose values name something, and size nothing.
 _NAMING = (
@@ -57,7 +57,7 @@ def request_for(started: Started, given: Request) -> Request:
     except ShardctlError as error:
         error.at = error.at or started.at
         raise
-    return _on_its_devices(request, started.state.job)
+    return _on_its_devices(request, started)
 
 
 def _request(started: Started, given: Request) -> Request:
@@ -195,7 +195,8 @@ def _pinning(started: Started) -> Iterator[str]:
             yield f"{name}={value}"
 
 
-def _on_its_devices(request: Request, allocation: Allocation) -> Request:
+def _on_its_devices(request: Request, started: Started) -> Request:
+    allocation = started.state.job
     command: Command | None = request.command
     assert command is not None
     if request.topology is not None:
@@ -215,11 +216,15 @@ def _on_its_devices(request: Request, allocation: Allocation) -> Request:
     devices = topology.devices * (allocation.slices or 1)
     if command.script and allocation.processes and devices % allocation.processes == 0:
         request = request._replace(processes=request.processes or allocation.processes)
-    if allocation.launcher.kind == "slurm" and allocation.processes not in (None, 1, devices):
+    # With a coordinator's address, MaxText lists a task's GPUs itself.
+    lists_gpus = started.environment.keys() & {"JAX_LOCAL_DEVICE_IDS", "JAX_COORDINATOR_IP"}
+    has_few_tasks = allocation.processes not in (None, 1, devices)
+    if allocation.launcher.kind == "slurm" and has_few_tasks and not lists_gpus:
         message = f"Slurm starts {allocation.processes} tasks for {devices} GPUs"
-        advice = "under Slurm JAX gives each task one GPU, unless JAX_LOCAL_DEVICE_IDS lists more"
-        note = Diagnostic.warning(message, allocation.launcher.at, advice)
-        command = command._replace(notes=(*command.notes, note))
+        message += ", and JAX takes one GPU for each"
+        advice = f"set --ntasks-per-node={topology.host_devices}, or JAX_LOCAL_DEVICE_IDS"
+        doubt = Diagnostic.warning(message, allocation.launcher.at, advice)
+        command = command._replace(doubts=(doubt,))
     return request._replace(command=command._replace(launcher=allocation.launcher))
 
 

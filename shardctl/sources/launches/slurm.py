@@ -14,6 +14,7 @@ SWITCHES = (
     r"|verbose|quiet|kill-on-bad-exit|no-kill|preserve-env|parsable|(no-)?requeue|hold|contiguous"
     r"|(no-)?container-(mount-home|remap-root|writable|readonly|entrypoint(-log)?)|wait$)"
 )
+_MOST_ARRAY_TASKS = 200
 # By the variables in which Slurm hands them on, so that `srun` inherits them as it does there.
 _VARIABLES = {
     "SLURM_JOB_NUM_NODES": ("-N", "--nodes"),
@@ -67,6 +68,21 @@ def variables(options: Options, outer: dict[str, Text], launcher: Text) -> dict[
     return found
 
 
+def array_tasks(options: Options) -> list[int] | None:
+    """The indexes of `--array`, such as 0-15:4%2. None where they are not known."""
+    written = (options.last("-a", "--array") or "").partition("%")[0]
+    spans = [
+        re.fullmatch(r"(\d{1,6})(?:-(\d{1,6})(?::([1-9]\d*))?)?", each)
+        for each in written.split(",")
+    ]
+    tasks = [
+        index
+        for span in filter(None, spans)
+        for index in range(int(span[1]), int(span[2] or span[1]) + 1, int(span[3] or 1))
+    ]
+    return tasks if all(spans) and 0 < len(tasks) <= _MOST_ARRAY_TASKS else None
+
+
 def _gpu_requests(found: dict[str, Text]) -> dict[str, Text]:
     """Each is COUNT or KIND:COUNT."""
     names = ("SLURM_GPUS_PER_NODE", "SLURM_GPUS_PER_TASK", "SLURM_GPUS")
@@ -115,9 +131,13 @@ def allocation(found: dict[str, Text], is_step: bool) -> Allocation:
         launcher = Launcher("slurm", next((each.origin for each in requests), None))
         if not gpus:
             return Allocation()
-        if not is_step:
-            nodes = tasks = 1
         chip = _chip(found, requests, nodes * gpus)
+        if not is_step and nodes > 1:
+            raise ShardctlError(
+                f"the command has no srun, so it would run on 1 of the job's {nodes} nodes",
+                help="put srun before it; or if another launcher spreads it, add -t",
+            )
+        tasks = tasks if is_step else 1
     except ShardctlError as error:
         return Allocation(problem=error)
     if CHIPS[chip].most > GPUS_PER_NODE:  # its nodes are joined into racks
