@@ -11,7 +11,6 @@ from shardctl.io.reading import STDIN, is_remote, no_such_file
 from shardctl.maxtext import keys, presets
 from shardctl.maxtext.goldens import LOGICAL, NAMED
 
-_FILE_ENDINGS = (".yml", ".yaml", ".json", ".py")
 _PYTHON = r"(.+\.py|[^\W\d]\w*(\.\w+)*):[^\W\d][\w.]*"
 _SAFETENSORS = (".safetensors", ".safetensors.index.json")
 _FILE_ENDINGS = (".yml", ".yaml", ".json", ".gz", ".py", ".sh", ".sbatch")

@@ -67,7 +67,7 @@ def may_be_unverified(result):
     if result.status == 2:  # a config that is refused says nothing of the rest
         return True
     messages = " ".join(finding["message"] for finding in result.json["findings"])
-    return "has not been held" in messages or "does not count" in messages
+    return "has not been tested" in messages or "does not count" in messages
 
 
 def errors_of(*words):

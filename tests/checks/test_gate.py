@@ -160,7 +160,7 @@ def test_a_value_that_the_schema_refuses(setting, said):
         ("base_output_directory=out", "Orbax needs an absolute path"),
         ("base_output_directory=gs:///out", "names no bucket"),
         ("head_dim=127 override_model_config=true", "RoPE needs an even head_dim"),
-        ("mlp_activations=[silu,linaer] override_model_config=true", "against mlp_activations"),
+        ("mlp_activations=[silu,linaer] override_model_config=true", "tested with mlp_activations"),
     ],
 )
 def test_what_the_schema_lets_through(settings, said):

@@ -518,6 +518,6 @@ def test_neither_a_model_nor_a_matrix(config):
 
 def test_a_model_beside_a_matrix_is_checked_alone(models):
     matrix(["uneven.yml"])
-    assert "in default on v5p-64" in cli("check", "base_num_decoder_layers=2", "-t", "v5p-64").words
+    assert "default on v5p-64" in cli("check", "base_num_decoder_layers=2", "-t", "v5p-64").words
     assert cli("check", "fine.yml", "-t", "v5e-16", "-k", "fine").status == 2
     assert "MODEL is empty" in cli("check", "").words

@@ -95,7 +95,7 @@ def test_a_launch_file_keeps_its_global_batch_and_loses_its_mesh():
 
 
 def test_a_launch_for_several_nodes_can_go_on_one_slice():
-    written = [*SMALL, "hardware=gpu", "dcn_data_parallelism=2"]
+    written = ["qwen3-8b", "hardware=gpu", "dcn_data_parallelism=2"]
     row = by_name(*written, "-t", "v5p-32", "-t", "16xH100")["v5p-32"]
     assert "hardware=tpu" in row["arguments"]
     assert cli("check", *written, "-t", "v5p-32", *shlex.split(row["arguments"])).status == 0
@@ -153,7 +153,7 @@ def test_exit_1_is_for_no_answer(words, message):
         ("-t v5e --mesh fsdp=8", "give one axis the size -1"),
         ("-t v5e-8 --device-memory 90GiB", "several kinds of chip"),
         ("-t v5p-16 --ignore bogus", "no check 'bogus'"),
-        ("--tokens 1B ici_fsdp_parallelism=7", "ici_fsdp_parallelism"),
+        ("--tokens 1B ici_fsdp_parallelism=7", "multiplies to 7"),
         ("-t v5p-16 --serve", "needs a train step"),
         ("-t v5p-16 --compile", "confirms one launch"),
         ("-t v5p-16 per_device_batch_siz=1", "per_device_batch_size"),

@@ -262,7 +262,7 @@ def test_the_compiler_overrules_the_estimate():
 def test_a_launch_that_was_not_compiled_is_not_passed_off_as_one_that_fits():
     _estimated, result, tried = planned_with(["over"] * 5)
     assert len(tried) == 5
-    assert "No launch that was compiled fits. The next, which was not" in sentences(result)
+    assert "No compiled launch fits. The next best, not yet compiled" in sentences(result)
 
 
 def test_a_compiled_plan_tells_estimates_from_peaks():
