@@ -15,16 +15,20 @@ if TYPE_CHECKING:
 
 ENDINGS = (".sh", ".bash", ".sbatch", ".slurm")
 _OTHER_ENDINGS = (".json", ".gz", ".safetensors", ".py")
-_LAUNCH = r"\A#!.*\b(ba|z|da)?sh\b|^#SBATCH|^apiVersion *:"
+_SHEBANG = r"#!.*\b(ba|z|da)?sh\b"
+# Starting with a newline, and not with ^, makes the search of a long config many times faster.
+_LAUNCH_LINE = r"\n(#SBATCH|apiVersion *:)"
 
 
 def is_launch_file(model: str) -> bool:
     if model != STDIN and (model.endswith(_OTHER_ENDINGS) or not os.path.isfile(model)):
         return False
-    text = "" if model.endswith(ENDINGS) else read_text(model)
-    return model.endswith(ENDINGS) or (
-        not text.startswith("{") and bool(re.search(_LAUNCH, text, re.MULTILINE))
-    )
+    if model.endswith(ENDINGS):
+        return True
+    text = read_text(model)
+    if text.startswith("{"):
+        return False
+    return bool(re.match(_SHEBANG, text) or re.search(_LAUNCH_LINE, "\n" + text))
 
 
 def read(request: Request) -> "Launches | None":
